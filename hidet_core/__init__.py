@@ -1,0 +1,109 @@
+"""The core of the compiler, and what plugins build on. It knows no operator, model format or device.
+
+The exports of this package, of `hidet_core.ir` and of `hidet_core.ir.primitives` are public. All else is private.
+"""
+
+from hidet_core.build.backend import Backend, KernelCode
+from hidet_core.build.cache import cached
+from hidet_core.build.schedule import Schedule
+from hidet_core.build.target import Target
+from hidet_core.compile import compile
+from hidet_core.errors import (
+    BuildError,
+    HidetError,
+    HidetIndexError,
+    HidetTypeError,
+    HidetValueError,
+    PluginError,
+    PluginWarning,
+    UnsupportedError,
+)
+from hidet_core.graph.flow_graph import FlowGraph, trace_from
+from hidet_core.graph.frontend import Frontend, ImportOptions
+from hidet_core.graph.literals import known_values
+from hidet_core.graph.module import Module
+from hidet_core.graph.operator import Operator, input_like, recording
+from hidet_core.ir.compute import TensorNode, arg_reduce, compute, reduce, scan, tensor_input
+from hidet_core.ir.dtypes import DataType, data_type
+from hidet_core.ir.guards import Guard, Guards
+from hidet_core.ir.task import Task
+from hidet_core.passes.context import PassContext
+from hidet_core.passes.graph_pass import GraphPass
+from hidet_core.passes.instruments import GraphPassInstrument
+from hidet_core.passes.manager import optimize
+from hidet_core.passes.pattern import MatchDict, OperatorPattern, TensorPattern, op_pattern
+from hidet_core.passes.resolve import ResolveRule
+from hidet_core.passes.rewrite import SubgraphRewriteRule
+from hidet_core.plugin import option
+from hidet_core.plugin.command import Command
+from hidet_core.plugin.hooks import hookimpl, hookspec
+from hidet_core.plugin.registry import Hook
+from hidet_core.runtime.compiled_graph import CompiledGraph
+from hidet_core.runtime.plan import THREADS, Plan
+from hidet_core.runtime.signature import TensorSpec
+from hidet_core.tensor.creation import asarray, from_numpy, symbol
+from hidet_core.tensor.device import Device
+from hidet_core.tensor.dispatch import OperatorFunction
+from hidet_core.tensor.tensor import Tensor
+
+__all__ = [
+    "THREADS",
+    "Backend",
+    "BuildError",
+    "Command",
+    "CompiledGraph",
+    "DataType",
+    "Device",
+    "FlowGraph",
+    "Frontend",
+    "GraphPass",
+    "GraphPassInstrument",
+    "Guard",
+    "Guards",
+    "HidetError",
+    "HidetIndexError",
+    "HidetTypeError",
+    "HidetValueError",
+    "Hook",
+    "ImportOptions",
+    "KernelCode",
+    "MatchDict",
+    "Module",
+    "Operator",
+    "OperatorFunction",
+    "OperatorPattern",
+    "PassContext",
+    "Plan",
+    "PluginError",
+    "PluginWarning",
+    "ResolveRule",
+    "Schedule",
+    "SubgraphRewriteRule",
+    "Target",
+    "Task",
+    "Tensor",
+    "TensorNode",
+    "TensorPattern",
+    "TensorSpec",
+    "UnsupportedError",
+    "arg_reduce",
+    "asarray",
+    "cached",
+    "compile",
+    "compute",
+    "data_type",
+    "from_numpy",
+    "hookimpl",
+    "hookspec",
+    "input_like",
+    "known_values",
+    "op_pattern",
+    "optimize",
+    "option",
+    "recording",
+    "reduce",
+    "scan",
+    "symbol",
+    "tensor_input",
+    "trace_from",
+]

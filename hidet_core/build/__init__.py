@@ -1,0 +1,1 @@
+"""Targets, back ends, schedules, the cache and memory planning."""

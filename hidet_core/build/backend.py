@@ -1,0 +1,54 @@
+"""What the core asks of a back end."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from attrs import frozen
+
+from hidet_core.build.target import Target
+from hidet_core.errors import PluginError
+from hidet_core.ir.expr import Dim, Symbol
+from hidet_core.ir.fusion import Fusion
+from hidet_core.runtime.plan import Library
+from hidet_core.tensor.storage import DeviceDriver, find_driver
+
+
+@frozen
+class KernelCode:
+    """A generated kernel; only its back end reads `code`.
+
+    It is launched on the fusion's inputs, its outputs, and then `workspace_bytes` of scratch memory unless that is
+    0; and on the values of `symbols`.
+    """
+
+    code: Any
+    symbols: tuple[Symbol, ...]
+    workspace_bytes: Dim = 0
+
+
+class Backend(DeviceDriver, ABC):
+    """A kind of device. Its plugin also registers a generic schedule, of low priority, that runs any task."""
+
+    @abstractmethod
+    def target(self, arch: str | None) -> Target:
+        """The hardware that `arch` names; None is this machine."""
+
+    @abstractmethod
+    def generate(self, fusion: Fusion, function: Any, target: Target) -> KernelCode:
+        """Code for `fusion`, given the function that a schedule wrote for its task."""
+
+    @abstractmethod
+    def compile(self, kernels: Sequence[KernelCode], target: Target, advance: Callable[[int], object]) -> Library:
+        """Compile all the kernels of a graph, calling `advance(n)` as each `n` of them are done."""
+
+    def diagnose(self) -> dict[str, str]:
+        """Findings for `hidet doctor`, by topic. Raise `HidetError` if the back end cannot work here."""
+        return {}
+
+
+def find_backend(name: str) -> Backend:
+    driver = find_driver(name)
+    if not isinstance(driver, Backend):
+        raise PluginError(f"the back end {name!r} must derive from hidet_core.Backend")
+    return driver

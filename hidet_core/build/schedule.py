@@ -1,0 +1,41 @@
+"""Schedules, and the choice of one for a task."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from attrs import field, frozen
+
+from hidet_core.build.target import Target
+from hidet_core.ir.task import Task
+from hidet_core.plugin.registry import Contribution, Hook
+
+
+@frozen
+class Schedule:
+    """A way to run tasks of class `task` on `backend`, where `applies`.
+
+    `implement` returns a function of the kernel language that reads the task's inputs and stores each element of
+    its outputs once, never reading them back. `prologues` gives the positions of the inputs into whose loads other
+    operators may be fused: those that it reads about once, and only element by element.
+    """
+
+    name: str
+    backend: str
+    implement: Callable[[Any, Target], Any]
+    task: type[Task] = field(default=Task, kw_only=True)
+    applies: Callable[[Any, Target], bool] = field(default=lambda task, target: True, kw_only=True)
+    prologues: Callable[[Any], Collection[int]] = field(default=lambda task: (), kw_only=True)
+    priority: int = field(default=0, kw_only=True)
+
+
+SCHEDULES = Hook.of("register_schedule", Schedule)
+
+
+def find_schedule(task: Task, target: Target, *, specific: bool = False) -> Contribution[Schedule] | None:
+    """The first schedule that applies; if `specific`, only among those written for a particular class of task."""
+    for found in SCHEDULES.contributions():
+        schedule = found.record
+        suits = schedule.backend == target.backend and isinstance(task, schedule.task)
+        if suits and not (specific and schedule.task is Task) and schedule.applies(task, target):
+            return found
+    return None

@@ -1,0 +1,44 @@
+"""Every error that a user can cause: a `HidetError`, and also the built-in that a Python programmer would catch."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class HidetError(Exception):
+    """The base of all errors that this package raises on purpose."""
+
+
+class HidetValueError(HidetError, ValueError):
+    """An argument, model or file has a value that cannot be used."""
+
+
+class HidetTypeError(HidetError, TypeError):
+    """An argument has the wrong Python type or dtype."""
+
+
+class HidetIndexError(HidetError, IndexError, ValueError):
+    """An index lies outside its axis."""
+
+
+class UnsupportedError(HidetError, NotImplementedError):
+    """The request is valid, but no enabled plugin can carry it out."""
+
+
+class PluginError(HidetError, RuntimeError):
+    """A plugin is missing, disabled, or has broken its side of a contract."""
+
+
+class BuildError(HidetError, RuntimeError):
+    """The toolchain or the cache could not produce native code."""
+
+
+class PluginWarning(UserWarning):
+    """A plugin was left out, and the rest carry on."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The tail of a message about an unknown `word`: the nearest choice, or else all of them."""
+    known = sorted(choices)
+    if nearest := difflib.get_close_matches(word, known, n=1):
+        return f"did you mean {nearest[0]!r}?"
+    return f"expected one of: {', '.join(known)}" if known else "there are none"

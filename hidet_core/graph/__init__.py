@@ -1,0 +1,1 @@
+"""Operators, graphs and modules, and their lowering to a Plan."""

@@ -1,0 +1,160 @@
+"""The graph: operators in an order in which they can run."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from attrs import evolve
+
+from hidet_core.errors import HidetTypeError, HidetValueError
+from hidet_core.graph.operator import SMALL_WORK, Operator
+from hidet_core.graph.pipeline import pipeline
+from hidet_core.graph.text import graph_text
+from hidet_core.ir.expr import Dim, Expr, Symbol
+from hidet_core.ir.guards import Guard
+from hidet_core.ir.shapes import as_dim
+from hidet_core.ir.simplifier import simplify
+from hidet_core.ir.traverse import substitute
+from hidet_core.plugin.config import checked
+from hidet_core.runtime.compiled_graph import CompiledGraph
+from hidet_core.runtime.signature import Signature, TensorSpec
+from hidet_core.tensor.tensor import Tensor
+
+
+def operators_behind(outputs: Iterable[Tensor], given: Collection[Tensor] = ()) -> list[Operator]:
+    """The operators that compute `outputs` from the `given` tensors, each after those it reads."""
+    order: list[Operator] = []
+    seen: set[Operator] = set()
+    stack = [(tensor, False) for tensor in reversed(list(outputs))]
+    while stack:
+        tensor, expanded = stack.pop()
+        op = tensor.op
+        if expanded:
+            order.append(op)
+        elif op is not None and op not in seen and tensor not in given:
+            seen.add(op)
+            stack.append((tensor, True))
+            stack.extend((x, False) for x in reversed(op.inputs))
+    return order
+
+
+def _tensor_list(tensors: Tensor | Sequence[Tensor], role: str) -> list[Tensor]:
+    listed = [tensors] if isinstance(tensors, Tensor) else tensors
+    if not isinstance(listed, list | tuple) or not all(isinstance(tensor, Tensor) for tensor in listed):
+        raise HidetTypeError(f"the {role} of a graph must be a Tensor or a list of them, not {tensors!r}")
+    return list(listed)
+
+
+class FlowGraph:
+    """`outputs` as a function of `inputs`. Passes return new graphs and leave the one they are given as it was.
+
+    `guards` are the conditions on sizes under which the graph is valid. They outlive the operators that made them.
+    `configs` are the settings under which it was optimised.
+    """
+
+    def __init__(
+        self,
+        outputs: Tensor | Sequence[Tensor],
+        inputs: Tensor | Sequence[Tensor] | None = None,
+        nodes: Sequence[Operator] | None = None,
+    ) -> None:
+        self.outputs = _tensor_list(outputs, "outputs")
+        listed = [] if inputs is None else _tensor_list(inputs, "inputs")
+        self.nodes = operators_behind(self.outputs, set(listed)) if nodes is None else list(nodes)
+        uses = [x for op in self.nodes for x in op.inputs] + self.outputs
+        defined = {*listed, *(y for op in self.nodes for y in op.outputs)}
+        free = list(dict.fromkeys(x for x in uses if x.storage is None and x not in defined))
+        if inputs is None and len(free) > 1:
+            raise HidetValueError(f"the graph reads {len(free)} symbols, so `inputs` must give their order")
+        if inputs is not None and free:
+            raise HidetValueError(f"the graph reads the symbol {free[0].signature()}, which is not among its inputs")
+        self.inputs = listed or free
+        if len(set(listed)) < len(listed) or not all(x.is_symbolic() and not x.is_const for x in listed):
+            raise HidetValueError("the inputs of a graph must be distinct symbolic tensors; see hidet.symbol_like")
+        self.usage_count: dict[Tensor, int] = Counter(uses)
+        self.input_names = [f"input_{i}" for i in range(len(self.inputs))]
+        self.output_names = [f"output_{i}" for i in range(len(self.outputs))]
+        self.guards = tuple(dict.fromkeys(guard for op in self.nodes for guard in op.guards))
+        self.configs: dict[str, Any] = {}
+        self._built: CompiledGraph | None = None
+
+    def with_outputs(self, outputs: Sequence[Tensor]) -> FlowGraph:
+        """The result of a pass: new outputs, under this graph's inputs, names, guards and settings."""
+        graph = FlowGraph(outputs, self.inputs)
+        if len(graph.outputs) != len(self.outputs):
+            raise HidetValueError(f"the graph has {len(self.outputs)} outputs, not {len(graph.outputs)}")
+        graph.input_names, graph.output_names = list(self.input_names), list(self.output_names)
+        graph.guards = tuple(dict.fromkeys(self.guards + graph.guards))
+        graph.configs = dict(self.configs)
+        return graph
+
+    def with_inputs(self, inputs: Sequence[Tensor]) -> FlowGraph:
+        """This graph traced again on symbols whose shapes are a special case of its own."""
+        sizes = self.signature().bind([x.shape for x in inputs])
+        graph = FlowGraph(self._replay(inputs, sizes), inputs)
+        graph.input_names, graph.output_names = list(self.input_names), list(self.output_names)
+        graph.guards = tuple(dict.fromkeys(_with_sizes(self.guards, sizes) + graph.guards))
+        return graph
+
+    def __str__(self) -> str:
+        return graph_text(self.input_names, self.inputs, self.nodes, self.outputs)
+
+    def signature(self) -> Signature:
+        def specs(names: list[str], tensors: list[Tensor]) -> tuple[TensorSpec, ...]:
+            return tuple(TensorSpec(name, x.dtype, x.shape) for name, x in zip(names, tensors, strict=True))
+
+        return Signature(specs(self.input_names, self.inputs), specs(self.output_names, self.outputs), self.guards)
+
+    def __call__(self, *inputs: Tensor) -> Any:
+        """`forward`, giving one output alone and several as a list."""
+        outputs = self.forward(inputs)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Run the graph as it stands, with no optimisation. On symbolic inputs, trace it into another graph."""
+        signature = self.signature()
+        signature.check_types(inputs)
+        sizes = signature.bind([x.shape for x in inputs])
+        if all(x.storage is not None for x in inputs) and not all(_is_small(op, sizes) for op in self.nodes):
+            self._built = self._built or self.build()
+            return self._built.run_async(inputs)
+        return self._replay(inputs, sizes)
+
+    def _replay(self, inputs: Sequence[Tensor], sizes: Mapping[Symbol, Dim]) -> list[Tensor]:
+        """Apply each operator anew, to other inputs and with other values for the symbols."""
+        new = dict(zip(self.inputs, inputs, strict=True))
+        for op in self.nodes:
+            attrs = {name: _with_sizes(value, sizes) for name, value in op.attrs.items()}
+            twin = type(op)(*(new.get(x, x) for x in op.inputs), **attrs)  # type: ignore[arg-type]
+            twin.sources = twin.sources or op.sources
+            new.update(zip(op.outputs, twin.outputs, strict=True))
+        return [new.get(y, y) for y in self.outputs]
+
+    def build(self, *, space: int = 0) -> CompiledGraph:
+        """Compile for this machine's device. `optimize` is not applied; call it first."""
+        checked("search_space", space, "build")
+        return pipeline().build(self)
+
+
+def _is_small(op: Operator, sizes: Mapping[Symbol, Dim]) -> bool:
+    work = op.task and _with_sizes(op.task.work, sizes)
+    return isinstance(work, int) and work <= SMALL_WORK
+
+
+def _with_sizes(value: Any, sizes: Mapping[Symbol, Dim]) -> Any:
+    match value:
+        case Expr():
+            bound = substitute(value, sizes)
+            return as_dim(bound) if bound.dtype.is_integer() else simplify(bound)
+        case Guard(condition):
+            return evolve(value, condition=simplify(substitute(condition, sizes)))
+        case list() | tuple():
+            return type(value)(_with_sizes(item, sizes) for item in value)
+    return value
+
+
+def trace_from(tensor: Tensor | Sequence[Tensor], inputs: Tensor | Sequence[Tensor] | None = None) -> FlowGraph:
+    """The graph that computes one tensor or a list. `inputs` orders its symbols, and is needed if there are several."""
+    return FlowGraph(tensor, inputs)

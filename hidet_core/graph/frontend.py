@@ -1,0 +1,60 @@
+"""The record of the `register_frontend` hook."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from attrs import field, frozen
+
+from hidet_core.errors import HidetValueError, suggest
+from hidet_core.graph.flow_graph import FlowGraph
+from hidet_core.ir.dtypes import DataType
+from hidet_core.ir.expr import Dim, Symbol
+from hidet_core.ir.shapes import as_shape
+from hidet_core.plugin.registry import Hook
+from hidet_core.runtime.signature import TensorSpec
+from hidet_core.tensor.creation import symbol
+from hidet_core.tensor.device import Device
+from hidet_core.tensor.tensor import Tensor
+
+
+@frozen(kw_only=True)
+class ImportOptions:
+    """What the caller of `compile` said about the model's inputs."""
+
+    device: Device
+    example_inputs: Any = None
+    shapes: Mapping[str, Sequence[Dim | str]] = field(factory=dict)
+
+    def input_symbols(self, declared: Sequence[TensorSpec]) -> list[Tensor]:
+        """Symbols for the model's inputs, with `shapes` applied.
+
+        Pinning or renaming a size that the model names does so in every input that has it, unless that input has
+        its own entry in `shapes`.
+        """
+        specs = {spec.name: spec for spec in declared}
+        chosen: dict[Dim, Dim] = {}
+        for name, shape in self.shapes.items():
+            if name not in specs:
+                raise HidetValueError(f"shapes names {name!r}, which is not an input; {suggest(str(name), specs)}")
+            sizes, spec = as_shape(shape), specs[name]
+            if len(sizes) != len(spec.shape):
+                raise HidetValueError(f"shapes gives {name!r} rank {len(sizes)}, but the model declares {spec}")
+            chosen |= {old: new for old, new in zip(spec.shape, sizes, strict=True) if isinstance(old, Symbol)}
+
+        def make(name: str, dtype: DataType, shape: Sequence[Dim]) -> Tensor:
+            return symbol(self.shapes.get(name, [chosen.get(size, size) for size in shape]), dtype, self.device)
+
+        return [make(spec.name, spec.dtype, spec.shape) for spec in declared]
+
+
+@frozen
+class Frontend:
+    """A kind of model. `accepts` must be quick and import nothing heavy; `load` gives a graph with its names set."""
+
+    name: str
+    accepts: Callable[[Any], bool]
+    load: Callable[[Any, ImportOptions], FlowGraph]
+    priority: int = 0
+
+
+FRONTENDS = Hook.of("register_frontend", Frontend)

@@ -1,0 +1,149 @@
+"""The nodes of a graph."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, ClassVar
+
+from attrs import Factory, define, evolve
+
+from hidet_core.errors import HidetTypeError, HidetValueError
+from hidet_core.graph.pipeline import pipeline
+from hidet_core.ir.compute import TensorInput
+from hidet_core.ir.dtypes import DataType
+from hidet_core.ir.evaluate import evaluate_task
+from hidet_core.ir.expr import Expr, Shape
+from hidet_core.ir.guards import Guard
+from hidet_core.ir.shapes import is_static
+from hidet_core.ir.simplifier import provable, simplify
+from hidet_core.ir.task import Task
+from hidet_core.tensor.creation import from_numpy
+from hidet_core.tensor.device import HOST, Device, as_device
+from hidet_core.tensor.tensor import Tensor
+
+# Up to this many evaluations of a definition, NumPy is done sooner than a C compiler would be.
+SMALL_WORK = 1 << 21
+
+
+@define
+class Recording:
+    """The operators made inside one `recording` block."""
+
+    sources: tuple[str, ...]
+    operators: list[Operator] = Factory(list)
+
+
+_recording: ContextVar[Recording | None] = ContextVar("hidet_recording", default=None)
+
+
+@contextmanager
+def recording(sources: Sequence[str] = ()) -> Iterator[Recording]:
+    """Inside, operators only record, even on concrete tensors, and are marked as coming from the nodes `sources`.
+
+    Frontends and passes work under this, so that computing on weights is left to the compiled prepare plan.
+    """
+    scope = Recording(tuple(sources))
+    token = _recording.set(scope)
+    try:
+        yield scope
+    finally:
+        _recording.reset(token)
+
+
+def input_like(tensor: Tensor, name: str) -> TensorInput:
+    """The node that stands for `tensor` in a definition."""
+    if not isinstance(tensor, Tensor):
+        raise HidetTypeError(f"{name} must be a Tensor, not {type(tensor).__name__}; hidet.asarray converts arrays")
+    return TensorInput(name, tensor.dtype, tensor.shape)
+
+
+class Operator:
+    """A node: `task` applied to `inputs`. On concrete inputs it computes at once; otherwise it records a trace.
+
+    A subclass must be rebuilt by `type(op)(*op.inputs, **op.attrs)`. One without a task overrides `output_types`,
+    and needs a resolve rule to be built. `sources` names the nodes of the original model that it came from.
+    """
+
+    commutative: ClassVar[bool] = False
+    """Patterns may match its two inputs in either order."""
+    effectful: ClassVar[bool] = False
+    """It is never folded or merged with another."""
+
+    def __init__(self, inputs: Sequence[Tensor], attributes: Mapping[str, Any], task: Task | None) -> None:
+        self.name = type(self).__name__.removesuffix("Op")
+        self.inputs = list(inputs)
+        self.attrs = dict(attributes)
+        self.task = task
+        self._check_inputs()
+        scope = _recording.get()
+        self.sources = scope.sources if scope else ()
+        self.outputs = self._trace()
+        if scope is not None:
+            scope.operators.append(self)
+        elif self.outputs and self._is_closed() and all(x.storage is not None for x in self.inputs):
+            self.outputs = self._compute()
+
+    def __repr__(self) -> str:
+        arguments = [x.signature() for x in self.inputs] + [f"{name}={value!r}" for name, value in self.attrs.items()]
+        return f"{self.name}({', '.join(arguments)})"
+
+    @property
+    def device(self) -> Device:
+        """Where the outputs are."""
+        return self.inputs[0].device if self.inputs else as_device(self.attrs.get("device", HOST))
+
+    @property
+    def build_target(self) -> str:
+        """The name of the back end that builds this operator."""
+        return self.device.kind
+
+    @property
+    def guards(self) -> list[Guard]:
+        """What this operator assumes of symbolic sizes, including that none of its outputs' sizes is negative."""
+        guards = list(self.task.guards) if self.task else []
+        for size in {size: None for output in self.outputs for size in output.shape if isinstance(size, Expr)}:
+            if not provable(size >= 0):
+                guards.append(Guard(simplify(size >= 0), f"the output of {self.name} cannot have a negative size"))
+        return [guard if guard.sources else evolve(guard, sources=self.sources) for guard in guards]
+
+    def output_types(self) -> list[tuple[Shape, DataType]]:
+        """The shape and dtype of each output."""
+        return [(node.shape, node.dtype) for node in self.task.outputs] if self.task else []
+
+    def with_inputs(self, inputs: Sequence[Tensor]) -> Operator:
+        """This operator, traced on other inputs of the same shapes and dtypes."""
+        twin = copy.copy(self)
+        twin.inputs = list(inputs)
+        twin.outputs = twin._trace()
+        return twin
+
+    def _check_inputs(self) -> None:
+        for x in self.inputs:
+            if not isinstance(x, Tensor):
+                raise HidetTypeError(f"the inputs of {self.name} must be Tensors, not {type(x).__name__}")
+            if x.device != self.inputs[0].device:
+                raise HidetValueError(f"the inputs of {self.name} are on both {self.inputs[0].device} and {x.device}")
+        if self.task and [(x.shape, x.dtype) for x in self.inputs] != [(x.shape, x.dtype) for x in self.task.inputs]:
+            raise HidetValueError(f"the task of {self!r} takes other inputs: {self.task.inputs}")
+
+    def _is_closed(self) -> bool:
+        """Whether the inputs' values are all that is needed: no symbol is."""
+        return not self.task.symbols if self.task else all(is_static(shape) for shape, _ in self.output_types())
+
+    def _trace(self) -> list[Tensor]:
+        device = self.device
+        outputs = [
+            Tensor(shape, dtype, device, trace=(self, i)) for i, (shape, dtype) in enumerate(self.output_types())
+        ]
+        if not self.effectful and all(x.is_const for x in self.inputs) and self._is_closed():
+            for output in outputs:
+                output.is_const = True
+        return outputs
+
+    def _compute(self) -> list[Tensor]:
+        if self.task is None or self.device != HOST or self.task.work > SMALL_WORK:
+            return pipeline().execute(self)
+        return [from_numpy(array) for array in evaluate_task(self.task, [x.numpy() for x in self.inputs])]

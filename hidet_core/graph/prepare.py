@@ -1,0 +1,59 @@
+"""Split a graph in two: the work on weights alone, done once, and the work of each run."""
+
+from attrs import frozen
+
+from hidet_core.graph.flow_graph import FlowGraph
+from hidet_core.graph.literals import is_literal, opaque_constant
+from hidet_core.graph.operator import Operator
+from hidet_core.ir.expr import Load
+from hidet_core.tensor.tensor import Tensor
+
+
+@frozen
+class Split:
+    """`prepare` takes `weights`. In `main`, `stand_ins` take the place of those weights and of `prepare`'s outputs."""
+
+    weights: list[Tensor]
+    prepare: FlowGraph
+    main: FlowGraph
+    stand_ins: list[Tensor]
+
+
+def _is_cheaper_fused(op: Operator) -> bool:
+    """Fills, ranges and broadcasts cost less to compute inside their readers than to store and read back."""
+    formula = op.task.formula if op.task else None
+    if formula is None:
+        return False
+    return not op.inputs or (isinstance(formula.value, Load) and op.outputs[0].size > sum(x.size for x in op.inputs))
+
+
+def split_weights(graph: FlowGraph) -> Split:
+    each_run = set(graph.outputs)
+    once: set[Tensor] = set()
+    main_ops, prepare_ops = [], []
+    for op in reversed(graph.nodes):
+        constant = all(y.is_const for y in op.outputs)
+        if not each_run.isdisjoint(op.outputs) and (not constant or _is_cheaper_fused(op)):
+            main_ops.append(op)
+            each_run.update(op.inputs)
+        elif constant:
+            once.update(each_run.intersection(op.outputs))
+        if not once.isdisjoint(op.outputs):
+            prepare_ops.append(op)
+            once.update(op.inputs)
+
+    uses = [x for op in graph.nodes for x in op.inputs] + graph.outputs
+    weights = list(dict.fromkeys(x for x in uses if x.storage is not None and not is_literal(x)))
+    kept = set(main_ops)
+    prepared = [y for op in reversed(prepare_ops) if op not in kept for y in op.outputs if y in each_run]
+
+    def retrace(ops: list[Operator], new: dict[Tensor, Tensor], outputs: list[Tensor]) -> list[Tensor]:
+        for op in reversed(ops):
+            new.update(zip(op.outputs, op.with_inputs([new.get(x, x) for x in op.inputs]).outputs, strict=True))
+        return [new.get(y, y) for y in outputs]
+
+    symbols = [Tensor(w.shape, w.dtype, w.device) for w in weights]
+    prepare = FlowGraph(retrace(prepare_ops, dict(zip(weights, symbols, strict=True)), prepared), symbols)
+    stand_ins = [opaque_constant(x) for x in weights + prepared]
+    main = graph.with_outputs(retrace(main_ops, dict(zip(weights + prepared, stand_ins, strict=True)), graph.outputs))
+    return Split(weights, prepare, main, stand_ins)

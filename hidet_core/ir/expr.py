@@ -1,0 +1,319 @@
+"""Scalar expressions: tensor sizes, compute definitions and the values in kernels are all made of these.
+
+Constants, symbols, calls and loads are interned, so equal expressions are one object. That makes every expression
+a DAG with its common parts shared, and lets dictionaries and caches key on identity.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import weakref
+from collections.abc import Hashable
+from enum import IntEnum
+from functools import reduce
+from typing import Any, Literal, Protocol, TypeAlias
+
+import numpy as np
+from attrs import field, frozen
+
+from hidet_core.errors import HidetTypeError, HidetValueError
+from hidet_core.ir import semantics
+from hidet_core.ir.dtypes import DataType, DTypeLike, boolean, data_type, float32, int64, promote, scalar_type
+
+Number: TypeAlias = bool | int | float
+ReduceKind: TypeAlias = Literal["sum", "prod", "max", "min", "and", "or", "argmax", "argmin"]
+
+next_serial = itertools.count().__next__
+_interned: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+_interning = threading.RLock()
+
+
+class _Interned(type):
+    """Construction returns the existing node with the same `_identity`, if the class has one."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        identity = getattr(cls, "_identity", None)
+        if identity is None:
+            return super().__call__(*args, **kwargs)
+        key = identity(*args, **kwargs)
+        if (node := _interned.get(key)) is None:
+            with _interning:
+                node = _interned.setdefault(key, super().__call__(*args, **kwargs))
+        return node
+
+
+def _operator(op: str, *, swap: bool = False) -> Any:
+    def method(self: Expr, other: Any) -> Any:
+        if not isinstance(other, Expr | int | float | np.generic):
+            return NotImplemented
+        return call(op, other, self) if swap else call(op, self, other)
+
+    return method
+
+
+class Expr(metaclass=_Interned):
+    """Python's operators build calls. In an `if`, `a == b` asks whether the two are the same expression."""
+
+    __slots__ = ()
+    __array_ufunc__ = None
+    dtype: DataType
+
+    __add__, __radd__ = _operator("add"), _operator("add", swap=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", swap=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", swap=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swap=True)
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", swap=True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", swap=True)
+    __pow__, __rpow__ = _operator("pow"), _operator("pow", swap=True)
+    __and__, __rand__ = _operator("bitand"), _operator("bitand", swap=True)
+    __or__, __ror__ = _operator("bitor"), _operator("bitor", swap=True)
+    __xor__, __rxor__ = _operator("bitxor"), _operator("bitxor", swap=True)
+    __lshift__, __rlshift__ = _operator("shl"), _operator("shl", swap=True)
+    __rshift__, __rrshift__ = _operator("shr"), _operator("shr", swap=True)
+    __lt__, __gt__ = _operator("lt"), _operator("lt", swap=True)
+    __le__, __ge__ = _operator("le"), _operator("le", swap=True)
+    __eq__, __ne__ = _operator("eq"), _operator("ne")
+    __hash__ = object.__hash__
+
+    def __neg__(self) -> Expr:
+        return call("neg", self)
+
+    def __abs__(self) -> Expr:
+        return call("abs", self)
+
+    def __invert__(self) -> Expr:
+        return call("invert", self)
+
+    def __deepcopy__(self, memo: object) -> Expr:
+        return self
+
+    def __bool__(self) -> bool:
+        match self:
+            case Const(value):
+                return bool(value)
+            case Call("eq" | "ne" as op, (a, b)):
+                return (a is b) == (op == "eq")
+        raise HidetTypeError(f"{self} is not known until the model runs, so Python cannot branch on it")
+
+    def __repr__(self) -> str:
+        from hidet_core.ir.printer import show  # noqa: PLC0415 - only errors and debugging need the printer
+
+        return show(self)
+
+
+ExprLike: TypeAlias = Expr | Number
+Dim: TypeAlias = Expr | int
+Shape: TypeAlias = tuple[Dim, ...]
+
+
+class Readable(Protocol):
+    """What a `Load` reads: a node of a compute definition, or a kernel's buffer."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def dtype(self) -> DataType: ...
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def serial(self) -> int: ...
+
+
+@frozen(eq=False, repr=False)
+class Const(Expr):
+    value: Number
+    dtype: DataType
+
+    @staticmethod
+    def _identity(value: Number, dtype: DataType) -> Hashable:
+        return repr(value), dtype  # repr tells 0.0 from -0.0, and makes NaN equal to itself
+
+
+@frozen(eq=False, repr=False)
+class Symbol(Expr):
+    """A size that is known only at run time, and never negative. Equal names mean equal sizes."""
+
+    name: str
+    dtype: DataType = field(default=int64, init=False)
+
+    @staticmethod
+    def _identity(name: str) -> Hashable:
+        return name
+
+
+@frozen(eq=False, repr=False)
+class Var(Expr):
+    """A variable. One with an `extent` is an index, and the simplifier relies on 0 <= index < extent."""
+
+    name: str
+    dtype: DataType = int64
+    extent: Expr | None = None
+    serial: int = field(factory=next_serial, init=False)
+
+
+@frozen(eq=False, repr=False)
+class Call(Expr):
+    """A primitive of `semantics`; or "cast", "select", "cond" or "fail"; or an intrinsic of the kernel language."""
+
+    op: str
+    args: tuple[Expr, ...]
+    dtype: DataType
+
+    @staticmethod
+    def _identity(op: str, args: tuple[Expr, ...], dtype: DataType) -> Hashable:
+        return op, dtype, *map(id, args)
+
+
+@frozen(eq=False, repr=False)
+class Load(Expr):
+    tensor: Readable
+    indices: tuple[Expr, ...]
+    dtype: DataType = field(init=False)
+
+    def __attrs_post_init__(self) -> None:
+        object.__setattr__(self, "dtype", self.tensor.dtype)
+
+    @staticmethod
+    def _identity(tensor: Readable, indices: tuple[Expr, ...]) -> Hashable:
+        return id(tensor), *map(id, indices)
+
+
+@frozen(eq=False, repr=False)
+class Reduce(Expr):
+    """`body` combined over all values of `axes`. "argmax" and "argmin" give the first extreme; NaN is the extreme."""
+
+    kind: ReduceKind
+    axes: tuple[Var, ...]
+    body: Expr
+    dtype: DataType
+
+
+class Failure(IntEnum):
+    """The statuses with which a kernel stops a run."""
+
+    INDEX_OUT_OF_RANGE = 1
+    DIVISION_BY_ZERO = 2
+
+
+def const(value: Number | np.generic, dtype: DTypeLike | None = None) -> Const:
+    """A constant, rounded to `dtype`. Python's own types become bool, int64 and float32."""
+    if isinstance(value, np.generic):
+        dtype, value = dtype or value.dtype, value.item()
+    if not isinstance(value, bool | int | float):
+        raise HidetTypeError(f"expected a number or an expression, not {type(value).__name__}")
+    kind = scalar_type(value) if dtype is None else data_type(dtype)
+    if kind.is_float():
+        return Const(float(semantics.convert(np.array(float(value)), kind.numpy)), kind)
+    if kind.is_boolean():
+        return Const(bool(value), kind)
+    if not (-(2**63) <= value < 2**63 if kind is int64 else kind.lowest <= value <= kind.highest):
+        raise HidetValueError(f"{value} does not fit in {kind}")
+    return Const(int(value), kind)
+
+
+def as_expr(value: ExprLike) -> Expr:
+    return value if isinstance(value, Expr) else const(value)
+
+
+def _fold(result: semantics.Array, dtype: DataType) -> Const:
+    return Const(result.item(), dtype)
+
+
+def cast(value: ExprLike, dtype: DTypeLike) -> Expr:
+    """Convert to `dtype`; a vector keeps its lanes."""
+    kind = data_type(dtype)
+    if not isinstance(value, Expr):
+        value = const(value, kind.scalar)
+    kind = kind.vector(max(kind.lanes, value.dtype.lanes))
+    if value.dtype is kind:
+        return value
+    if value.dtype.lanes != kind.lanes:
+        return Call("splat", (cast(value, kind.scalar),), kind)
+    if isinstance(value, Const):
+        return _fold(semantics.convert(np.array(value.value, value.dtype.numpy), kind.numpy), kind)
+    return Call("cast", (value,), kind)
+
+
+def _common_type(args: tuple[Any, ...]) -> DataType:
+    """Expressions decide the type; Python numbers go along with them where they can."""
+    typed = [arg.dtype for arg in args if isinstance(arg, Expr)]
+    beside = reduce(promote, typed) if typed else None
+    numbers = [arg.item() if isinstance(arg, np.generic) else arg for arg in args if not isinstance(arg, Expr)]
+    return reduce(promote, typed + [scalar_type(number, beside) for number in numbers])
+
+
+def _without_identity(op: str, args: tuple[Expr, ...]) -> Expr | None:
+    """`x + 0`, `x * 1`, `x and True` and their like, on integers and booleans."""
+    neutral = {"add": 0, "sub": 0, "mul": 1, "floordiv": 1, "and": True, "or": False}.get(op)
+    if neutral is None or args[0].dtype.is_float():
+        return None
+    a, b = args
+    for constant, other in [(b, a)] if op in ("sub", "floordiv") else [(b, a), (a, b)]:
+        if isinstance(constant, Const) and (constant.value == neutral or op in ("and", "or")):
+            return other if constant.value == neutral else constant
+    return None
+
+
+def call(op: str, *operands: Any) -> Expr:
+    """Apply a primitive: promote the operands to one type, and fold what is constant."""
+    primitive = semantics.PRIMITIVES[op]
+    kind = _common_type(operands)
+    if primitive.operands == "bool":
+        kind = boolean.vector(kind.lanes)
+    elif primitive.operands == "float" and not kind.is_float():
+        kind = float32.vector(kind.lanes)
+    elif primitive.operands == "bits" and kind.is_float():
+        raise HidetTypeError(f"bitwise operations need integers or booleans, not {kind}")
+    if kind.is_boolean():
+        op = {"bitand": "and", "bitor": "or", "invert": "not"}.get(op, op)
+    args = tuple(cast(operand, kind) for operand in operands)
+    result = boolean.vector(kind.lanes) if primitive.predicate else kind
+    if (shorter := _without_identity(op, args)) is not None:
+        return shorter
+    constants = [np.array(arg.value, kind.numpy) for arg in args if isinstance(arg, Const)]
+    if len(constants) == len(args):
+        return _fold(semantics.apply(op, constants, result.numpy), result)
+    return Call(op, args, result)
+
+
+def _choose(op: str, condition: ExprLike, then: ExprLike, otherwise: ExprLike) -> Expr:
+    test = cast(condition, boolean)
+    kind = _common_type((then, otherwise))
+    kind = kind.vector(max(kind.lanes, test.dtype.lanes))
+    a, b = cast(then, kind), cast(otherwise, kind)
+    if isinstance(test, Const):
+        return a if test.value else b
+    return a if a is b else Call(op, (test, a, b), kind)
+
+
+def if_then_else(cond: ExprLike, then_expr: ExprLike, else_expr: ExprLike) -> Expr:
+    """Evaluate only the chosen side, so that the other may hold a load that would be out of bounds."""
+    return _choose("cond", cond, then_expr, else_expr)
+
+
+def select(cond: ExprLike, then_expr: ExprLike, else_expr: ExprLike) -> Expr:
+    """Choose between two values that are both safe to evaluate. This vectorises without a branch."""
+    return _choose("select", cond, then_expr, else_expr)
+
+
+def fail(failure: Failure, dtype: DTypeLike) -> Expr:
+    """Make the run raise. It belongs on one side of `if_then_else`, in place of a value of `dtype`."""
+    return Call("fail", (const(int(failure)),), data_type(dtype))
+
+
+def logical_and(*conditions: ExprLike) -> Expr:
+    return reduce(lambda a, b: call("and", a, b), conditions, as_expr(True))
+
+
+def logical_or(*conditions: ExprLike) -> Expr:
+    return reduce(lambda a, b: call("or", a, b), conditions, as_expr(False))
+
+
+def logical_not(condition: ExprLike) -> Expr:
+    return call("not", condition)
+
+
+def index_var(name: str, extent: Dim) -> Var:
+    """A new index that runs over `range(extent)`."""
+    return Var(name, int64, cast(extent, int64))

@@ -1,0 +1,37 @@
+"""The mathematical functions of compute definitions and kernels. Integers are cast to float32 where needed."""
+
+from collections.abc import Callable
+
+from hidet_core.ir.expr import Expr, ExprLike, as_expr, call, logical_not
+
+
+def _unary(op: str) -> Callable[[ExprLike], Expr]:
+    return lambda x: call(op, x)
+
+
+def _binary(op: str) -> Callable[[ExprLike, ExprLike], Expr]:
+    return lambda a, b: call(op, a, b)
+
+
+abs, sqrt, erf = map(_unary, ("abs", "sqrt", "erf"))
+exp, expm1, log, log2, log10, log1p = map(_unary, ("exp", "expm1", "log", "log2", "log10", "log1p"))
+floor, ceil, trunc, round = map(_unary, ("floor", "ceil", "trunc", "round"))  # round goes half to even
+sin, cos, tan, asin, acos, atan = map(_unary, ("sin", "cos", "tan", "asin", "acos", "atan"))
+sinh, cosh, tanh, asinh, acosh, atanh = map(_unary, ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"))
+min, max, pow, fmod, atan2 = map(_binary, ("min", "max", "pow", "fmod", "atan2"))
+
+
+def rsqrt(x: ExprLike) -> Expr:
+    return call("div", 1.0, sqrt(x))
+
+
+def isnan(x: ExprLike) -> Expr:
+    return call("ne", x, x)
+
+
+def isinf(x: ExprLike) -> Expr:
+    return call("eq", abs(x), float("inf"))
+
+
+def isfinite(x: ExprLike) -> Expr:
+    return call("lt", abs(x), float("inf")) if as_expr(x).dtype.is_float() else logical_not(False)

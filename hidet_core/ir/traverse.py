@@ -1,0 +1,115 @@
+"""Walking and rebuilding expressions. Shared parts are visited once, and nothing here recurses."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import lru_cache
+
+from hidet_core.ir.expr import (
+    Call,
+    Expr,
+    ExprLike,
+    Load,
+    Readable,
+    Reduce,
+    Symbol,
+    Var,
+    call,
+    cast,
+    if_then_else,
+    select,
+)
+from hidet_core.ir.semantics import PRIMITIVES
+
+
+def children(expr: Expr) -> tuple[Expr, ...]:
+    if isinstance(expr, Call):
+        return expr.args
+    if isinstance(expr, Load):
+        return expr.indices
+    return (expr.body,) if isinstance(expr, Reduce) else ()
+
+
+def with_children(expr: Expr, parts: tuple[Expr, ...]) -> Expr:
+    """`expr` over new parts, folded where they have become constant."""
+    if all(new is old for new, old in zip(parts, children(expr), strict=True)):
+        return expr
+    match expr:
+        case Call("cast", _, dtype):
+            return cast(parts[0], dtype)
+        case Call("cond"):
+            return if_then_else(*parts)
+        case Call("select"):
+            return select(*parts)
+        case Call(op, _, dtype):
+            return call(op, *parts) if op in PRIMITIVES else Call(op, parts, dtype)
+        case Load(tensor):
+            return Load(tensor, parts)
+    assert isinstance(expr, Reduce)
+    return Reduce(expr.kind, expr.axes, parts[0], expr.dtype)
+
+
+def walk(*roots: Expr) -> Iterator[Expr]:
+    """Every distinct node, children before their parents, left to right."""
+    seen: set[Expr] = set()
+    stack = [(root, False) for root in reversed(roots)]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            yield node
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((child, False) for child in reversed(children(node)))
+
+
+def rewrite(expr: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
+    """Rebuild from the leaves up. `rule` sees each node over its new children, and returns a replacement or None."""
+    new: dict[Expr, Expr] = {}
+    for node in walk(expr):
+        rebuilt = with_children(node, tuple(new[child] for child in children(node)))
+        replacement = rule(rebuilt)
+        new[node] = rebuilt if replacement is None else replacement
+    return new[expr]
+
+
+def substitute(expr: Expr, values: Mapping[Var, ExprLike] | Mapping[Symbol, ExprLike]) -> Expr:
+    """Replace variables or symbols."""
+    table: dict[Expr, Expr] = {name: cast(value, name.dtype) for name, value in values.items()}
+    return rewrite(expr, table.get)
+
+
+def replace_loads(expr: Expr, reader: Callable[[Load], Expr | None]) -> Expr:
+    return rewrite(expr, lambda node: reader(node) if isinstance(node, Load) else None)
+
+
+def loads(*roots: Expr) -> list[Load]:
+    return [node for node in walk(*roots) if isinstance(node, Load)]
+
+
+def tensors_read(*roots: Expr) -> list[Readable]:
+    return list(dict.fromkeys(load.tensor for load in loads(*roots)))
+
+
+def symbols_in(values: Iterable[ExprLike]) -> list[Symbol]:
+    """The symbols, in order of first appearance."""
+    return [node for node in walk(*(value for value in values if isinstance(value, Expr))) if isinstance(node, Symbol)]
+
+
+@lru_cache(maxsize=1 << 16)
+def variables(expr: Expr) -> frozenset[Var]:
+    return frozenset(node for node in walk(expr) if isinstance(node, Var))
+
+
+@lru_cache(maxsize=1 << 16)
+def is_arithmetic(expr: Expr) -> bool:
+    """Whether `expr` touches no memory and cannot fail, so that it may be evaluated anywhere."""
+    return not any(
+        isinstance(node, Load | Reduce) or (isinstance(node, Call) and node.op == "fail") for node in walk(expr)
+    )
+
+
+def height(*roots: Expr) -> int:
+    """The length of the longest path to a leaf."""
+    heights: dict[Expr, int] = {}
+    for node in walk(*roots):
+        heights[node] = 1 + max((heights[child] for child in children(node)), default=0)
+    return max(heights.values(), default=0)

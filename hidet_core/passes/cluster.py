@@ -1,0 +1,244 @@
+"""A kernel while it is being fused: expressions that read the graph's tensors, and grow as operators join."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+
+from attrs import evolve, frozen
+
+from hidet_core.graph.literals import is_literal, known_values
+from hidet_core.graph.lowering import Group
+from hidet_core.graph.operator import Operator, input_like
+from hidet_core.ir.compute import GridCompute, TensorNode, compute, new_axes
+from hidet_core.ir.expr import Call, Expr, Load, Readable, Var
+from hidet_core.ir.fusion import Epilogue, Fusion, Write
+from hidet_core.ir.shapes import volume
+from hidet_core.ir.simplifier import provable, simplify
+from hidet_core.ir.task import Task
+from hidet_core.ir.traverse import height, loads, replace_loads, tensors_read, variables, walk
+from hidet_core.passes.bijection import output_indices
+from hidet_core.tensor.tensor import Tensor
+
+# These bound a kernel's source, and the recursion of whatever walks its expressions.
+_MAX_OPERATORS = 48
+_MAX_HEIGHT = 100
+
+
+def task_of(op: Operator) -> Task:
+    assert op.task is not None, "specialize leaves no operator without a task"
+    return op.task
+
+
+def _formula(op: Operator) -> GridCompute:
+    formula = task_of(op).formula
+    assert formula is not None
+    return formula
+
+
+def _only_moves_data(op: Operator) -> bool:
+    return isinstance(_formula(op).value, Load) and len(loads(_formula(op).value)) == 1
+
+
+def is_trivial(op: Operator) -> bool:
+    """Whether computing an element again costs no more than reading it: a view, a slice, a fill or a range."""
+    if op.inputs:
+        return _only_moves_data(op)
+    return all(node.op in ("add", "mul", "cast") for node in walk(_formula(op).value) if isinstance(node, Call))
+
+
+class Nodes:
+    """The node that stands for each tensor of the graph."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[Tensor, TensorNode] = {}
+        self.tensors: dict[Readable, Tensor] = {}
+
+    def __getitem__(self, tensor: Tensor) -> TensorNode:
+        if tensor not in self._nodes:
+            self._nodes[tensor] = input_like(tensor, "x")
+            self.tensors[self._nodes[tensor]] = tensor
+        return self._nodes[tensor]
+
+    def value(self, op: Operator, indices: Sequence[Expr], known: Mapping[Tensor, Expr] = {}) -> Expr:
+        """One element of a formula, reading the graph's tensors, except those whose element is `known`."""
+        actual = dict(zip(task_of(op).inputs, op.inputs, strict=True))
+
+        def read(load: Load) -> Expr | None:
+            tensor = actual.get(load.tensor)  # type: ignore[call-overload]
+            if tensor is None or tensor in known:
+                return known.get(tensor)
+            if tensor.size == 1 and is_literal(tensor) and (values := known_values(tensor)):
+                return values[0]
+            return Load(self[tensor], load.indices)
+
+        return replace_loads(_formula(op).at(indices), read)
+
+
+@frozen
+class _Term:
+    """An expression that is evaluated once for each element of `shape`."""
+
+    value: Expr
+    shape: Sequence[Expr | int]
+
+
+class Cluster(ABC):
+    """`terms` are the expressions into which producers may be inlined; `pinned` tensors must be in memory."""
+
+    def __init__(self, root: Operator, nodes: Nodes) -> None:
+        self.root, self.nodes = root, nodes
+        self.operators = [root]
+        self.terms: dict[object, _Term] = {}
+        self.pinned: list[Tensor] = []
+
+    def reads(self) -> list[Tensor]:
+        read = tensors_read(*(term.value for term in self.terms.values()))
+        return list(dict.fromkeys(self.pinned + [self.nodes.tensors[node] for node in read]))
+
+    def can_inline(self, op: Operator) -> bool:
+        """Whether `op` can be computed where it is read, with no element computed twice unless that is free."""
+        result = op.outputs[0]
+        node, values = self.nodes[result], [term.value for term in self.terms.values()]
+        if result in self.pinned or len(self.operators) >= _MAX_OPERATORS:
+            return False
+        if height(*values) + height(_formula(op).value) > _MAX_HEIGHT:
+            return False
+        if is_trivial(op):
+            return True
+        sites = {simplify(load) for load in loads(*values) if load.tensor is node}
+        readers = [term for term in self.terms.values() if node in tensors_read(term.value)]
+        return len(sites) == 1 and all(_reads_once(next(iter(sites)), term, result) for term in readers)
+
+    def inline(self, op: Operator) -> None:
+        node = self.nodes[op.outputs[0]]
+
+        def read(load: Load) -> Expr | None:
+            return self.nodes.value(op, tuple(map(simplify, load.indices))) if load.tensor is node else None
+
+        self.terms = {key: evolve(term, value=replace_loads(term.value, read)) for key, term in self.terms.items()}
+        self.operators.append(op)
+
+    def group(self, position: Mapping[Operator, int]) -> Group:
+        operators = sorted(set(self.operators), key=position.__getitem__)
+        name = "_".join(dict.fromkeys(task_of(op).name for op in operators))
+        sources = tuple(dict.fromkeys(source for op in operators for source in op.sources))
+        inputs = tuple(self.reads())
+        fusion, outputs = self._fusion(name, tuple(self.nodes[x] for x in inputs))
+        return Group(name, sources, fusion, inputs, outputs)
+
+    @abstractmethod
+    def _fusion(self, name: str, inputs: tuple[TensorNode, ...]) -> tuple[Fusion, tuple[Tensor, ...]]: ...
+
+
+def _reads_once(site: Expr, term: _Term, tensor: Tensor) -> bool:
+    """Whether `site` is no broadcast: the index uses every axis of `term`, and no data decides it."""
+    assert isinstance(site, Load)
+    if loads(*site.indices):
+        return provable(volume(term.shape) <= tensor.size)
+    used = {node for node in walk(*site.indices) if isinstance(node, Var)}
+    return len(used) >= sum(size != 1 for size in term.shape) and not provable(volume(term.shape) > 2 * tensor.size)
+
+
+class FormulaCluster(Cluster):
+    """Formulas alone. They compose into one new task, so that its schedule sees every access."""
+
+    def __init__(self, root: Operator, nodes: Nodes) -> None:
+        super().__init__(root, nodes)
+        self._axes = new_axes(root.outputs[0].shape)
+        self.terms[root] = _Term(nodes.value(root, self._axes), root.outputs[0].shape)
+
+    def _fusion(self, name: str, inputs: tuple[TensorNode, ...]) -> tuple[Fusion, tuple[Tensor, ...]]:
+        result = self.root.outputs[0]
+        output = GridCompute("y", result.dtype, result.shape, self._axes, simplify(self.terms[self.root].value))
+        direct = {node: node for node in (*inputs, output)}
+        return Fusion(Task(name, inputs, [output]), inputs, (output,), direct, {}, {}), (result,)
+
+
+@frozen
+class _Element:
+    """Where a tensor of the epilogue gets its element, and what it is, when the anchor's `output` gets one."""
+
+    output: int
+    indices: tuple[Expr, ...]
+    value: Expr
+
+
+class AnchorCluster(Cluster):
+    """An anchor, its epilogue, and a prologue on each input that its schedule allows."""
+
+    def __init__(self, root: Operator, prologues: Collection[int], nodes: Nodes) -> None:
+        super().__init__(root, nodes)
+        self._prologues: dict[int, GridCompute] = {}
+        for position, x in enumerate(root.inputs):
+            if position in prologues:
+                self._prologues[position] = compute("prologue", x.shape, lambda *axes, x=x: nodes[x][axes])
+                self.terms[position] = _Term(self._prologues[position].value, x.shape)
+            else:
+                self.pinned.append(x)
+        self._starts = [(new_axes(y.shape), Var("result", y.dtype)) for y in root.outputs]
+        self._elements = {y: _Element(i, *self._starts[i]) for i, y in enumerate(root.outputs)}
+        self._stored: list[Tensor] = []
+
+    def follow(self, op: Operator, dependent: set[Tensor]) -> None:
+        """Take `op` into the epilogue if it reads `dependent`, all computed here, at the element in hand."""
+        if len(self.operators) >= _MAX_OPERATORS or not all(x in self._elements for x in dependent):
+            return
+        task = task_of(op)
+        places = {
+            (self._elements[x].output, output_indices(task, node, self._elements[x].indices))
+            for node, x in zip(task.inputs, op.inputs, strict=True)
+            if x in dependent
+        }
+        output, indices = places.pop()
+        if not places and indices is not None:
+            value = self.nodes.value(op, indices, {x: self._elements[x].value for x in dependent})
+            if height(value) <= _MAX_HEIGHT:
+                self._elements[op.outputs[0]] = _Element(output, indices, value)
+                self.operators.append(op)
+
+    def seal(self, users: Mapping[Tensor, list[Operator]], outputs: set[Tensor], anchors: set[Operator]) -> None:
+        """Settle the epilogue, and which of its tensors are stored."""
+
+        def escapes(tensor: Tensor) -> bool:
+            return tensor in outputs or any(user not in self.operators for user in users[tensor])
+
+        # A view, or a transpose that its readers can absorb, is free outside; here it would scatter the stores.
+        for op in self.operators[:0:-1]:
+            result = op.outputs[0]
+            if _only_moves_data(op) and all(user not in self.operators for user in users[result]):
+                absorbed = result not in outputs and anchors.isdisjoint(users[result])
+                if task_of(op).is_view or (absorbed and not _is_in_order(self._elements[result], result, self._starts)):
+                    self.operators.remove(op)
+                    del self._elements[result]
+
+        used = {self._elements[y].output for y in self._elements if escapes(y)}
+        unused = [y for i, y in enumerate(self.root.outputs) if i not in used]  # a schedule stores these regardless
+        self._stored = [y for y in self._elements if escapes(y)] + unused
+        for y in self._stored:
+            self.terms[y] = _Term(self._elements[y].value, self.root.outputs[self._elements[y].output].shape)
+
+    def _fusion(self, name: str, inputs: tuple[TensorNode, ...]) -> tuple[Fusion, tuple[Tensor, ...]]:
+        task, nodes = task_of(self.root), self.nodes
+        direct: dict[TensorNode, TensorNode] = {}
+        prologues: dict[TensorNode, GridCompute] = {}
+        for position, (node, x) in enumerate(zip(task.inputs, self.root.inputs, strict=True)):
+            start = self._prologues.get(position)
+            if start is None or self.terms[position].value is start.value:
+                direct[node] = nodes[x]
+            else:
+                prologues[node] = evolve(start, value=simplify(self.terms[position].value))
+        epilogues: dict[TensorNode, Epilogue] = {}
+        for position, (node, y) in enumerate(zip(task.outputs, self.root.outputs, strict=True)):
+            stored = [z for z in self._stored if self._elements[z].output == position]
+            if stored == [y]:
+                direct[node] = nodes[y]
+            else:
+                writes = tuple(Write(nodes[z], self._elements[z].indices, self.terms[z].value) for z in stored)
+                epilogues[node] = Epilogue(*self._starts[position], writes)
+        outputs = tuple(nodes[y] for y in self._stored)
+        return Fusion(task, inputs, outputs, direct, prologues, epilogues), tuple(self._stored)
+
+
+def _is_in_order(element: _Element, tensor: Tensor, starts: Sequence[tuple[tuple[Var, ...], Var]]) -> bool:
+    """Whether neighbours along the anchor's last axis are still stored next to each other."""
+    axes = starts[element.output][0]
+    return not axes or not element.indices or axes[-1] in variables(element.indices[-1])

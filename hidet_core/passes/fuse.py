@@ -1,0 +1,96 @@
+"""Fusion: decide which operators share a kernel. It goes by definitions alone, and knows no operator.
+
+An *anchor* is an operator that needs a kernel of its own: it reduces, or a schedule claims it. The rest are
+formulas, which can be evaluated wherever their value is wanted.
+
+1. Forwards, each anchor takes as its epilogue the formulas that follow its elements one to one.
+2. Backwards, each remaining formula is inlined into its readers, or else starts a kernel of its own.
+
+    x -> [ matmul -> add bias -> gelu ] -> [ cast -> softmax -> scale ] -> reshape
+           anchor    epilogue                prologue anchor    epilogue    view
+"""
+
+from collections import defaultdict
+
+from hidet_core.build.schedule import find_schedule
+from hidet_core.build.target import Target
+from hidet_core.graph.flow_graph import FlowGraph
+from hidet_core.graph.lowering import Group, View
+from hidet_core.graph.operator import Operator
+from hidet_core.passes.cluster import AnchorCluster, Cluster, FormulaCluster, Nodes, is_trivial, task_of
+from hidet_core.tensor.tensor import Tensor
+
+
+def _grow_epilogues(graph: FlowGraph, target: Target, nodes: Nodes) -> list[AnchorCluster]:
+    clusters: list[AnchorCluster] = []
+    # The last anchor on which each tensor depends. An operator may join only that one's cluster, and only if what
+    # else it reads depends on earlier anchors alone; so clusters can never wait for each other.
+    latest: defaultdict[Tensor, int] = defaultdict(lambda: -1)
+    for op in graph.nodes:
+        task = task_of(op)
+        position = max((latest[x] for x in op.inputs), default=-1)
+        if task.formula is None or op.effectful or find_schedule(task, target, specific=True):
+            found = find_schedule(task, target)
+            position = len(clusters)
+            clusters.append(AnchorCluster(op, found.record.prologues(task) if found else (), nodes))
+        elif position >= 0:
+            clusters[position].follow(op, {x for x in op.inputs if latest[x] == position})
+        latest.update(dict.fromkeys(op.outputs, position))
+    return clusters
+
+
+def _in_order(parts: list[Group | View]) -> list[Group | View]:
+    """`parts` in the given order, except that each comes after those it reads."""
+    reads = {part: part.inputs if isinstance(part, Group) else (part.input,) for part in parts}
+    writer = {y: part for part in parts for y in (part.outputs if isinstance(part, Group) else (part.output,))}
+    done: dict[Group | View, None] = {}
+    stack = parts[::-1]
+    while stack:
+        if waiting := [writer[x] for x in reads[stack[-1]] if x in writer and writer[x] not in done]:
+            stack += reversed(waiting)
+        else:
+            done[stack.pop()] = None
+    return list(done)
+
+
+def fuse(graph: FlowGraph, target: Target) -> list[Group | View]:
+    """The graph's kernels and views, in an order in which they can run."""
+    nodes = Nodes()
+    users: defaultdict[Tensor, list[Operator]] = defaultdict(list)
+    for op in graph.nodes:
+        for x in op.inputs:
+            users[x].append(op)
+    outputs = set(graph.outputs)
+
+    anchored = _grow_epilogues(graph, target, nodes)
+    anchors = {cluster.root for cluster in anchored}
+    for each in anchored:
+        each.seal(users, outputs, anchors)
+    taken = {op for cluster in anchored for op in cluster.operators}
+
+    parts: dict[Operator, Cluster | View] = {cluster.root: cluster for cluster in anchored}
+    readers: defaultdict[Tensor, dict[Cluster | View, None]] = defaultdict(dict)
+    for cluster in anchored:
+        for x in cluster.reads():
+            readers[x][cluster] = None
+    for op in reversed(graph.nodes):
+        if op in taken:
+            continue
+        result = op.outputs[0]
+        hosts = [host for host in readers[result] if isinstance(host, Cluster) and host.can_inline(op)]
+        new_readers: list[Cluster | View] = []
+        if result not in outputs and len(hosts) == len(readers[result]) and (len(hosts) <= 1 or is_trivial(op)):
+            for host in hosts:
+                host.inline(op)
+            new_readers += hosts
+        else:
+            parts[op] = View(op.inputs[0], result) if task_of(op).is_view else FormulaCluster(op, nodes)
+            new_readers.append(parts[op])
+        for x in op.inputs:
+            for reader in new_readers:
+                if isinstance(reader, View) or x in reader.reads():
+                    readers[x][reader] = None
+
+    position = {op: i for i, op in enumerate(graph.nodes)}
+    ordered = [parts[op] for op in graph.nodes if op in parts]
+    return _in_order([part if isinstance(part, View) else part.group(position) for part in ordered])

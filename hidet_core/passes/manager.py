@@ -1,0 +1,68 @@
+"""The pass manager: which passes run, and in what order."""
+
+from collections.abc import Iterator, Sequence
+
+from hidet_core.build.target import Target
+from hidet_core.errors import HidetTypeError, UnsupportedError
+from hidet_core.graph.flow_graph import FlowGraph
+from hidet_core.ir.dtypes import float32
+from hidet_core.passes.context import PassContext, derived_context
+from hidet_core.passes.graph_pass import BUILD_PHASES, OPTIMIZE_PHASES, PASSES, GraphPass, runs_in
+from hidet_core.passes.resolve import RESOLVE_RULES, resolve_pass
+from hidet_core.passes.rewrite import REWRITE_RULES, rewrite_pass
+from hidet_core.runtime.signature import name_sources
+
+
+def _passes(phases: Sequence[str], backend: str | None = None) -> Iterator[GraphPass]:
+    """In each phase: its whole-graph passes, then its rewrite rules, then its resolve rules."""
+    for phase in phases:
+        yield from (each for each in PASSES.records() if runs_in(each, phase, backend))
+        if rules := [found for found in REWRITE_RULES.contributions() if runs_in(found.record, phase, backend)]:
+            yield rewrite_pass(f"{phase}.rewrite", rules)
+        if entries := [found for found in RESOLVE_RULES.contributions() if runs_in(found.record[1], phase, backend)]:
+            yield resolve_pass(f"{phase}.resolve", entries)
+
+
+def _run(graph: FlowGraph, passes: Sequence[GraphPass]) -> FlowGraph:
+    instruments = PassContext.current().instruments
+    for instrument in instruments:
+        instrument.before_all_passes(graph)
+    for each in passes:
+        graph = each(graph)
+    for instrument in instruments:
+        instrument.after_all_passes(graph)
+    return graph
+
+
+def _check_precision(graph: FlowGraph, precision: str | None) -> None:
+    floats = {y.dtype for op in graph.nodes for y in op.outputs if y.dtype.is_float()}
+    already_met = precision is None or (precision == float32.name and floats <= {float32})
+    if not already_met and not any(_passes(["precision"])):
+        raise UnsupportedError(f"no enabled plugin can convert this graph to {precision}; leave the precision unset")
+
+
+def optimize(graph: FlowGraph) -> FlowGraph:
+    """A simpler graph with the same results, under the current `PassContext`. No hardware is assumed."""
+    if not isinstance(graph, FlowGraph):
+        raise HidetTypeError(f"optimize takes a FlowGraph, not {type(graph).__name__}; see trace_from")
+    configs = PassContext.current().configs
+    _check_precision(graph, configs.get("precision"))
+    result = _run(graph, list(_passes(OPTIMIZE_PHASES)))
+    result = result.with_outputs(result.outputs)
+    result.configs = {name: value for name, value in configs.items() if name != "verbose"}
+    return result
+
+
+def specialize(graph: FlowGraph, target: Target) -> FlowGraph:
+    """Apply the target's rules, under the settings that `optimize` recorded. Every operator then has a task."""
+    passes = list(_passes(BUILD_PHASES, target.backend))
+    if any(op.task is None for op in graph.nodes):  # the graph was not optimised
+        entries = [found for found in RESOLVE_RULES.contributions() if found.record[1].backend is None]
+        passes.insert(0, resolve_pass("resolve.undefined", entries, lambda op: op.task is None))
+    with derived_context(graph.configs | {"target": target}):
+        graph = _run(graph, passes)
+    for op in graph.nodes:
+        if op.task is None:
+            where = name_sources(op.sources, "the graph")
+            raise UnsupportedError(f"the operator {op.name} in {where} has no task, and no resolve rule replaced it")
+    return graph

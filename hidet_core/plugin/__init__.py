@@ -1,0 +1,1 @@
+"""Hook specifications, discovery, the registry, options and configuration."""

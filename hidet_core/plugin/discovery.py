@@ -1,0 +1,111 @@
+"""Find plugins through their entry points and load those that are enabled."""
+
+import inspect
+import warnings
+from importlib import import_module
+from typing import Literal
+
+import importlib_metadata
+import pluggy
+from attrs import define
+
+from hidet_core.errors import PluginError, PluginWarning, suggest
+from hidet_core.plugin import hooks
+from hidet_core.plugin.config import Setting, configuration
+
+DISTRIBUTION = "hidet-core"
+CORE = "core"
+_CORE_MODULE = "hidet_core.passes.pipeline"
+_UNSET = Setting((), "")
+
+
+@define
+class Plugin:
+    """An installed plugin. `reason` says why it is not active."""
+
+    name: str
+    distribution: str
+    version: str
+    state: Literal["active", "disabled", "failed"] = "active"
+    reason: str = ""
+
+    @property
+    def bundled(self) -> bool:
+        return self.distribution == DISTRIBUTION
+
+
+def leave_out(plugin: Plugin, reason: str) -> None:
+    """Mark a plugin as failed: with a warning, or with an error if the configuration requires it."""
+    required = configuration().get("plugins.require", _UNSET)
+    if plugin.name in required.value:
+        raise PluginError(f"the plugin {plugin.name!r} is required by {required.origin}, but {reason}")
+    plugin.state, plugin.reason = "failed", reason
+    warnings.warn(f"the plugin {plugin.name!r} is left out: {reason}", PluginWarning, stacklevel=2)
+
+
+def _check_names(plugins: dict[str, Plugin], disabled: Setting, required: Setting) -> None:
+    for name in required.value:
+        if name not in plugins:
+            raise PluginError(
+                f"the plugin {name!r} is required by {required.origin}, but is not installed; {suggest(name, plugins)}"
+            )
+        if name in disabled.value:
+            raise PluginError(f"the plugin {name!r} is required by {required.origin} and disabled by {disabled.origin}")
+    for name in disabled.value:
+        # One configuration may serve machines with different plugins, so this is no error.
+        if name not in plugins:
+            message = (
+                f"{disabled.origin} disables the plugin {name!r}, which is not installed; {suggest(name, plugins)}"
+            )
+            warnings.warn(message, PluginWarning, stacklevel=2)
+
+
+def _register(manager: pluggy.PluginManager, plugins: dict[str, Plugin], name: str, module: object) -> None:
+    specified = [hook for hook, caller in vars(manager.hook).items() if caller.has_spec()]
+    dormant = [f"register_{other.name}_converter" for other in plugins.values() if other.state != "active"]
+    for attribute in dir(module):
+        marks = manager.parse_hookimpl_opts(module, attribute)
+        hook = marks and (marks.get("specname") or attribute)
+        if marks and hook and hook not in specified + dormant and not marks.get("optionalhook"):
+            return leave_out(plugins[name], f"it implements the unknown hook {hook!r}; {suggest(hook, specified)}")
+    try:
+        manager.register(module, name)
+    except (pluggy.PluginValidationError, ValueError) as error:
+        leave_out(plugins[name], " ".join(str(error).split()))
+
+
+def discover() -> tuple[pluggy.PluginManager, dict[str, Plugin]]:
+    """A manager that holds the working plugins, and the state of every installed one, by name."""
+    entries: dict[str, importlib_metadata.EntryPoint] = {}
+    plugins: dict[str, Plugin] = {}
+    for entry in importlib_metadata.entry_points(group=hooks.GROUP):
+        assert entry.dist is not None
+        plugin = Plugin(entry.name, entry.dist.name, entry.dist.version)
+        if entry.name == CORE or entry.name in plugins:
+            rival = plugins[entry.name].distribution if entry.name in plugins else DISTRIBUTION
+            raise PluginError(f"{rival} and {plugin.distribution} both have a plugin {entry.name!r}; uninstall one")
+        entries[entry.name], plugins[entry.name] = entry, plugin
+    plugins = dict(sorted(plugins.items()))
+
+    disabled = configuration().get("plugins.disable", _UNSET)
+    _check_names(plugins, disabled, configuration().get("plugins.require", _UNSET))
+
+    manager = pluggy.PluginManager(hooks.GROUP)
+    manager.add_hookspecs(hooks)
+    manager.register(import_module(_CORE_MODULE), CORE)
+    modules = {}
+    for name, plugin in plugins.items():
+        if name in disabled.value:
+            plugin.state, plugin.reason = "disabled", f"disabled by {disabled.origin}"
+            continue
+        try:
+            module = entries[name].load()
+            if any(manager.parse_hookspec_opts(module, f) for f, _ in inspect.getmembers(module, inspect.isroutine)):
+                manager.add_hookspecs(module)
+            modules[name] = module
+        except Exception as error:  # whatever a stranger's import raises, the other plugins must still load
+            leave_out(plugin, f"importing it raised {type(error).__name__}: {error}")
+    # Hooks are checked only now that every plugin has had the chance to specify its own.
+    for name, module in modules.items():
+        _register(manager, plugins, name, module)
+    return manager, plugins

@@ -1,0 +1,61 @@
+"""The hooks. Each is called once and returns a list of records; docs/plugins.md has an example of each.
+
+The records belong to higher floors of the core, so they are named in the docstrings and not in the annotations.
+A plugin adds a hook of its own by defining a `@hookspec` function in its entry module.
+"""
+
+# mypy: disable-error-code="empty-body"
+
+from typing import Any
+
+import pluggy
+
+GROUP = "hidet"
+
+hookspec = pluggy.HookspecMarker(GROUP)
+hookimpl = pluggy.HookimplMarker(GROUP)
+
+
+@hookspec
+def register_operator() -> list[Any]:
+    """`OperatorFunction` records: the functions behind `a + b` and the methods of `Tensor`."""
+
+
+@hookspec
+def register_frontend() -> list[Any]:
+    """`Frontend` records: the kinds of model that `compile` accepts."""
+
+
+@hookspec
+def register_rewrite_rule() -> list[Any]:
+    """`SubgraphRewriteRule` instances."""
+
+
+@hookspec
+def register_resolve_rule() -> list[Any]:
+    """(`Operator` subclass, `ResolveRule` instance) pairs."""
+
+
+@hookspec
+def register_pass() -> list[Any]:
+    """`GraphPass` records: transformations of a whole graph."""
+
+
+@hookspec
+def register_schedule() -> list[Any]:
+    """`Schedule` records: faster ways to run a task on one back end."""
+
+
+@hookspec
+def register_backend() -> list[Any]:
+    """`Backend` instances: a device's memory, code generation and launching."""
+
+
+@hookspec
+def register_command() -> list[Any]:
+    """`Command` records: subcommands of the `hidet` program."""
+
+
+@hookspec
+def register_pipeline() -> list[Any]:
+    """The core's own: how `FlowGraph.build` reaches the passes, which lie on the floor above it."""

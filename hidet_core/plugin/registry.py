@@ -1,0 +1,122 @@
+"""The records that plugins contribute, in their declared order."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from attrs import frozen
+
+from hidet_core.plugin.discovery import CORE, DISTRIBUTION, Plugin, discover, leave_out
+
+T = TypeVar("T")
+
+DIRECT = "(direct call)"
+
+
+@frozen
+class Contribution(Generic[T]):
+    """A record and the name of the plugin that supplied it."""
+
+    record: T
+    plugin: str
+
+
+@frozen
+class Hook(Generic[T]):
+    """The reading end of a hook: its name, and which records it admits. `expected` describes them in errors."""
+
+    name: str
+    expected: str
+    admits: Callable[[Any], bool]
+    priority: Callable[[T], int] = lambda record: getattr(record, "priority", 0)
+
+    @staticmethod
+    def of(name: str, kind: type[T]) -> "Hook[T]":
+        """A hook whose records are instances of `kind`."""
+        return Hook(name, f"{kind.__name__} instances", lambda record: isinstance(record, kind))
+
+    def contributions(self) -> list[Contribution[T]]:
+        """What was registered, strongest first."""
+        return registry().contributions(self)
+
+    def records(self) -> list[T]:
+        return [contribution.record for contribution in self.contributions()]
+
+
+class Registry:
+    """Calls each hook once, when its records are first needed."""
+
+    def __init__(self) -> None:
+        self._manager, self.plugins = discover()
+        self._core = Plugin(CORE, DISTRIBUTION, "")
+        self._collected: dict[str, list[Contribution[Any]]] = {}
+        self._direct: defaultdict[str, list[Contribution[Any]]] = defaultdict(list)
+
+    def contributions(self, hook: Hook[T]) -> list[Contribution[T]]:
+        """Direct calls, latest first; then by priority, outside plugins before bundled ones, and plugin name."""
+        if hook.name not in self._collected:
+            with _lock:
+                if hook.name not in self._collected:
+                    self._collected[hook.name] = self._collect(hook)
+        working = [found for found in self._collected[hook.name] if self._plugin(found.plugin).state == "active"]
+        return self._direct[hook.name][::-1] + working
+
+    def add(self, hook: Hook[T], record: T) -> None:
+        self._direct[hook.name].append(Contribution(record, DIRECT))
+
+    def clear(self, hook: Hook[T]) -> None:
+        """Forget every record of a hook, the plugins' too."""
+        self._collected[hook.name], self._direct[hook.name] = [], []
+
+    def hooks_of(self, plugin: str) -> list[str]:
+        """The names of the hooks that a plugin implements."""
+        module = self._manager.get_plugin(plugin)
+        return sorted(caller.name for caller in self._manager.get_hookcallers(module) or ()) if module else []
+
+    def explain_absence(self, name: str) -> str | None:
+        """Why the installed plugin `name` is not at work, and what to do; None if it is, or is not installed."""
+        plugin = self.plugins.get(name)
+        if plugin is None or plugin.state == "active":
+            return None
+        if plugin.state == "failed":
+            return f"the plugin {name!r} failed to load: {plugin.reason}"
+        return f"the plugin {name!r} is {plugin.reason}; remove {name!r} from that list to turn it on"
+
+    def _plugin(self, name: str) -> Plugin:
+        return self._core if name == CORE else self.plugins[name]
+
+    def _collect(self, hook: Hook[T]) -> list[Contribution[T]]:
+        found: list[Contribution[T]] = []
+        caller = getattr(self._manager.hook, hook.name, None)
+        for implementation in caller.get_hookimpls() if caller else ():
+            plugin = self._plugin(implementation.plugin_name)
+            if plugin.state == "active":
+                found += [Contribution(record, plugin.name) for record in _call(hook, implementation.function, plugin)]
+        return sorted(found, key=lambda c: (-hook.priority(c.record), self._plugin(c.plugin).bundled, c.plugin))
+
+
+def _call(hook: Hook[T], function: Callable[[], Any], plugin: Plugin) -> list[T]:
+    try:
+        records = function()
+    except Exception as error:  # one broken plugin must not end the load
+        leave_out(plugin, f"its {hook.name} raised {type(error).__name__}: {error}")
+        return []
+    if not isinstance(records, list | tuple) or not all(map(hook.admits, records)):
+        leave_out(plugin, f"its {hook.name} must return a list of {hook.expected}, not {records!r}")
+        return []
+    return list(records)
+
+
+_lock = threading.RLock()
+_registry: Registry | None = None
+
+
+def registry() -> Registry:
+    """The process's registry. Plugins are discovered on first use, not on import."""
+    global _registry
+    if _registry is None:
+        with _lock:
+            if _registry is None:
+                _registry = Registry()
+    return _registry

@@ -1,0 +1,1 @@
+"""What a build produces, and what runs it."""

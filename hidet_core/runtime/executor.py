@@ -1,0 +1,130 @@
+"""Running a plan: bind the sizes, find memory, and make the one native call."""
+
+from collections.abc import Sequence
+from ctypes import Array, c_double, c_int64, c_void_p
+
+from attrs import frozen
+
+from hidet_core.errors import HidetValueError
+from hidet_core.ir.evaluate import failure_error, size_evaluator
+from hidet_core.ir.expr import Shape
+from hidet_core.runtime.plan import THREADS, Launcher, Plan
+from hidet_core.runtime.signature import name_sources
+from hidet_core.tensor.device import HOST, Device
+from hidet_core.tensor.storage import ALIGNMENT, Memory, Storage
+from hidet_core.tensor.tensor import Tensor
+
+_REMEMBERED_SHAPES = 256
+_ADDRESS_SPACE = 1 << 62
+
+
+@frozen(eq=False)
+class _Layout:
+    """All that follows from the input shapes and the thread count."""
+
+    sizes: "Array[c_int64]"
+    outputs: list[tuple[Shape, int]]
+    offsets: list[int]
+    workspace_bytes: int
+
+
+class _Frame:
+    """The workspace and the address table of one call in flight. Frames are reused, and never shared."""
+
+    def __init__(self, addresses: list[int]) -> None:
+        self.addresses = (c_void_p * len(addresses))(*addresses)
+        self.workspace: Storage | None = None
+        self.layout: _Layout | None = None
+
+
+class Executor:
+    """A plan with its code and its weights. Any number of threads may call `run` at once."""
+
+    def __init__(self, plan: Plan, launch: Launcher, weights: Sequence[Tensor], memory: Memory, device: Device) -> None:
+        self.plan, self.weights, self.device = plan, list(weights), device
+        self._launch, self._memory = launch, memory
+        self._layouts: dict[tuple[object, ...], _Layout] = {}
+        self._idle: list[_Frame] = []
+
+    def run(
+        self,
+        inputs: Sequence[Tensor],
+        threads: int,
+        *,
+        seconds: "Array[c_double] | None" = None,
+        lasting: bool = False,
+    ) -> list[Tensor]:
+        """The outputs, in new memory unless donated. `lasting` outputs will be some other plan's weights."""
+        plan = self.plan
+        plan.signature.check_types(inputs)
+        key = (threads, *[tensor.shape for tensor in inputs])
+        storages = [self._storage(tensor, position) for position, tensor in enumerate(inputs)]
+        layout = self._layouts.get(key) or self._lay_out(key, inputs, threads)
+        for position, (_, nbytes) in enumerate(layout.outputs):
+            if position in plan.donated:
+                storages.append(self._donated(storages[: len(inputs)], plan.donated[position]))
+            else:
+                storages.append(self._memory.allocate(nbytes, self.device, lasting=lasting))
+
+        frame = self._frame(layout)
+        frame.addresses[: len(storages)] = [storage.address for storage in storages]
+        failure = self._launch(frame.addresses, layout.sizes, seconds)
+        self._idle.append(frame)
+        if failure is not None:
+            step = plan.steps[failure[0]]
+            raise failure_error(failure[1], name_sources(step.sources, f"the kernel {step.name}"))
+        results = zip(plan.signature.outputs, layout.outputs, storages[len(inputs) :], strict=True)
+        return [Tensor(shape, spec.dtype, self.device, storage) for spec, (shape, _), storage in results]
+
+    def _storage(self, tensor: Tensor, position: int) -> Storage:
+        if tensor.storage is None or tensor.device != self.device:
+            found = "symbolic" if tensor.storage is None else f"on {tensor.device}"
+            name = self.plan.signature.inputs[position].name
+            raise HidetValueError(f"the input {name!r} is {found}, expected values on {self.device}")
+        return tensor.storage
+
+    def _donated(self, inputs: list[Storage], position: int) -> Storage:
+        specs, storage = self.plan.signature.inputs, inputs[position]
+        if storage.device == HOST and not storage.owner.flags.writeable:
+            raise HidetValueError(f"the input {specs[position].name!r} is donated, but its memory is read-only")
+        for other, rival in enumerate(inputs):
+            if other != position and -rival.nbytes < rival.address - storage.address < storage.nbytes:
+                raise HidetValueError(f"the donated input {specs[position].name!r} overlaps {specs[other].name!r}")
+        return storage
+
+    def _lay_out(self, key: tuple[object, ...], inputs: Sequence[Tensor], threads: int) -> _Layout:
+        plan = self.plan
+        bound = plan.signature.bind([tensor.shape for tensor in inputs])
+        value = size_evaluator({THREADS: threads} | {s: size for s, size in bound.items() if isinstance(size, int)})
+        outputs = []
+        for spec in plan.signature.outputs:
+            shape, nbytes = tuple(map(value, spec.shape)), spec.dtype.nbytes
+            for size in shape:
+                nbytes *= size
+            outputs.append((shape, nbytes))
+        offsets = [0]
+        for slot in plan.slots:
+            offsets.append(offsets[-1] + -(-max(map(value, slot)) // ALIGNMENT) * ALIGNMENT)
+        if (total := offsets[-1] + sum(nbytes for _, nbytes in outputs)) >= _ADDRESS_SPACE:
+            raise HidetValueError(f"these input shapes need {total} bytes, more than can be addressed")
+        sizes = (c_int64 * len(plan.symbols))(*map(value, plan.symbols))
+        layout = _Layout(sizes, list(outputs), offsets[:-1], offsets[-1])
+        if len(self._layouts) >= _REMEMBERED_SHAPES:
+            self._layouts = {}
+        self._layouts[key] = layout
+        return layout
+
+    def _frame(self, layout: _Layout) -> _Frame:
+        signature = self.plan.signature
+        try:
+            frame = self._idle.pop()
+        except IndexError:
+            weights = [weight.storage.address for weight in self.weights if weight.storage is not None]
+            frame = _Frame([0] * (len(signature.inputs) + len(signature.outputs)) + weights + [0] * len(layout.offsets))
+        if frame.layout is not layout:
+            if frame.workspace is None or frame.workspace.nbytes < layout.workspace_bytes:
+                frame.workspace = self._memory.allocate(layout.workspace_bytes, self.device, lasting=True)
+            base = frame.workspace.address
+            frame.addresses[len(frame.addresses) - len(layout.offsets) :] = [base + offset for offset in layout.offsets]
+            frame.layout = layout
+        return frame

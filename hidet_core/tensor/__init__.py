@@ -1,0 +1,1 @@
+"""Devices, storage, tensors and their creation."""

@@ -1,0 +1,103 @@
+"""Blocks of memory. The core manages the host's; every other device's belongs to its back end."""
+
+import contextlib
+import mmap
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from hidet_core.errors import HidetValueError, PluginError
+from hidet_core.ir.semantics import Array
+from hidet_core.plugin.registry import Hook, registry
+from hidet_core.tensor.device import HOST, Device
+
+ALIGNMENT = 64
+_HUGE_PAGE = 2 << 20
+
+
+class Storage:
+    """`nbytes` bytes at `address`, valid while `owner` lives. On the host, `owner` is a contiguous NumPy array."""
+
+    __slots__ = ("address", "device", "nbytes", "owner")
+
+    def __init__(self, device: Device, address: int, nbytes: int, owner: Any) -> None:
+        self.device, self.address, self.nbytes, self.owner = device, address, nbytes, owner
+
+    @staticmethod
+    def of(array: Array) -> "Storage":
+        return Storage(HOST, array.ctypes.data, array.nbytes, array)
+
+
+class Memory(ABC):
+    """The memory of one kind of device."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int, device: Device, *, lasting: bool = False) -> Storage:
+        """Uninitialised memory. A `lasting` block is used by many runs, and is aligned to `ALIGNMENT`."""
+
+    @abstractmethod
+    def upload(self, array: Array, device: Device) -> Storage:
+        """The contents of a contiguous array, on `device`."""
+
+    @abstractmethod
+    def download(self, storage: Storage) -> Array:
+        """The contents of `storage`, as a contiguous array of any shape and dtype."""
+
+
+class HostMemory(Memory):
+    """Transfers share the array. Large lasting blocks get huge pages, so that streaming them spares the TLB."""
+
+    def allocate(self, nbytes: int, device: Device, *, lasting: bool = False) -> Storage:
+        if not lasting:
+            return Storage.of(np.empty(nbytes, np.uint8))
+        if nbytes >= _HUGE_PAGE // 2 and hasattr(mmap, "MADV_HUGEPAGE"):
+            alignment = _HUGE_PAGE
+            pages = mmap.mmap(-1, nbytes + alignment, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            with contextlib.suppress(OSError):  # a kernel without huge pages refuses the advice
+                pages.madvise(mmap.MADV_HUGEPAGE)
+            block = np.frombuffer(pages, np.uint8)
+        else:
+            alignment = ALIGNMENT
+            block = np.empty(nbytes + alignment, np.uint8)
+        start = -block.ctypes.data % alignment
+        return Storage.of(block[start : start + nbytes])
+
+    def upload(self, array: Array, device: Device) -> Storage:
+        return Storage.of(array)
+
+    def download(self, storage: Storage) -> Array:
+        array: Array = storage.owner
+        return array
+
+
+HOST_MEMORY = HostMemory()
+
+
+class DeviceDriver:
+    """As much of a back end as tensors need: its name, and its memory."""
+
+    name: str
+    memory: Memory = HOST_MEMORY
+    priority = 0
+
+
+BACKENDS: Hook[DeviceDriver] = Hook(
+    "register_backend", "Backend instances", lambda record: isinstance(record, DeviceDriver)
+)
+
+
+def find_driver(kind: str) -> DeviceDriver:
+    """The back end for a kind of device, or an error that says how to get it."""
+    drivers = BACKENDS.records()
+    for driver in drivers:
+        if driver.name == kind:
+            return driver
+    if absence := registry().explain_absence(kind):
+        raise PluginError(f"there is no back end for the device {kind!r}: {absence}")
+    known = ", ".join(sorted({driver.name for driver in drivers})) or "none"
+    raise HidetValueError(f"no installed plugin has a back end for the device {kind!r} (back ends: {known})")
+
+
+def memory_of(device: Device) -> Memory:
+    return HOST_MEMORY if device == HOST else find_driver(device.kind).memory

@@ -1,0 +1,22 @@
+import os
+
+import numpy as np
+import pytest
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated_settings(tmp_path_factory):
+    """Keep the developer's cache and configuration out of the tests, and out of the processes that they start."""
+    root = tmp_path_factory.getbasetemp()
+    shared = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+    for name in [name for name in os.environ if name.startswith("HIDET_")]:
+        del os.environ[name]
+    os.environ["HIDET_CACHE_DIR"] = str(shared / "cache")
+    os.environ["XDG_CONFIG_HOME"] = str(shared / "config")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    np.random.seed(0)
