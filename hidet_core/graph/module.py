@@ -21,17 +21,20 @@ class Module:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
 
-    def _slots(self, prefix: str = "") -> Iterator[tuple[str, dict[str, Any], str]]:
-        """(full name, the dictionary that holds it, its key there) for each parameter."""
+    def parameter_slots(self, prefix: str = "") -> Iterator[tuple[str, dict[str, Any], str]]:
+        """(full name, the dictionary that holds it, its key there) for each parameter.
+
+        A subclass that keeps its parameters elsewhere than in attributes overrides this.
+        """
         for key, value in vars(self).items():
             if isinstance(value, Tensor):
                 yield prefix + key, vars(self), key
             elif isinstance(value, Module):
-                yield from value._slots(f"{prefix}{key}.")
+                yield from value.parameter_slots(f"{prefix}{key}.")
 
     def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
         """The parameters of this module and its children, with dotted names."""
-        return ((name, holder[key]) for name, holder, key in self._slots())
+        return ((name, holder[key]) for name, holder, key in self.parameter_slots())
 
     def parameters(self) -> Iterator[Tensor]:
         return (tensor for _, tensor in self.named_parameters())
@@ -49,11 +52,11 @@ class Module:
         for name, old in current.items():
             if new[name].shape != old.shape:
                 raise HidetValueError(f"{name!r} has shape {list(new[name].shape)}, expected {list(old.shape)}")
-        for name, holder, key in self._slots():
+        for name, holder, key in self.parameter_slots():
             holder[key] = new[name]
 
     def to(self, dtype: DTypeLike | None = None, device: DeviceLike | None = None) -> Self:
         """Move the parameters, and cast those that are floats, in place."""
-        for _, holder, key in self._slots():
+        for _, holder, key in self.parameter_slots():
             holder[key] = holder[key].to(dtype if holder[key].dtype.is_float() else None, device)
         return self
