@@ -34,6 +34,11 @@ def from_dlpack(dltensor: Any) -> Tensor:
         return dltensor
     if not hasattr(dltensor, "__dlpack__"):
         raise HidetTypeError(f"from_dlpack needs an object with __dlpack__, not {type(dltensor).__name__}")
+    is_torch = any(base.__module__ == "torch" for base in type(dltensor).__mro__)
+    return from_torch(dltensor) if is_torch else _through_numpy(dltensor)
+
+
+def _through_numpy(dltensor: Any) -> Tensor:
     try:
         return from_numpy(np.from_dlpack(dltensor))
     except (BufferError, RuntimeError) as error:
@@ -47,9 +52,9 @@ def from_torch(torch_tensor: Any) -> Tensor:
     if not isinstance(torch_tensor, torch.Tensor):
         raise HidetTypeError(f"from_torch needs a torch tensor, not {type(torch_tensor).__name__}")
     plain = torch_tensor.detach().resolve_neg()
-    if plain.dtype == torch.bfloat16:
-        return from_numpy(from_dlpack(plain.view(torch.int16)).numpy().view(bfloat16.numpy))
-    return from_dlpack(plain)
+    if plain.dtype == torch.bfloat16:  # NumPy's DLPack import has no such type
+        return from_numpy(_through_numpy(plain.view(torch.int16)).numpy().view(bfloat16.numpy))
+    return _through_numpy(plain)
 
 
 def asarray(obj: Any, /, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None) -> Tensor:
@@ -57,7 +62,7 @@ def asarray(obj: Any, /, *, dtype: DTypeLike | None = None, device: DeviceLike |
     if isinstance(obj, Tensor):
         return obj.to(dtype, device)
     if hasattr(obj, "__dlpack__") and not isinstance(obj, np.ndarray):
-        return (from_torch if hasattr(obj, "detach") else from_dlpack)(obj).to(dtype, device)
+        return from_dlpack(obj).to(dtype, device)
     try:
         array = np.asarray(obj)
     except ValueError as error:
