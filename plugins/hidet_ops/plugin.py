@@ -1,0 +1,40 @@
+"""The entry module: the functions behind the operators and methods of `Tensor` and `TensorPattern`."""
+
+from hidet_core import OperatorFunction, hookimpl
+from hidet_ops import arithmetic, compare, reduce, transform
+from hidet_ops.matmul import MatmulOp, matmul
+
+
+@hookimpl
+def register_operator() -> list[OperatorFunction]:
+    return [
+        OperatorFunction("add", arithmetic.add, arithmetic.AddOp),
+        OperatorFunction("subtract", arithmetic.subtract, arithmetic.SubtractOp),
+        OperatorFunction("multiply", arithmetic.multiply, arithmetic.MultiplyOp),
+        OperatorFunction("divide", arithmetic.divide, arithmetic.DivideOp),
+        OperatorFunction("floor_divide", arithmetic.floor_divide, arithmetic.FloorDivideOp),
+        OperatorFunction("mod", arithmetic.mod, arithmetic.ModOp),
+        OperatorFunction("pow", arithmetic.pow, arithmetic.PowOp),
+        OperatorFunction("negative", arithmetic.negative, arithmetic.NegativeOp),
+        OperatorFunction("abs", arithmetic.abs, arithmetic.AbsOp),
+        OperatorFunction("bitwise_and", arithmetic.bitwise_and, arithmetic.BitwiseAndOp),
+        OperatorFunction("bitwise_or", arithmetic.bitwise_or, arithmetic.BitwiseOrOp),
+        OperatorFunction("bitwise_xor", arithmetic.bitwise_xor, arithmetic.BitwiseXorOp),
+        OperatorFunction("bitwise_invert", arithmetic.bitwise_invert, arithmetic.BitwiseInvertOp),
+        OperatorFunction("bitwise_left_shift", arithmetic.bitwise_left_shift, arithmetic.BitwiseLeftShiftOp),
+        OperatorFunction("bitwise_right_shift", arithmetic.bitwise_right_shift, arithmetic.BitwiseRightShiftOp),
+        OperatorFunction("less", compare.less, compare.LessOp),
+        OperatorFunction("less_equal", compare.less_equal, compare.LessEqualOp),
+        OperatorFunction("greater", compare.greater, compare.GreaterOp),
+        OperatorFunction("greater_equal", compare.greater_equal, compare.GreaterEqualOp),
+        OperatorFunction("cast", transform.cast, transform.CastOp),
+        OperatorFunction("reshape", transform.reshape, transform.ReshapeOp),
+        OperatorFunction("squeeze", transform.squeeze, transform.ReshapeOp),
+        OperatorFunction("unsqueeze", transform.unsqueeze, transform.ReshapeOp),
+        OperatorFunction("transpose", transform.transpose, transform.TransposeOp),
+        OperatorFunction("broadcast", transform.broadcast, transform.BroadcastOp),
+        OperatorFunction("getitem", transform.getitem),
+        OperatorFunction("sum", reduce.sum, reduce.ReduceSumOp),
+        OperatorFunction("mean", reduce.mean, reduce.ReduceMeanOp),
+        OperatorFunction("matmul", matmul, MatmulOp),
+    ]

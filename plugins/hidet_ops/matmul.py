@@ -1,0 +1,39 @@
+"""The matrix product."""
+
+from hidet_core import Guards, HidetValueError, Operator, Task, Tensor, TensorNode, compute, input_like, reduce
+from hidet_core import DataType
+from hidet_core.ir import Expr, GridCompute, accumulator_type, broadcast_indices, cast
+from hidet_ops._arguments import numeric_type
+
+__all__ = ["MatmulOp", "matmul"]
+
+
+def define_matmul(a: TensorNode, b: TensorNode, dtype: DataType, guards: Guards) -> GridCompute:
+    """A vector has no axis of rows (on the left) or of columns (on the right), and the product then has none."""
+    shapes = f"{list(a.shape)} and {list(b.shape)}"
+    if not a.ndim or not b.ndim:
+        raise HidetValueError(f"matmul needs operands of rank 1 or more, not {shapes}")
+    rows, columns = a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else ()
+    depth = guards.unify(a.shape[-1], b.shape[-1 - len(columns)], f"the inner sizes of {shapes} must be equal in matmul")
+    batch, wide = guards.broadcast(a.shape[:-2], b.shape[:-2]), accumulator_type(dtype)
+
+    def element(*indices: Expr) -> Expr:
+        outer, inner = indices[: len(batch)], indices[len(batch) :]
+        left = (*broadcast_indices(outer, a.shape[:-2]), *inner[: len(rows)])
+        right, column = broadcast_indices(outer, b.shape[:-2]), inner[len(rows) :]
+        total = reduce([depth], lambda k: cast(a[*left, k], wide) * cast(b[*right, k, *column], wide), "sum")
+        return cast(total, dtype)
+
+    return compute("c", (*batch, *rows, *columns), element)
+
+
+class MatmulOp(Operator):
+    def __init__(self, a: Tensor, b: Tensor) -> None:
+        left, right, guards = input_like(a, "a"), input_like(b, "b"), Guards()
+        product = define_matmul(left, right, numeric_type("matmul", left, right), guards)
+        super().__init__([a, b], {}, Task("matmul", [left, right], [product], guards=guards))
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` as in NumPy: leading axes broadcast, and either operand may be a vector."""
+    return MatmulOp(a, b).outputs[0]

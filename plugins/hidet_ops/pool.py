@@ -1,0 +1,165 @@
+"""Pools of any spatial rank, on tensors of shape [batch, channels, *spatial]."""
+
+from collections.abc import Sequence
+
+from hidet_core import Guards, Operator, Task, Tensor, compute, input_like, reduce
+from hidet_core.ir import (
+    Dim, Expr, as_dim, cast, ceil_div, if_then_else, logical_and, provable, simplify, volume,
+)
+from hidet_ops._arguments import Sizes, float_input, of_rank, per_axis
+from hidet_ops._precision import widen
+from hidet_ops._window import Window, read_tap, spatial_rank, window_attributes, windows_over
+
+__all__ = [
+    "AdaptiveAvgPoolOp", "AvgPoolOp", "MaxPoolOp", "adaptive_avg_pool", "adaptive_avg_pool1d", "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d", "avg_pool", "avg_pool1d", "avg_pool2d", "avg_pool3d", "max_pool", "max_pool1d",
+    "max_pool2d", "max_pool3d",
+]
+
+
+def _attributes(windows: Sequence[Window]) -> dict[str, object]:
+    kernel = tuple(window.kernel for window in windows)
+    return {"kernel": kernel, **window_attributes(windows), "ceil_mode": windows[0].ceil_mode}
+
+
+class MaxPoolOp(Operator):
+    """`attrs["padding"]` is all leading amounts, then all trailing; the other sizes have one per axis."""
+
+    def __init__(
+        self, x: Tensor, kernel: Sizes, stride: Sizes = 1, padding: Sizes = 0, ceil_mode: bool = False, dilations: Sizes = 1
+    ) -> None:
+        node, guards = input_like(x, "x"), Guards()
+        windows = windows_over(node.shape[-spatial_rank(node, "max_pool") :], kernel, stride, dilations, padding, ceil_mode)
+        extents, lowest = [window.kernel for window in windows], node.dtype.lowest
+
+        def element(n: Expr, c: Expr, *outputs: Expr) -> Expr:
+            return reduce(extents, lambda *taps: read_tap(node, (n, c), windows, outputs, taps, lowest), "max")
+
+        y = compute("y", [*node.shape[:2], *(window.count(guards) for window in windows)], element)
+        super().__init__([x], _attributes(windows), Task("max_pool", [node], [y], guards=guards))
+
+
+class AvgPoolOp(Operator):
+    """Its attributes are those of `MaxPoolOp`, and `count_include_pad`."""
+
+    def __init__(
+        self,
+        x: Tensor,
+        kernel: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        dilations: Sizes = 1,
+    ) -> None:
+        node, guards = float_input(x, "avg_pool"), Guards()
+        windows = windows_over(node.shape[-spatial_rank(node, "avg_pool") :], kernel, stride, dilations, padding, ceil_mode)
+        extents = [window.kernel for window in windows]
+
+        def element(n: Expr, c: Expr, *outputs: Expr) -> Expr:
+            total = reduce(extents, lambda *taps: widen(read_tap(node, (n, c), windows, outputs, taps, 0)), "sum")
+            count = cast(1, "int64")
+            for window, output in zip(windows, outputs, strict=True):
+                count *= window.taps(output, count_include_pad)
+            return cast(total / cast(count, total.dtype), node.dtype)
+
+        y = compute("y", [*node.shape[:2], *(window.count(guards) for window in windows)], element)
+        attributes = {**_attributes(windows), "count_include_pad": bool(count_include_pad)}
+        super().__init__([x], attributes, Task("avg_pool", [node], [y], guards=guards))
+
+
+def _bin(index: Dim, size: Dim, bins: Dim) -> tuple[Dim, Dim]:
+    """The start and the length of one of `bins` that cover `size` elements. Neighbours may share an element."""
+    if provable(size % bins == 0):
+        return as_dim(index * (size // bins)), as_dim(size // bins)
+    start = as_dim(index * size // bins)
+    return start, as_dim(ceil_div((index + 1) * size, bins) - start)
+
+
+def _longest_bin(size: Dim, bins: Dim) -> Dim:
+    if provable(size % bins == 0):
+        return as_dim(size // bins)
+    return ceil_div(size + bins - 1, bins)
+
+
+class AdaptiveAvgPoolOp(Operator):
+    def __init__(self, x: Tensor, output_size: Sizes) -> None:
+        node, guards = float_input(x, "adaptive_avg_pool"), Guards()
+        bins, sizes = per_axis(output_size, spatial_rank(node, "adaptive_avg_pool"), "output_size"), node.shape[2:]
+        for count in bins:
+            guards.require(count > 0, f"the output size of adaptive_avg_pool must be positive, not {list(bins)}")
+
+        def element(n: Expr, c: Expr, *outputs: Expr) -> Expr:
+            starts, lengths = zip(*map(_bin, outputs, sizes, bins), strict=True)
+
+            def term(*taps: Expr) -> Expr:
+                inside = logical_and(*(tap < length for tap, length in zip(taps, lengths, strict=True)))
+                value = node[n, c, *(start + tap for start, tap in zip(starts, taps, strict=True))]
+                return if_then_else(simplify(inside), widen(value), 0)
+
+            total = reduce(map(_longest_bin, sizes, bins), term, "sum")
+            return cast(total / cast(volume(lengths), total.dtype), node.dtype)
+
+        y = compute("y", [*node.shape[:2], *bins], element)
+        super().__init__([x], {"output_size": bins}, Task("adaptive_avg_pool", [node], [y], guards=guards))
+
+
+def max_pool(
+    x: Tensor, kernel: Sizes, stride: Sizes = 1, padding: Sizes = 0, ceil_mode: bool = False, dilations: Sizes = 1
+) -> Tensor:
+    """The largest element of each window. `ceil_mode` adds a last, partial window if that starts before the padding."""
+    return MaxPoolOp(x, kernel, stride, padding, ceil_mode, dilations).outputs[0]
+
+
+def avg_pool(
+    x: Tensor,
+    kernel: Sizes,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    dilations: Sizes = 1,
+) -> Tensor:
+    """The mean of each window. Padding counts as zeros if `count_include_pad`; what lies beyond it never counts."""
+    return AvgPoolOp(x, kernel, stride, padding, ceil_mode, count_include_pad, dilations).outputs[0]
+
+
+def adaptive_avg_pool(x: Tensor, output_size: Sizes) -> Tensor:
+    """The means of windows that are laid out to give `output_size`."""
+    return AdaptiveAvgPoolOp(x, output_size).outputs[0]
+
+
+def max_pool1d(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, ceil_mode: bool = False) -> Tensor:
+    return max_pool(of_rank(x, 3, "max_pool1d"), kernel, stride, padding, ceil_mode)
+
+
+def avg_pool1d(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, ceil_mode: bool = False) -> Tensor:
+    return avg_pool(of_rank(x, 3, "avg_pool1d"), kernel, stride, padding, ceil_mode)
+
+
+def adaptive_avg_pool1d(x: Tensor, output_size: Sizes) -> Tensor:
+    return adaptive_avg_pool(of_rank(x, 3, "adaptive_avg_pool1d"), output_size)
+
+
+def max_pool2d(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, ceil_mode: bool = False) -> Tensor:
+    return max_pool(of_rank(x, 4, "max_pool2d"), kernel, stride, padding, ceil_mode)
+
+
+def avg_pool2d(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, ceil_mode: bool = False) -> Tensor:
+    return avg_pool(of_rank(x, 4, "avg_pool2d"), kernel, stride, padding, ceil_mode)
+
+
+def adaptive_avg_pool2d(x: Tensor, output_size: Sizes) -> Tensor:
+    return adaptive_avg_pool(of_rank(x, 4, "adaptive_avg_pool2d"), output_size)
+
+
+def max_pool3d(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, ceil_mode: bool = False) -> Tensor:
+    return max_pool(of_rank(x, 5, "max_pool3d"), kernel, stride, padding, ceil_mode)
+
+
+def avg_pool3d(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, ceil_mode: bool = False) -> Tensor:
+    return avg_pool(of_rank(x, 5, "avg_pool3d"), kernel, stride, padding, ceil_mode)
+
+
+def adaptive_avg_pool3d(x: Tensor, output_size: Sizes) -> Tensor:
+    return adaptive_avg_pool(of_rank(x, 5, "adaptive_avg_pool3d"), output_size)

@@ -1,0 +1,167 @@
+"""Operators that choose some of a tensor's elements: by position, or by the values of another tensor."""
+
+import itertools
+from collections.abc import Sequence
+from typing import ClassVar
+
+from hidet_core import (
+    Guards, HidetIndexError, HidetTypeError, HidetValueError, Operator, Task, Tensor, TensorNode, compute, input_like,
+)
+from hidet_core.ir import Dim, Expr, as_dim, as_shape, logical_not, provable, select
+from hidet_ops._arguments import axes_of, axis_of, integer, listed, replaced
+from hidet_ops._indexing import checked_load, from_front, in_range, slice_range
+from hidet_ops.create import assume
+from hidet_ops.transform.rearrange import reshape
+
+Bounds = Sequence[Dim | None]
+
+
+class StridedSliceOp(Operator):
+    """`starts` and `ends` stay as they were given, since how they are clamped depends on the sizes."""
+
+    def __init__(
+        self,
+        data: Tensor,
+        starts: Bounds,
+        ends: Bounds,
+        axes: Sequence[int] | None = None,
+        strides: Sequence[int | None] | None = None,
+    ) -> None:
+        node = input_like(data, "data")
+        starts, ends = (tuple(None if x is None else as_dim(x) for x in listed(bounds)) for bounds in (starts, ends))
+        axes = axes_of(range(len(starts)) if axes is None else axes, node.ndim)
+        given = [None] * len(starts) if strides is None else listed(strides)
+        steps = tuple(1 if step is None else integer(step, "the stride of a slice") for step in given)
+        if len(lengths := {len(starts), len(ends), len(axes), len(steps)}) > 1:
+            raise HidetValueError(f"starts, ends, axes and strides must be equally long, not {sorted(lengths)}")
+        if 0 in steps:
+            raise HidetValueError(f"the strides of a slice cannot be 0: {list(steps)}")
+        shape = list(node.shape)
+        lines: list[tuple[Dim, int]] = [(0, 1)] * node.ndim
+        for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+            first, shape[axis] = slice_range(start, end, step, node.shape[axis])
+            lines[axis] = first, step
+        y = compute("y", shape, lambda *i: node[[first + j * step for j, (first, step) in zip(i, lines, strict=True)]])
+        attributes = {"starts": starts, "ends": ends, "axes": axes, "strides": steps}
+        super().__init__([data], attributes, Task("slice", [node], [y]))
+
+
+def strided_slice(
+    data: Tensor,
+    starts: Bounds,
+    ends: Bounds,
+    axes: Sequence[int] | None = None,
+    strides: Sequence[int | None] | None = None,
+) -> Tensor:
+    """Python's `[start:end:stride]` along each of `axes`, by default the first ones. Bounds may be symbolic."""
+    return StridedSliceOp(data, starts, ends, axes, strides).outputs[0]
+
+
+def split(data: Tensor, parts_or_sections: int | Sequence[Dim], axis: int = 0) -> list[Tensor]:
+    """Cut `data` along `axis` into a number of equal parts, or into sections of the given sizes."""
+    axis, guards = axis_of(axis, input_like(data, "data").ndim), Guards()
+    size = data.shape[axis]
+    if isinstance(parts_or_sections, Sequence):
+        sections = as_shape(parts_or_sections)
+        reason = f"the sections {list(sections)} must add up to {size}, the size of the axis {axis}"
+    else:
+        parts = integer(parts_or_sections, "the number of parts")
+        reason = f"the size {size} of the axis {axis} must divide into {parts} parts"
+        guards.require(parts > 0, reason)
+        sections = (as_dim(size // parts),) * parts
+    cuts = [as_dim(cut) for cut in itertools.accumulate(sections, initial=0)]
+    guards.unify(size, cuts[-1], reason)
+    if size != cuts[-1]:  # spelt as the sum of its sections, the size needs no clamp in any slice
+        data = reshape(assume(data, guards), replaced(data.shape, axis, cuts[-1]))
+    return [strided_slice(data, [start], [end], [axis]) for start, end in itertools.pairwise(cuts)]
+
+
+class PickOp(Operator):
+    """One position along an axis, which is dropped. The position is a size, so it is checked before the run."""
+
+    def __init__(self, data: Tensor, index: Dim, axis: int) -> None:
+        node, index, guards = input_like(data, "data"), as_dim(index), Guards()
+        axis = axis_of(axis, node.ndim)
+        size = node.shape[axis]
+        valid, reason = in_range(index, size), f"the index {index} must lie within the axis {axis} of size {size}"
+        if provable(logical_not(valid)):
+            raise HidetIndexError(reason)
+        guards.require(valid, reason)
+        position = as_dim(from_front(index, size))
+        y = compute("y", replaced(node.shape, axis), lambda *i: node[*i[:axis], position, *i[axis:]])
+        super().__init__([data], {"index": index, "axis": axis}, Task("pick", [node], [y], guards=guards))
+
+
+def _index_input(indices: Tensor) -> TensorNode:
+    node = input_like(indices, "indices")
+    if not node.dtype.is_integer():
+        raise HidetTypeError(f"indices must be integers, not {indices.signature()}")
+    return node
+
+
+class TakeOp(Operator):
+    def __init__(self, data: Tensor, indices: Tensor, axis: int = 0) -> None:
+        node, chosen = input_like(data, "data"), _index_input(indices)
+        axis = axis_of(axis, node.ndim)
+        end = axis + chosen.ndim
+        y = compute(
+            "y",
+            replaced(node.shape, axis, *chosen.shape),
+            lambda *i: checked_load(node, (*i[:axis], 0, *i[end:]), axis, chosen[i[axis:end]]),
+        )
+        super().__init__([data, indices], {"axis": axis}, Task("take", [node, chosen], [y]))
+
+
+def take(data: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+    """The slices of `data` at `indices` along `axis`. A negative index counts from the end; one outside raises."""
+    return TakeOp(data, indices, axis).outputs[0]
+
+
+class GatherElementsOp(Operator):
+    def __init__(self, data: Tensor, indices: Tensor, axis: int = 0) -> None:
+        node, chosen, guards = input_like(data, "data"), _index_input(indices), Guards()
+        axis = axis_of(axis, node.ndim)
+        reason = f"the indices {list(chosen.shape)} must fit in {list(node.shape)} along every axis but {axis}"
+        guards.require(chosen.ndim == node.ndim, reason)
+        for wanted, size in zip(replaced(chosen.shape, axis), replaced(node.shape, axis), strict=True):
+            guards.require(wanted <= size, reason)
+        y = compute("y", chosen.shape, lambda *i: checked_load(node, i, axis, chosen[i]))
+        super().__init__([data, indices], {"axis": axis}, Task("gather_elements", [node, chosen], [y], guards=guards))
+
+
+def gather_elements(data: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+    """For each position of `indices`, the element of `data` there, except that along `axis` it is at that index."""
+    return GatherElementsOp(data, indices, axis).outputs[0]
+
+
+class _TriangleOp(Operator):
+    upper: ClassVar[bool]
+
+    def __init__(self, x: Tensor, diagonal: Dim = 0) -> None:
+        node, diagonal, name = input_like(x, "x"), as_dim(diagonal), "triu" if self.upper else "tril"
+        if node.ndim < 2:
+            raise HidetValueError(f"{name} needs a tensor of rank 2 or more, not {x.signature()}")
+
+        def element(*i: Expr) -> Expr:
+            offset = i[-1] - i[-2]
+            return select(offset >= diagonal if self.upper else offset <= diagonal, node[i], False)
+
+        super().__init__([x], {"diagonal": diagonal}, Task(name, [node], [compute("y", node.shape, element)]))
+
+
+class TriuOp(_TriangleOp):
+    upper = True
+
+
+class TrilOp(_TriangleOp):
+    upper = False
+
+
+def triu(x: Tensor, diagonal: Dim = 0) -> Tensor:
+    """Each matrix of `x` with zeros below `diagonal`, which counts upwards from the main one."""
+    return TriuOp(x, diagonal).outputs[0]
+
+
+def tril(x: Tensor, diagonal: Dim = 0) -> Tensor:
+    """Each matrix of `x` with zeros above `diagonal`, which counts upwards from the main one."""
+    return TrilOp(x, diagonal).outputs[0]
