@@ -1,8 +1,8 @@
 """The sliding window of convolutions and pools.
 
-    padded axis    . . x x x x x x x .        leading 2, size 7, trailing 1
-    output 0       o   o   o                  kernel 3, dilation 2: a span of 5
-    output 1             o   o   o            stride 3
+padded axis    . . x x x x x x x .        leading 2, size 7, trailing 1
+output 0       o   o   o                  kernel 3, dilation 2: a span of 5
+output 1             o   o   o            stride 3
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,16 @@ from attrs import frozen
 
 from hidet_core import Guards, HidetValueError, TensorNode
 from hidet_core.ir import (
-    Dim, Expr, ExprLike, as_dim, as_expr, ceil_div, if_then_else, logical_and, primitives, simplify,
+    Dim,
+    Expr,
+    ExprLike,
+    as_dim,
+    as_expr,
+    ceil_div,
+    if_then_else,
+    logical_and,
+    primitives,
+    simplify,
 )
 from hidet_ops._arguments import Sizes, integer, listed, per_axis
 
@@ -40,7 +49,9 @@ class Window:
             guards.require(amount >= 0, f"padding cannot be negative, but is {amount}")
         guards.require(slack >= 0, f"a window that spans {self.span} must fit in the padded size {padded}")
         count = slack // self.stride + 1
-        return as_dim(primitives.min(count, ceil_div(self.leading + self.size, self.stride)) if self.ceil_mode else count)
+        return as_dim(
+            primitives.min(count, ceil_div(self.leading + self.size, self.stride)) if self.ceil_mode else count
+        )
 
     def position(self, output: Expr, tap: Dim) -> Expr:
         return as_expr(output * self.stride + tap * self.dilation - self.leading)
@@ -88,10 +99,10 @@ def windows_over(
     extents = per_axis(kernel, rank, "kernel")
     if any(isinstance(extent, int) and extent < 1 for extent in extents):
         raise HidetValueError(f"the kernel's sizes must be positive, not {list(extents)}")
-    steps = _steps(stride, rank, "stride"), _steps(dilations, rank, "dilations")
+    strides, gaps = _steps(stride, rank, "stride"), _steps(dilations, rank, "dilations")
     return [
-        Window(*settings, ceil_mode=bool(ceil_mode))
-        for settings in zip(sizes, extents, *steps, amounts[:rank], amounts[rank:], strict=True)
+        Window(size, extents[axis], strides[axis], gaps[axis], amounts[axis], amounts[rank + axis], bool(ceil_mode))
+        for axis, size in enumerate(sizes)
     ]
 
 

@@ -11,9 +11,30 @@ from hidet_ops.arithmetic import clamp
 from hidet_ops.elementwise import BinaryOp, ElementwiseOp, Operand, UnaryOp, as_tensors, unary
 
 __all__ = [
-    "GeluOp", "HardsigmoidOp", "HardswishOp", "LeakyReluOp", "LogSoftmaxOp", "PreluOp", "Relu6Op", "ReluOp",
-    "SigmoidOp", "SiluOp", "SoftmaxOp", "SoftmaxTask", "clip", "gelu", "hardsigmoid", "hardswish", "leaky_relu",
-    "logsoftmax", "prelu", "relu", "relu6", "sigmoid", "silu", "softmax",
+    "GeluOp",
+    "HardsigmoidOp",
+    "HardswishOp",
+    "LeakyReluOp",
+    "LogSoftmaxOp",
+    "PreluOp",
+    "Relu6Op",
+    "ReluOp",
+    "SigmoidOp",
+    "SiluOp",
+    "SoftmaxOp",
+    "SoftmaxTask",
+    "clip",
+    "gelu",
+    "hardsigmoid",
+    "hardswish",
+    "leaky_relu",
+    "logsoftmax",
+    "prelu",
+    "relu",
+    "relu6",
+    "sigmoid",
+    "silu",
+    "softmax",
 ]
 
 

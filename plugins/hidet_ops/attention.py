@@ -3,7 +3,14 @@
 import math
 
 from hidet_core import (
-    Guards, HidetTypeError, HidetValueError, Operator, Task, Tensor, compute, input_like,
+    Guards,
+    HidetTypeError,
+    HidetValueError,
+    Operator,
+    Task,
+    Tensor,
+    compute,
+    input_like,
 )
 from hidet_core.ir import Expr, accumulator_type, cast, select
 from hidet_ops._arguments import common_type

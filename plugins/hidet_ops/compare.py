@@ -5,7 +5,34 @@ import operator
 from hidet_core.ir import Expr, boolean, cast, primitives
 from hidet_ops.elementwise import BinaryOp, UnaryOp, binary, unary
 
-__all__ = ['EqualOp', 'GreaterEqualOp', 'GreaterOp', 'IsfiniteOp', 'IsinfOp', 'IsnanOp', 'LessEqualOp', 'LessOp', 'LogicalAndOp', 'LogicalNotOp', 'LogicalOrOp', 'LogicalXorOp', 'NotEqualOp', 'equal', 'greater', 'greater_equal', 'isfinite', 'isinf', 'isnan', 'less', 'less_equal', 'logical_and', 'logical_not', 'logical_or', 'logical_xor', 'not_equal']
+__all__ = [
+    "EqualOp",
+    "GreaterEqualOp",
+    "GreaterOp",
+    "IsfiniteOp",
+    "IsinfOp",
+    "IsnanOp",
+    "LessEqualOp",
+    "LessOp",
+    "LogicalAndOp",
+    "LogicalNotOp",
+    "LogicalOrOp",
+    "LogicalXorOp",
+    "NotEqualOp",
+    "equal",
+    "greater",
+    "greater_equal",
+    "isfinite",
+    "isinf",
+    "isnan",
+    "less",
+    "less_equal",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "logical_xor",
+    "not_equal",
+]
 
 
 def _truth(x: Expr) -> Expr:

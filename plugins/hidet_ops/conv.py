@@ -6,8 +6,16 @@ from hidet_ops._arguments import Sizes, integer, numeric_type, of_rank, per_axis
 from hidet_ops._window import read_tap, spatial_rank, window_attributes, windows_over
 
 __all__ = [
-    "ConvOp", "ConvTransposeOp", "conv", "conv1d", "conv1d_transpose", "conv2d", "conv2d_transpose", "conv3d",
-    "conv3d_transpose", "conv_transpose",
+    "ConvOp",
+    "ConvTransposeOp",
+    "conv",
+    "conv1d",
+    "conv1d_transpose",
+    "conv2d",
+    "conv2d_transpose",
+    "conv3d",
+    "conv3d_transpose",
+    "conv_transpose",
 ]
 
 
@@ -123,25 +131,47 @@ def conv_transpose(
     return ConvTransposeOp(data, weight, stride, padding, groups, output_padding, dilations).outputs[0]
 
 
-def conv1d(data: Tensor, weight: Tensor, stride: Sizes = 1, dilations: Sizes = 1, groups: int = 1, padding: Sizes = 0) -> Tensor:
+def conv1d(
+    data: Tensor, weight: Tensor, stride: Sizes = 1, dilations: Sizes = 1, groups: int = 1, padding: Sizes = 0
+) -> Tensor:
     return conv(of_rank(data, 3, "conv1d"), weight, stride, dilations, groups, padding)
 
 
-def conv2d(data: Tensor, weight: Tensor, stride: Sizes = (1, 1), dilations: Sizes = (1, 1), groups: int = 1, padding: Sizes = (0, 0)) -> Tensor:
+def conv2d(
+    data: Tensor,
+    weight: Tensor,
+    stride: Sizes = (1, 1),
+    dilations: Sizes = (1, 1),
+    groups: int = 1,
+    padding: Sizes = (0, 0),
+) -> Tensor:
     return conv(of_rank(data, 4, "conv2d"), weight, stride, dilations, groups, padding)
 
 
-def conv3d(data: Tensor, weight: Tensor, stride: Sizes = (1, 1, 1), dilations: Sizes = (1, 1, 1), groups: int = 1, padding: Sizes = (0, 0, 0)) -> Tensor:
+def conv3d(
+    data: Tensor,
+    weight: Tensor,
+    stride: Sizes = (1, 1, 1),
+    dilations: Sizes = (1, 1, 1),
+    groups: int = 1,
+    padding: Sizes = (0, 0, 0),
+) -> Tensor:
     return conv(of_rank(data, 5, "conv3d"), weight, stride, dilations, groups, padding)
 
 
-def conv1d_transpose(data: Tensor, weight: Tensor, stride: Sizes, padding: Sizes, groups: int = 1, output_padding: Sizes = 0) -> Tensor:
+def conv1d_transpose(
+    data: Tensor, weight: Tensor, stride: Sizes, padding: Sizes, groups: int = 1, output_padding: Sizes = 0
+) -> Tensor:
     return conv_transpose(of_rank(data, 3, "conv1d_transpose"), weight, stride, padding, groups, output_padding)
 
 
-def conv2d_transpose(data: Tensor, weight: Tensor, stride: Sizes, padding: Sizes, groups: int = 1, output_padding: Sizes = 0) -> Tensor:
+def conv2d_transpose(
+    data: Tensor, weight: Tensor, stride: Sizes, padding: Sizes, groups: int = 1, output_padding: Sizes = 0
+) -> Tensor:
     return conv_transpose(of_rank(data, 4, "conv2d_transpose"), weight, stride, padding, groups, output_padding)
 
 
-def conv3d_transpose(data: Tensor, weight: Tensor, stride: Sizes, padding: Sizes, groups: int = 1, output_padding: Sizes = 0) -> Tensor:
+def conv3d_transpose(
+    data: Tensor, weight: Tensor, stride: Sizes, padding: Sizes, groups: int = 1, output_padding: Sizes = 0
+) -> Tensor:
     return conv_transpose(of_rank(data, 5, "conv3d_transpose"), weight, stride, padding, groups, output_padding)

@@ -4,11 +4,35 @@ import math
 from collections.abc import Iterable, Sequence
 
 from hidet_core import (
-    DataType, Device, Guard, Guards, HidetValueError, Operator, Task, Tensor, compute, data_type, input_like,
+    DataType,
+    Device,
+    Guard,
+    Guards,
+    HidetValueError,
+    Operator,
+    Task,
+    Tensor,
+    compute,
+    data_type,
+    input_like,
 )
 from hidet_core.ir import (
-    Const, Dim, DTypeLike, Expr, ExprLike, as_dim, as_shape, cast, float32, float64, int64, primitives,
-    ravel, scalar_type, select, volume,
+    Const,
+    Dim,
+    DTypeLike,
+    Expr,
+    ExprLike,
+    as_dim,
+    as_shape,
+    cast,
+    float32,
+    float64,
+    int64,
+    primitives,
+    ravel,
+    scalar_type,
+    select,
+    volume,
 )
 from hidet_ops._arguments import scalar
 from hidet_ops._indexing import range_length, search_tree

@@ -14,7 +14,17 @@ from attrs import frozen
 
 from hidet_core import DataType, Guards, HidetValueError, Operator, Task, Tensor, compute, input_like
 from hidet_core.ir import (
-    Dim, Expr, as_dim, as_expr, cast, float32, logical_and, primitives, promote, select, simplify,
+    Dim,
+    Expr,
+    as_dim,
+    as_expr,
+    cast,
+    float32,
+    logical_and,
+    primitives,
+    promote,
+    select,
+    simplify,
 )
 from hidet_ops._arguments import Sizes, listed, of_rank, one_of, per_axis
 from hidet_ops._indexing import clamped, require_elements
@@ -72,8 +82,13 @@ class _Axis:
 _COORDINATES: dict[str, Callable[[_Axis, Expr], tuple[Any, Any]]] = {
     mode.__name__: mode
     for mode in (
-        _Axis.half_pixel, _Axis.half_pixel_symmetric, _Axis.pytorch_half_pixel, _Axis.tf_half_pixel_for_nn,
-        _Axis.asymmetric, _Axis.align_corners, _Axis.tf_crop_and_resize,
+        _Axis.half_pixel,
+        _Axis.half_pixel_symmetric,
+        _Axis.pytorch_half_pixel,
+        _Axis.tf_half_pixel_for_nn,
+        _Axis.asymmetric,
+        _Axis.align_corners,
+        _Axis.tf_crop_and_resize,
     )
 }
 
@@ -159,7 +174,9 @@ class Resize2dOp(Operator):
             "size": None if size is None else per_axis(size, 2, "size"),
             "scale_factor": None if scale_factor is None else _numbers(scale_factor, (1, 2), "scale_factor"),
             "method": one_of(method, ("nearest", "linear", "cubic"), "method"),
-            "coordinate_transformation_mode": one_of(coordinate_transformation_mode, _COORDINATES, "the coordinate mode"),
+            "coordinate_transformation_mode": one_of(
+                coordinate_transformation_mode, _COORDINATES, "the coordinate mode"
+            ),
             "rounding_method": one_of(rounding_method, _ROUNDINGS, "rounding_method"),
             "roi": (0.0, 0.0, 1.0, 1.0) if roi is None else _numbers(roi, (4,), "roi"),
             "cubic_alpha": float(cubic_alpha),
@@ -172,7 +189,9 @@ class Resize2dOp(Operator):
         wide, alpha = promote(x.dtype, float32), float(cubic_alpha) if method == "cubic" else None
 
         def element(n: Expr, c: Expr, *outputs: Expr) -> Expr:
-            points = list(zip(map(_COORDINATES[coordinate_transformation_mode], axes, outputs), x.shape[2:], strict=True))
+            points = list(
+                zip(map(_COORDINATES[coordinate_transformation_mode], axes, outputs), x.shape[2:], strict=True)
+            )
             if method == "nearest":
                 value: Expr = x[n, c, *(clamped(_ROUNDINGS[rounding_method](*at), size) for at, size in points)]
             else:

@@ -1,7 +1,17 @@
 """The matrix product."""
 
-from hidet_core import Guards, HidetValueError, Operator, Task, Tensor, TensorNode, compute, input_like, reduce
-from hidet_core import DataType
+from hidet_core import (
+    DataType,
+    Guards,
+    HidetValueError,
+    Operator,
+    Task,
+    Tensor,
+    TensorNode,
+    compute,
+    input_like,
+    reduce,
+)
 from hidet_core.ir import Expr, GridCompute, accumulator_type, broadcast_indices, cast
 from hidet_ops._arguments import numeric_type
 
@@ -14,7 +24,9 @@ def define_matmul(a: TensorNode, b: TensorNode, dtype: DataType, guards: Guards)
     if not a.ndim or not b.ndim:
         raise HidetValueError(f"matmul needs operands of rank 1 or more, not {shapes}")
     rows, columns = a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else ()
-    depth = guards.unify(a.shape[-1], b.shape[-1 - len(columns)], f"the inner sizes of {shapes} must be equal in matmul")
+    depth = guards.unify(
+        a.shape[-1], b.shape[-1 - len(columns)], f"the inner sizes of {shapes} must be equal in matmul"
+    )
     batch, wide = guards.broadcast(a.shape[:-2], b.shape[:-2]), accumulator_type(dtype)
 
     def element(*indices: Expr) -> Expr:

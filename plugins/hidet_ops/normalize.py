@@ -9,7 +9,13 @@ from hidet_ops.reduce import Reduction
 from hidet_ops.transform import reshape
 
 __all__ = [
-    "BatchNormInferOp", "LayerNormOp", "NormalizeTask", "batch_norm_infer", "group_norm", "instance_norm", "layer_norm",
+    "BatchNormInferOp",
+    "LayerNormOp",
+    "NormalizeTask",
+    "batch_norm_infer",
+    "group_norm",
+    "instance_norm",
+    "layer_norm",
 ]
 
 
@@ -69,7 +75,9 @@ class BatchNormInferOp(Operator):
         node, centre, spread = float_input(x, "batch_norm_infer"), input_like(mean, "mean"), input_like(var, "var")
         axis, epsilon, guards = axis_of(axis, node.ndim), float(epsilon), Guards()
         for statistic in centre, spread:
-            reason = f"batch_norm_infer needs a {statistic.name} of shape {[node.shape[axis]]}, not {list(statistic.shape)}"
+            reason = (
+                f"batch_norm_infer needs a {statistic.name} of shape {[node.shape[axis]]}, not {list(statistic.shape)}"
+            )
             guards.require(statistic.ndim == 1 and statistic.shape[0] == node.shape[axis], reason)
 
         def element(*i: Expr) -> Expr:

@@ -4,16 +4,37 @@ from collections.abc import Sequence
 
 from hidet_core import Guards, Operator, Task, Tensor, compute, input_like, reduce
 from hidet_core.ir import (
-    Dim, Expr, as_dim, cast, ceil_div, if_then_else, logical_and, provable, simplify, volume,
+    Dim,
+    Expr,
+    as_dim,
+    cast,
+    ceil_div,
+    if_then_else,
+    logical_and,
+    provable,
+    simplify,
+    volume,
 )
 from hidet_ops._arguments import Sizes, float_input, of_rank, per_axis
 from hidet_ops._precision import widen
 from hidet_ops._window import Window, read_tap, spatial_rank, window_attributes, windows_over
 
 __all__ = [
-    "AdaptiveAvgPoolOp", "AvgPoolOp", "MaxPoolOp", "adaptive_avg_pool", "adaptive_avg_pool1d", "adaptive_avg_pool2d",
-    "adaptive_avg_pool3d", "avg_pool", "avg_pool1d", "avg_pool2d", "avg_pool3d", "max_pool", "max_pool1d",
-    "max_pool2d", "max_pool3d",
+    "AdaptiveAvgPoolOp",
+    "AvgPoolOp",
+    "MaxPoolOp",
+    "adaptive_avg_pool",
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "avg_pool",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
+    "max_pool",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
 ]
 
 
@@ -26,10 +47,18 @@ class MaxPoolOp(Operator):
     """`attrs["padding"]` is all leading amounts, then all trailing; the other sizes have one per axis."""
 
     def __init__(
-        self, x: Tensor, kernel: Sizes, stride: Sizes = 1, padding: Sizes = 0, ceil_mode: bool = False, dilations: Sizes = 1
+        self,
+        x: Tensor,
+        kernel: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        ceil_mode: bool = False,
+        dilations: Sizes = 1,
     ) -> None:
         node, guards = input_like(x, "x"), Guards()
-        windows = windows_over(node.shape[-spatial_rank(node, "max_pool") :], kernel, stride, dilations, padding, ceil_mode)
+        windows = windows_over(
+            node.shape[-spatial_rank(node, "max_pool") :], kernel, stride, dilations, padding, ceil_mode
+        )
         extents, lowest = [window.kernel for window in windows], node.dtype.lowest
 
         def element(n: Expr, c: Expr, *outputs: Expr) -> Expr:
@@ -53,7 +82,9 @@ class AvgPoolOp(Operator):
         dilations: Sizes = 1,
     ) -> None:
         node, guards = float_input(x, "avg_pool"), Guards()
-        windows = windows_over(node.shape[-spatial_rank(node, "avg_pool") :], kernel, stride, dilations, padding, ceil_mode)
+        windows = windows_over(
+            node.shape[-spatial_rank(node, "avg_pool") :], kernel, stride, dilations, padding, ceil_mode
+        )
         extents = [window.kernel for window in windows]
 
         def element(n: Expr, c: Expr, *outputs: Expr) -> Expr:

@@ -4,16 +4,47 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from hidet_core import (
-    Guards, Operator, Task, Tensor, TensorNode, arg_reduce, compute, input_like, reduce, scan,
+    Guards,
+    Operator,
+    Task,
+    Tensor,
+    TensorNode,
+    arg_reduce,
+    compute,
+    input_like,
+    reduce,
+    scan,
 )
 from hidet_core.ir import Dim, Expr, GridCompute, as_expr, cast, int64, primitives, volume
 from hidet_ops._arguments import Axes, axes_of, axis_of, integer
 from hidet_ops._precision import float_type, widen
 
 __all__ = [
-    "ArgMaxOp", "ArgMinOp", "CumsumOp", "ReduceAllOp", "ReduceAnyOp", "ReduceMaxOp", "ReduceMeanOp", "ReduceMinOp",
-    "ReduceOp", "ReduceProdOp", "ReduceStdOp", "ReduceSumOp", "ReduceVarOp", "all", "any", "argmax", "argmin",
-    "cumsum", "max", "mean", "min", "prod", "std", "sum", "var",
+    "ArgMaxOp",
+    "ArgMinOp",
+    "CumsumOp",
+    "ReduceAllOp",
+    "ReduceAnyOp",
+    "ReduceMaxOp",
+    "ReduceMeanOp",
+    "ReduceMinOp",
+    "ReduceOp",
+    "ReduceProdOp",
+    "ReduceStdOp",
+    "ReduceSumOp",
+    "ReduceVarOp",
+    "all",
+    "any",
+    "argmax",
+    "argmin",
+    "cumsum",
+    "max",
+    "mean",
+    "min",
+    "prod",
+    "std",
+    "sum",
+    "var",
 ]
 
 Element = Callable[[Sequence[Dim]], Any]

@@ -1,7 +1,8 @@
 """Operators that lengthen axes: with other tensors, or with padding."""
 
 import itertools
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 
 from hidet_core import Guards, HidetValueError, Operator, Task, Tensor, compute, input_like
 from hidet_core.ir import Dim, Expr, ExprLike, as_dim, cast, if_then_else, logical_and, primitives, simplify
@@ -24,7 +25,9 @@ class ConcatOp(Operator):
         *starts, total = map(as_dim, itertools.accumulate((node.shape[axis] for node in parts), initial=0))
 
         def element(*i: Expr) -> Expr:
-            values = [cast(x[replaced(i, axis, i[axis] - start)], dtype) for x, start in zip(parts, starts, strict=True)]
+            values = [
+                cast(x[replaced(i, axis, i[axis] - start)], dtype) for x, start in zip(parts, starts, strict=True)
+            ]
             return search_tree(i[axis], starts, values, if_then_else)
 
         y = compute("y", (*rest[:axis], total, *rest[axis:]), element)
@@ -42,7 +45,7 @@ def _reflected(index: Dim, size: Dim) -> Expr:
 
 
 # The element of an axis of `size` that each mode repeats at an `index` outside it.
-_REPEATED = {"edge": clamped, "reflect": _reflected, "wrap": lambda index, size: index % size}
+_REPEATED: dict[str, Callable[[Expr, Dim], Expr]] = {"edge": clamped, "reflect": _reflected, "wrap": operator.mod}
 _SYNONYMS = {"replicate": "edge", "circular": "wrap"}
 
 

@@ -111,7 +111,9 @@ class TileOp(Operator):
         counts = (1,) * (node.ndim - len(counts)) + counts
         new = len(counts) - node.ndim
         shape = [*counts[:new], *(size * count for size, count in zip(node.shape, counts[new:], strict=True))]
-        y = compute("y", shape, lambda *i: node[[ir.simplify(j % size) for j, size in zip(i[new:], node.shape, strict=True)]])
+        y = compute(
+            "y", shape, lambda *i: node[[ir.simplify(j % size) for j, size in zip(i[new:], node.shape, strict=True)]]
+        )
         super().__init__([data], {"repeats": counts}, Task("tile", [node], [y]))
 
 

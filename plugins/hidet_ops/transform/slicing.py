@@ -5,7 +5,16 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from hidet_core import (
-    Guards, HidetIndexError, HidetTypeError, HidetValueError, Operator, Task, Tensor, TensorNode, compute, input_like,
+    Guards,
+    HidetIndexError,
+    HidetTypeError,
+    HidetValueError,
+    Operator,
+    Task,
+    Tensor,
+    TensorNode,
+    compute,
+    input_like,
 )
 from hidet_core.ir import Dim, Expr, as_dim, as_shape, logical_not, provable, select
 from hidet_ops._arguments import axes_of, axis_of, integer, listed, replaced
