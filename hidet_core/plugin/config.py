@@ -90,6 +90,8 @@ def checked(key: str, value: object, origin: str) -> Setting:
         return Setting(_KEYS[key](value), origin)
     except ValueError as expected:
         raise HidetValueError(f"{origin}: {key} must be {expected}, not {value!r}") from None
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{origin}: {error}") from None
 
 
 def user_config_file() -> Path:
@@ -101,7 +103,12 @@ def _read(path: Path) -> dict[str, Any]:
         document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise HidetValueError(f"cannot read the configuration in {path}: {error}") from None
-    table: dict[str, Any] = document.get("tool", {}).get("hidet", {}) if path.name == "pyproject.toml" else document
+    if path.name != "pyproject.toml":
+        return document
+    tools = document.get("tool")
+    table = tools.get("hidet", {}) if isinstance(tools, dict) else {}
+    if not isinstance(table, dict):
+        raise HidetValueError(f"{path}: tool.hidet must be a table, not {table!r}")
     return table
 
 
@@ -135,10 +142,10 @@ def configuration() -> Mapping[str, Setting]:
         if os.path.isfile(path):
             settings |= _from_file(path.absolute(), trusted=trusted)
     if named := os.environ.get("HIDET_CONFIG"):
-        settings |= _from_file(Path(named).absolute(), trusted=True)
+        settings |= _from_file(Path(os.path.abspath(os.path.expanduser(named))), trusted=True)
     for variable, (key, parse) in _ENVIRONMENT.items():
         text = os.environ.get(variable)
         # An empty list of disabled plugins is a choice: it turns on whatever a file turned off.
-        if text or (text is not None and key == "plugins.disable"):
+        if text is not None and (text.strip() or key == "plugins.disable"):
             settings[key] = checked(key, parse(text), variable)
     return settings

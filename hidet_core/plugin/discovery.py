@@ -3,9 +3,8 @@
 import inspect
 import warnings
 from importlib import import_module
-from typing import Literal
+from typing import Any, Literal
 
-import importlib_metadata
 import pluggy
 from attrs import define
 
@@ -15,6 +14,10 @@ from hidet_core.plugin.config import Setting, configuration
 
 DISTRIBUTION = "hidet-core"
 CORE = "core"
+TOO_EARLY = (
+    "a plugin cannot use the registry while it is being imported; "
+    "build rules and patterns inside its hooks, and return them instead of registering them"
+)
 _CORE_MODULE = "hidet_core.passes.pipeline"
 _UNSET = Setting((), "")
 
@@ -36,6 +39,7 @@ class Plugin:
 
 def leave_out(plugin: Plugin, reason: str) -> None:
     """Mark a plugin as failed: with a warning, or with an error if the configuration requires it."""
+    reason = " ".join(reason.split())
     required = configuration().get("plugins.require", _UNSET)
     if plugin.name in required.value:
         raise PluginError(f"the plugin {plugin.name!r} is required by {required.origin}, but {reason}")
@@ -60,22 +64,32 @@ def _check_names(plugins: dict[str, Plugin], disabled: Setting, required: Settin
             warnings.warn(message, PluginWarning, stacklevel=2)
 
 
+def _is_bare_function(manager: pluggy.PluginManager, module: Any, attribute: str) -> bool:
+    """Whether `module` itself defines it, and not as a specification. It may well import a function of that name."""
+    own = inspect.getmodule(getattr(module, attribute)) is module
+    return own and manager.parse_hookspec_opts(module, attribute) is None
+
+
 def _register(manager: pluggy.PluginManager, plugins: dict[str, Plugin], name: str, module: object) -> None:
     specified = [hook for hook, caller in vars(manager.hook).items() if caller.has_spec()]
     dormant = [f"register_{other.name}_converter" for other in plugins.values() if other.state != "active"]
     for attribute in dir(module):
         marks = manager.parse_hookimpl_opts(module, attribute)
+        if marks is None and attribute in specified and _is_bare_function(manager, module, attribute):
+            return leave_out(plugins[name], f"its function {attribute} lacks the decorator @hookimpl")
         hook = marks and (marks.get("specname") or attribute)
         if marks and hook and hook not in specified + dormant and not marks.get("optionalhook"):
             return leave_out(plugins[name], f"it implements the unknown hook {hook!r}; {suggest(hook, specified)}")
     try:
         manager.register(module, name)
     except (pluggy.PluginValidationError, ValueError) as error:
-        leave_out(plugins[name], " ".join(str(error).split()))
+        leave_out(plugins[name], str(error))
 
 
 def discover() -> tuple[pluggy.PluginManager, dict[str, Plugin]]:
     """A manager that holds the working plugins, and the state of every installed one, by name."""
+    import importlib_metadata  # noqa: PLC0415 - slow to load, and `import hidet` does not need it
+
     entries: dict[str, importlib_metadata.EntryPoint] = {}
     plugins: dict[str, Plugin] = {}
     for entry in importlib_metadata.entry_points(group=hooks.GROUP):
@@ -100,6 +114,8 @@ def discover() -> tuple[pluggy.PluginManager, dict[str, Plugin]]:
             continue
         try:
             module = entries[name].load()
+            if getattr(getattr(module, "__spec__", None), "_initializing", False):
+                raise PluginError(TOO_EARLY)  # its own import led here, so its hooks are not defined yet
             if any(manager.parse_hookspec_opts(module, f) for f, _ in inspect.getmembers(module, inspect.isroutine)):
                 manager.add_hookspecs(module)
             modules[name] = module

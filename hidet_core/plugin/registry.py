@@ -7,7 +7,8 @@ from typing import Any, Generic, TypeVar
 
 from attrs import frozen
 
-from hidet_core.plugin.discovery import CORE, DISTRIBUTION, Plugin, discover, leave_out
+from hidet_core.errors import PluginError
+from hidet_core.plugin.discovery import CORE, DISTRIBUTION, TOO_EARLY, Plugin, discover, leave_out
 
 T = TypeVar("T")
 
@@ -110,13 +111,20 @@ def _call(hook: Hook[T], function: Callable[[], Any], plugin: Plugin) -> list[T]
 
 _lock = threading.RLock()
 _registry: Registry | None = None
+_discovering = False
 
 
 def registry() -> Registry:
     """The process's registry. Plugins are discovered on first use, not on import."""
-    global _registry
+    global _registry, _discovering
     if _registry is None:
         with _lock:
+            if _discovering:  # only this thread can hold the lock, so the call comes from a plugin's import
+                raise PluginError(TOO_EARLY)
             if _registry is None:
-                _registry = Registry()
+                _discovering = True
+                try:
+                    _registry = Registry()
+                finally:
+                    _discovering = False
     return _registry

@@ -1,0 +1,127 @@
+"""An inference compiler for deep learning.
+
+    compiled = hidet.compile("model.onnx")
+    outputs = compiled.run({"input_ids": ids})
+
+This package only hands on the names of the core and of the bundled plugins, and holds the command line.
+"""
+
+from typing import TYPE_CHECKING
+
+from hidet import graph, ir, nn, runtime
+from hidet._names import lazy_names, publish
+from hidet.graph import ops
+from hidet_core import (
+    BuildError,
+    Device,
+    FlowGraph,
+    HidetError,
+    HidetIndexError,
+    HidetTypeError,
+    HidetValueError,
+    Operator,
+    PluginError,
+    PluginWarning,
+    Task,
+    Tensor,
+    UnsupportedError,
+    compile,
+    option,
+    trace_from,
+)
+from hidet_core.ir import (
+    bfloat16,
+    boolean,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from hidet_core.tensor.creation import (
+    asarray,
+    empty,
+    empty_like,
+    from_dlpack,
+    from_numpy,
+    from_torch,
+    full,
+    full_like,
+    ones,
+    ones_like,
+    randn,
+    randn_like,
+    symbol,
+    symbol_like,
+    zeros,
+    zeros_like,
+)
+
+__version__ = "0.1.0"
+
+publish(option, "hidet.option")
+
+if TYPE_CHECKING:
+    from hidet import onnx
+else:
+    __getattr__, __dir__ = lazy_names(__name__, {"onnx": "hidet.onnx"})
+
+__all__ = [
+    "BuildError",
+    "Device",
+    "FlowGraph",
+    "HidetError",
+    "HidetIndexError",
+    "HidetTypeError",
+    "HidetValueError",
+    "Operator",
+    "PluginError",
+    "PluginWarning",
+    "Task",
+    "Tensor",
+    "UnsupportedError",
+    "asarray",
+    "bfloat16",
+    "boolean",
+    "compile",
+    "empty",
+    "empty_like",
+    "float16",
+    "float32",
+    "float64",
+    "from_dlpack",
+    "from_numpy",
+    "from_torch",
+    "full",
+    "full_like",
+    "graph",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "ir",
+    "nn",
+    "ones",
+    "ones_like",
+    "onnx",
+    "ops",
+    "option",
+    "randn",
+    "randn_like",
+    "runtime",
+    "symbol",
+    "symbol_like",
+    "trace_from",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "zeros",
+    "zeros_like",
+]

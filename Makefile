@@ -1,0 +1,43 @@
+# Each target sets up the virtual environment that it needs. docs/commands.md describes them.
+
+PYTHON ?= python3
+ARGS ?=
+
+CODE := hidet_core plugins benchmarks examples tests
+DEV := .venv/bin
+DEMO := .venv-demo/bin
+
+.PHONY: test test-all lint format demo bench
+
+test: lint
+	$(DEV)/python -m pytest -n 2 $(ARGS)
+
+test-all: lint
+	$(DEV)/python -m pytest -n 2 -m "long or not long" $(ARGS)
+
+lint: .venv/installed
+	$(DEV)/ruff check $(CODE)
+	$(DEV)/ruff format --check $(CODE)
+	$(DEV)/mypy
+	$(DEV)/lint-imports
+
+format: .venv/installed
+	$(DEV)/ruff check --fix-only $(CODE)
+	$(DEV)/ruff format $(CODE)
+
+demo: .venv-demo/installed
+	@$(DEMO)/python -m benchmarks.demo $(ARGS)
+
+bench: .venv/installed
+	$(DEV)/python -m benchmarks $(ARGS)
+
+# The demo's environment leaves out torch, which is most of the download.
+.venv/installed: EXTRA := dev
+.venv-demo/installed: EXTRA := bench
+
+.venv/installed .venv-demo/installed: pyproject.toml
+	@test -x $(@D)/bin/pip || $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+		echo "Python 3.11 or later is needed; name one, as in: make $(MAKECMDGOALS) PYTHON=python3.12" >&2; exit 1; }
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$(EXTRA)]"
+	@touch $@

@@ -1,0 +1,61 @@
+"""Tensors, operators and graphs, and their optimisation."""
+
+from typing import TYPE_CHECKING
+
+from hidet import nn
+from hidet._names import lazy_names
+from hidet.graph import ops, transforms
+from hidet_core import FlowGraph, GraphPassInstrument, Operator, PassContext, Tensor, optimize, trace_from
+from hidet_core.tensor.creation import (
+    asarray,
+    empty,
+    empty_like,
+    from_dlpack,
+    from_numpy,
+    from_torch,
+    full,
+    full_like,
+    ones,
+    ones_like,
+    randn,
+    randn_like,
+    symbol,
+    symbol_like,
+    zeros,
+    zeros_like,
+)
+
+if TYPE_CHECKING:
+    from hidet.graph import frontend
+else:
+    __getattr__, __dir__ = lazy_names(__name__, {"frontend": "hidet.graph.frontend"})
+
+__all__ = [
+    "FlowGraph",
+    "GraphPassInstrument",
+    "Operator",
+    "PassContext",
+    "Tensor",
+    "asarray",
+    "empty",
+    "empty_like",
+    "from_dlpack",
+    "from_numpy",
+    "from_torch",
+    "frontend",
+    "full",
+    "full_like",
+    "nn",
+    "ones",
+    "ones_like",
+    "ops",
+    "optimize",
+    "randn",
+    "randn_like",
+    "symbol",
+    "symbol_like",
+    "trace_from",
+    "transforms",
+    "zeros",
+    "zeros_like",
+]

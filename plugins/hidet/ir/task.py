@@ -1,0 +1,5 @@
+"""The definition of one operator."""
+
+from hidet_core import Task
+
+__all__ = ["Task"]

@@ -1,0 +1,5 @@
+"""Callables that own weights."""
+
+from hidet_core import Module
+
+__all__ = ["Module"]

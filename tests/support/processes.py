@@ -1,0 +1,47 @@
+"""Fresh interpreters, for what happens once in a process: configuration, discovery and imports."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+from attrs import Factory, define
+
+ROOT = Path(__file__).parents[2]
+
+
+@define
+class Sandbox:
+    """A working directory, a folder of installed distributions, and an environment."""
+
+    folder: Path
+    env: dict = Factory(dict)
+    python: str = sys.executable
+
+    @property
+    def site(self):
+        return self.folder / "site"
+
+    def install(self, name, source, distribution=None):
+        """A distribution with one module, which is the plugin `name`."""
+        distribution = distribution or f"{name}_dist"
+        info = self.site / f"{distribution}-1.2.dist-info"
+        info.mkdir(parents=True)
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {distribution}\nVersion: 1.2\n")
+        (info / "entry_points.txt").write_text(f"[hidet]\n{name} = {name}_module\n")
+        (self.site / f"{name}_module.py").write_text(textwrap.dedent(source))
+
+    def run(self, *arguments, status=0, **env):
+        """Run Python with these arguments and environment variables, and check its exit status."""
+        env = os.environ | {"PYTHONPATH": str(self.site)} | self.env | env
+        command = [self.python, *map(str, arguments)]
+        done = subprocess.run(command, cwd=self.folder, env=env, capture_output=True, text=True, timeout=900)
+        assert done.returncode == status, f"exit status {done.returncode}\n{done.stdout}\n{done.stderr}"
+        return done
+
+    def script(self, source, **options):
+        return self.run("-c", textwrap.dedent(source), **options)
+
+    def hidet(self, *arguments, **options):
+        return self.run("-m", "hidet", *arguments, **options)
