@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from hidet_core.graph.literals import is_literal
 from hidet_core.graph.operator import Operator
 from hidet_core.tensor.tensor import Tensor
 
@@ -19,8 +20,8 @@ def graph_text(
 
     def use(tensor: Tensor) -> str:
         if tensor not in names:
-            if tensor.ndim == 0:
-                return f"{tensor.dtype}({tensor.item():.7g})"
+            if tensor.ndim == 0 and is_literal(tensor):
+                return f"{tensor.dtype}({tensor.item():{'.7g' if tensor.dtype.is_float() else ''}})"
             lines.append(f"    {define(tensor, 'w')} = constant")
         return names[tensor]
 

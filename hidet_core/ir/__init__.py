@@ -45,7 +45,7 @@ from hidet_core.ir.expr import (
     logical_or,
     select,
 )
-from hidet_core.ir.fusion import Fusion
+from hidet_core.ir.fusion import Fusion, structure
 from hidet_core.ir.shapes import (
     as_dim,
     as_shape,
@@ -113,6 +113,7 @@ __all__ = [
     "scalar_type",
     "select",
     "simplify",
+    "structure",
     "substitute",
     "uint8",
     "uint16",

@@ -15,8 +15,10 @@ class GraphEditor:
         self._graph = graph
         self._users: defaultdict[Tensor, dict[Operator, None]] = defaultdict(dict)
         self._alive: set[Operator] = set()
-        self._defined = set(graph.inputs)
-        copies: dict[Tensor, Tensor] = {}
+        # An input may be the result of operators outside the graph, which no rule should see.
+        copies = {x: Tensor(x.shape, x.dtype, x.device) for x in graph.inputs}
+        self._inputs = {stand_in: x for x, stand_in in copies.items()}
+        self._defined = set(self._inputs)
         for op in graph.nodes:
             twin = op.with_inputs([copies.get(x, x) for x in op.inputs])
             copies.update(zip(op.outputs, twin.outputs, strict=True))
@@ -26,7 +28,7 @@ class GraphEditor:
 
     def operators(self) -> list[Operator]:
         """The live operators, each after those it reads."""
-        return operators_behind(self._outputs, set(self._graph.inputs))
+        return operators_behind(self._outputs)
 
     def is_alive(self, op: Operator) -> bool:
         return op in self._alive
@@ -39,25 +41,25 @@ class GraphEditor:
 
     def replace(self, old: Sequence[Tensor], new: Sequence[Tensor]) -> list[Operator]:
         """Make the users of each old tensor read the new one. Returns the operators that joined the graph."""
+        moves = {a: b for a, b in zip(old, new, strict=True) if a is not b}
         # The new operators may themselves read an old tensor, and must go on doing so.
-        moves = [(a, b, self.users(a)) for a, b in zip(old, new, strict=True) if a is not b]
+        users = dict.fromkeys(user for a in moves for user in self._users.pop(a, ()))
         added = operators_behind(new, self._defined)
         for op in added:
             self._adopt(op)
-        for a, b, users in moves:
-            for user in users:
-                user.inputs = [b if x is a else x for x in user.inputs]
-                del self._users[a][user]
-                self._users[b][user] = None
-            if a in self._output_set:
-                self._outputs = [b if y is a else y for y in self._outputs]
-                self._output_set = set(self._outputs)
+        # All at once, since what replaces one tensor may be another of the old ones.
+        for user in users:
+            user.inputs = [moves.get(x, x) for x in user.inputs]
+            self._adopt(user)
+        if not self._output_set.isdisjoint(moves):
+            self._outputs = [moves.get(y, y) for y in self._outputs]
+            self._output_set = set(self._outputs)
         self._drop_unused([*old, *new])
         return added
 
     def finish(self) -> FlowGraph:
         # Traced once more, since a tensor may have become constant when an operator above it did.
-        final: dict[Tensor, Tensor] = {}
+        final = dict(self._inputs)
         for op in self.operators():
             final.update(zip(op.outputs, op.with_inputs([final.get(x, x) for x in op.inputs]).outputs, strict=True))
         return self._graph.with_outputs([final.get(y, y) for y in self._outputs])

@@ -89,6 +89,7 @@ class Matcher:
         self.outputs = list(outputs)
         self._patterns = list(dict.fromkeys(self._above(outputs)))
         self.root = self._patterns[0]
+        self._inputs = [x for pattern in self._patterns for x in pattern.inputs if x.trace is None]
 
         # (operator pattern, one of its inputs that will have been matched by then)
         self._descents: list[tuple[OperatorPattern, TensorPattern]] = []
@@ -113,8 +114,11 @@ class Matcher:
         return [matched[pattern] for pattern in reversed(self._patterns)]
 
     def matches(self, op: Operator, editor: GraphEditor) -> Iterator[MatchDict]:
-        for matched in self._operator(self.root, op, {}):
-            yield from self._descend(self._descents, matched, editor)
+        for partial in self._operator(self.root, op, {}):
+            for matched in self._descend(self._descents, partial, editor):
+                # If an input of the match is one of its own values, replacing the match could not remove that.
+                if set(self.operators(matched)).isdisjoint(matched[x].op for x in self._inputs):
+                    yield matched
 
     def _descend(
         self, descents: list[tuple[OperatorPattern, TensorPattern]], matched: MatchDict, editor: GraphEditor

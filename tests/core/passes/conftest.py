@@ -1,0 +1,1 @@
+from tests.support.registry import scratch_registry  # noqa: F401
