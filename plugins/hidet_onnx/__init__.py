@@ -1,0 +1,11 @@
+"""The ONNX frontend. The onnx package is imported only when a model is read.
+
+file -> ModelProto -> Graph (plain records and arrays) -> operators
+    files       parsing, tensors                     importer, converters/
+"""
+
+from hidet_onnx.converter import OnnxConverter
+from hidet_onnx.module import OnnxModule, from_onnx
+from hidet_onnx.node import OnnxNode
+
+__all__ = ["OnnxConverter", "OnnxModule", "OnnxNode", "from_onnx"]

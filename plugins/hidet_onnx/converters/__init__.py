@@ -1,0 +1,13 @@
+"""The bundled converters: one table for each family of operators.
+
+An operator has a second row only where a later opset changed its meaning or moved an attribute to an input. An added
+attribute needs none, since the schema supplies its default and an unread one is refused.
+"""
+
+from hidet_onnx.converters import elementwise, indexing, layout, linear, norms, reductions, resize, sources, windows
+
+BUNDLED = [
+    converter
+    for family in (elementwise, indexing, layout, linear, norms, reductions, resize, sources, windows)
+    for converter in family.CONVERTERS
+]

@@ -1,0 +1,41 @@
+"""Checks on the arguments that many operators share: axes, ranks and named modes."""
+
+from collections.abc import Collection, Sequence
+
+from hidet_core import HidetIndexError, HidetValueError, Tensor, UnsupportedError
+from hidet_onnx.node import OnnxNode
+
+
+def axis_of(x: Tensor, axis: int) -> int:
+    """`axis`, counted from the front."""
+    if not isinstance(axis, int) or not -x.ndim <= axis < x.ndim:
+        raise HidetIndexError(f"{x.signature()} has no axis {axis}")
+    return axis % x.ndim
+
+
+def axes_of(x: Tensor, axes: Sequence[int]) -> list[int]:
+    positions = [axis_of(x, axis) for axis in axes]
+    if len(set(positions)) < len(positions):
+        raise HidetValueError(f"the axes {list(axes)} name an axis twice")
+    return positions
+
+
+def ranked(x: Tensor, least: int) -> Tensor:
+    if x.ndim < least:
+        raise HidetValueError(f"expected a tensor of rank {least} or more, not {x.signature()}")
+    return x
+
+
+def choice(node: OnnxNode, name: str, choices: Collection[str], default: str | None = None) -> str:
+    """A string attribute. `default` is its meaning in the opsets that lack it."""
+    value: str = node.attribute(name) if default is None else node.attribute(name, default)
+    if not isinstance(value, str) or value not in choices:
+        raise UnsupportedError(f"{name}={value!r} is not supported; expected one of: {', '.join(choices)}")
+    return value
+
+
+def per_channel(vector: Tensor, x: Tensor) -> Tensor:
+    """A vector with one value for each channel of `x`, shaped to broadcast against it."""
+    if vector.ndim != 1:
+        raise HidetValueError(f"expected one value for each channel of {x.signature()}, not {vector.signature()}")
+    return vector.astype(x.dtype).reshape([ranked(x, 2).shape[1], *[1] * (x.ndim - 2)])

@@ -1,0 +1,123 @@
+"""Operators that rearrange or repeat all of a tensor's elements."""
+
+from functools import partial
+
+import hidet_ops as ops
+from hidet_core import HidetIndexError, HidetValueError, Tensor
+from hidet_core.ir import Dim, as_dim, as_shape, ceil_div, logical_or, volume
+from hidet_onnx.converter import OnnxConverter
+from hidet_onnx.converters.arguments import axes_of, axis_of, choice
+from hidet_onnx.node import OnnxNode
+
+
+def _reshape(node: OnnxNode) -> Tensor:
+    x, shape = node.input(0), node.sizes(1)
+    if not node.attribute("allowzero", 0):
+        for axis, size in enumerate(shape):
+            if size == 0:
+                shape[axis] = x.shape[axis_of(x, axis)]
+            elif not isinstance(size, int) and axis < x.ndim and size != x.shape[axis]:
+                node.guards.require(
+                    logical_or(size != 0, x.shape[axis] == 0),
+                    f"the new size {size} cannot be 0, which would mean a copy of the old size {x.shape[axis]}",
+                )
+    return ops.reshape(x, shape)
+
+
+def _flatten(node: OnnxNode) -> Tensor:
+    x, axis = node.input(0), node.attribute("axis")
+    if not -x.ndim <= axis <= x.ndim:
+        raise HidetIndexError(f"{x.signature()} cannot be flattened at axis {axis}")
+    return ops.reshape(x, [volume(x.shape[:axis]), volume(x.shape[axis:])])
+
+
+def _squeeze(operand: int | str, node: OnnxNode) -> Tensor:
+    x = node.input(0)
+    if node.has(operand):
+        return ops.squeeze(x, axes_of(x, node.numbers(operand)))
+    for size in x.shape:
+        if not isinstance(size, int):
+            node.guards.require(size != 1, f"without axes, Squeeze would drop an axis if {size} were 1")
+    return ops.squeeze(x, [axis for axis, size in enumerate(x.shape) if size == 1])
+
+
+def _unsqueeze(operand: int | str, node: OnnxNode) -> Tensor:
+    return ops.unsqueeze(node.input(0), node.numbers(operand))
+
+
+def _transpose(node: OnnxNode) -> Tensor:
+    x = node.input(0)
+    return ops.transpose(x, node.attribute("perm", list(reversed(range(x.ndim)))))
+
+
+def _split(operand: int | str, node: OnnxNode) -> list[Tensor]:
+    x, count = node.input(0), node.num_outputs
+    axis = axis_of(x, node.attribute("axis"))
+    sizes: list[Dim] = node.sizes(operand) if node.has(operand) else []
+    if not sizes and count:
+        # Given num_outputs, the last part may be smaller. Before that attribute, all were equal.
+        part = ceil_div(x.shape[axis], count)
+        uneven = node.has("num_outputs")
+        if uneven and (wanted := node.attribute("num_outputs")) != count:
+            raise HidetValueError(f"num_outputs is {wanted}, but it has {count} outputs")
+        sizes = [*[part] * (count - 1), as_dim(x.shape[axis] - part * (count - 1)) if uneven else part]
+    if len(sizes) != count:
+        raise HidetValueError(f"it has {count} outputs, but the sizes {sizes}")
+    return list(ops.split(x, sizes, axis))
+
+
+def _expand(node: OnnxNode) -> Tensor:
+    x = node.input(0)
+    return ops.broadcast(x, node.guards.broadcast(x.shape, as_shape(node.sizes(1))))
+
+
+def _tile(node: OnnxNode) -> Tensor:
+    x, repeats = node.input(0), node.sizes(1)
+    if len(repeats) != x.ndim:
+        raise HidetValueError(f"{x.signature()} needs {x.ndim} repeats, not {repeats}")
+    return ops.tile(x, repeats)
+
+
+def _blocks(node: OnnxNode) -> tuple[Tensor, int, bool]:
+    """The image, the side of a block, and whether a block's place varies more slowly in depth than the channel."""
+    x, block = node.input(0), node.attribute("blocksize")
+    if x.ndim != 4 or block < 1:
+        raise HidetValueError(f"expected a tensor of rank 4 and a positive blocksize, not {x.signature()} and {block}")
+    return x, block, choice(node, "mode", ["DCR", "CRD"], "DCR") == "DCR"
+
+
+def _depth_to_space(node: OnnxNode) -> Tensor:
+    x, block, block_first = _blocks(node)
+    n, depth, h, w = x.shape
+    c = depth // block**2
+    if block_first:
+        y = x.reshape([n, block, block, c, h, w]).transpose([0, 3, 4, 1, 5, 2])
+    else:
+        y = x.reshape([n, c, block, block, h, w]).transpose([0, 1, 4, 2, 5, 3])
+    return y.reshape([n, c, h * block, w * block])
+
+
+def _space_to_depth(node: OnnxNode) -> Tensor:
+    x, block, block_first = _blocks(node)
+    n, c, h, w = x.shape
+    y = x.reshape([n, c, h // block, block, w // block, block])
+    y = y.transpose([0, 3, 5, 1, 2, 4] if block_first else [0, 1, 3, 5, 2, 4])
+    return y.reshape([n, c * block**2, h // block, w // block])
+
+
+CONVERTERS = [
+    OnnxConverter("Concat", lambda node: ops.concat(node.inputs(), node.attribute("axis")), since=4),
+    OnnxConverter("DepthToSpace", _depth_to_space),
+    OnnxConverter("Expand", _expand, since=8),
+    OnnxConverter("Flatten", _flatten),
+    OnnxConverter("Reshape", _reshape, since=5),
+    OnnxConverter("SpaceToDepth", _space_to_depth),
+    OnnxConverter("Split", partial(_split, "split"), since=2),
+    OnnxConverter("Split", partial(_split, 1), since=13),
+    OnnxConverter("Squeeze", partial(_squeeze, "axes")),
+    OnnxConverter("Squeeze", partial(_squeeze, 1), since=13),
+    OnnxConverter("Tile", _tile, since=6),
+    OnnxConverter("Transpose", _transpose),
+    OnnxConverter("Unsqueeze", partial(_unsqueeze, "axes")),
+    OnnxConverter("Unsqueeze", partial(_unsqueeze, 1), since=13),
+]

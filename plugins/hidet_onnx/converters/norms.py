@@ -1,0 +1,95 @@
+"""Normalisations and softmax. Sums of 16-bit floats are always float32, so `stash_type` asks for nothing more."""
+
+from collections.abc import Callable
+from functools import partial
+
+import hidet_ops as ops
+from hidet_core import Tensor, UnsupportedError
+from hidet_core.ir import float32, promote, volume
+from hidet_onnx.converter import OnnxConverter
+from hidet_onnx.converters.arguments import axis_of, per_channel, ranked
+from hidet_onnx.element_types import element_type
+from hidet_onnx.node import OnnxNode
+
+
+def _affine(y: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    return ops.add(ops.multiply(y, per_channel(scale, y)), per_channel(bias, y))
+
+
+def _batch_norm(node: OnnxNode) -> Tensor:
+    # Before the attribute existed, asking for the statistics as outputs was what selected training.
+    if node.attribute("training_mode", node.num_outputs > 1):
+        raise UnsupportedError("it is in training mode, and only inference is supported")
+    if not node.attribute("spatial", 1):
+        raise UnsupportedError("spatial=0 is not supported")
+    node.ignore("momentum")
+    x, scale, bias, mean, variance = map(node.input, range(5))
+    wide = promote(x.dtype, promote(mean.dtype, scale.dtype))
+    y = ops.batch_norm_infer(x.astype(wide), mean.astype(wide), variance.astype(wide), node.attribute("epsilon"))
+    return _affine(y, scale, bias).astype(x.dtype)
+
+
+def _instance_norm(node: OnnxNode) -> Tensor:
+    return _affine(ops.instance_norm(node.input(0), node.attribute("epsilon")), node.input(1), node.input(2))
+
+
+def _group_norm(node: OnnxNode) -> Tensor:
+    node.ignore("stash_type")
+    y = ops.group_norm(node.input(0), node.attribute("num_groups"), node.attribute("epsilon"))
+    return _affine(y, node.input(1), node.input(2))
+
+
+def _group_norm_scaled_by_group(node: OnnxNode) -> Tensor:
+    x, groups = ranked(node.input(0), 2), node.attribute("num_groups")
+    y = ops.group_norm(x, groups, node.attribute("epsilon"))
+    grouped = y.reshape([x.shape[0], groups, volume(x.shape[1:]) // groups])
+    return _affine(grouped, node.input(1), node.input(2)).reshape(x.shape)
+
+
+def _layer_norm(node: OnnxNode) -> list[Tensor]:
+    x, epsilon, stash = node.input(0), node.attribute("epsilon"), node.attribute("stash_type")
+    axes = list(range(axis_of(x, node.attribute("axis")), x.ndim))
+    y = ops.multiply(ops.layer_norm(x, len(axes), epsilon), node.input(1))
+    if node.has(2):
+        y = ops.add(y, node.input(2))
+    if node.num_outputs == 1:
+        return [y]
+    stashed = x.astype(element_type(stash))
+    return [y, ops.mean(stashed, axes, True), ops.rsqrt(ops.var(stashed, axes, True) + epsilon)]
+
+
+def _rms_norm(node: OnnxNode) -> Tensor:
+    node.ignore("stash_type")
+    x, scale = node.input(0), node.input(1)
+    axes = list(range(axis_of(x, node.attribute("axis")), x.ndim))
+    wide = x.astype(promote(x.dtype, float32))
+    y = wide * ops.rsqrt(ops.mean(ops.square(wide), axes, True) + node.attribute("epsilon"))
+    return ops.multiply(y.astype(scale.dtype), scale)
+
+
+def _along_axis(function: Callable[[Tensor, int], Tensor], node: OnnxNode) -> Tensor:
+    x = node.input(0)
+    return function(x, axis_of(x, node.attribute("axis")))
+
+
+def _from_axis_on(function: Callable[[Tensor, int], Tensor], node: OnnxNode) -> Tensor:
+    """Before opset 13, the axis and all those after it count as one."""
+    x = node.input(0)
+    axis = axis_of(x, node.attribute("axis"))
+    if axis == x.ndim - 1:
+        return function(x, axis)
+    return function(x.reshape([*x.shape[:axis], volume(x.shape[axis:])]), axis).reshape(x.shape)
+
+
+CONVERTERS = [
+    OnnxConverter("BatchNormalization", _batch_norm, since=7),
+    OnnxConverter("GroupNormalization", _group_norm_scaled_by_group, since=18),
+    OnnxConverter("GroupNormalization", _group_norm, since=21),
+    OnnxConverter("InstanceNormalization", _instance_norm),
+    OnnxConverter("LayerNormalization", _layer_norm, since=17),
+    OnnxConverter("LogSoftmax", partial(_from_axis_on, ops.logsoftmax)),
+    OnnxConverter("LogSoftmax", partial(_along_axis, ops.logsoftmax), since=13),
+    OnnxConverter("RMSNormalization", _rms_norm, since=23),
+    OnnxConverter("Softmax", partial(_from_axis_on, ops.softmax)),
+    OnnxConverter("Softmax", partial(_along_axis, ops.softmax), since=13),
+]

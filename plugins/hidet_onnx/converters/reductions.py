@@ -1,0 +1,74 @@
+"""Reductions and running sums."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
+
+import hidet_ops as ops
+from hidet_core import Tensor
+from hidet_core.ir import float32, float64, promote
+from hidet_onnx.converter import OnnxConverter
+from hidet_onnx.converters.arguments import axes_of, axis_of
+from hidet_onnx.node import OnnxNode
+
+_Reduction: TypeAlias = Callable[[Tensor, list[int], bool], Tensor]
+
+
+def _widened(x: Tensor) -> Tensor:
+    """`x` in a type in which its squares and exponentials can be summed."""
+    return x.astype(promote(x.dtype, float32) if x.dtype.is_float() else float64)
+
+
+def _log_sum_exp(x: Tensor, axes: list[int], keep: bool) -> Tensor:
+    x = _widened(x)
+    peak = ops.max(x, axes, True)
+    shift = ops.where(ops.isfinite(peak), peak, 0)
+    y = ops.add(ops.log(ops.sum(ops.exp(x - shift), axes, True)), shift)
+    return y if keep else ops.squeeze(y, axes)
+
+
+# Each reduction, and the opset at which its axes became an input.
+_REDUCTIONS: dict[str, tuple[_Reduction, int]] = {
+    "ReduceL1": (lambda x, axes, keep: ops.sum(ops.abs(x), axes, keep), 18),
+    "ReduceL2": (lambda x, axes, keep: ops.sqrt(ops.sum(ops.square(_widened(x)), axes, keep)), 18),
+    "ReduceLogSum": (lambda x, axes, keep: ops.log(ops.sum(_widened(x), axes, keep)), 18),
+    "ReduceLogSumExp": (_log_sum_exp, 18),
+    "ReduceMax": (ops.max, 18),
+    "ReduceMean": (ops.mean, 18),
+    "ReduceMin": (ops.min, 18),
+    "ReduceProd": (ops.prod, 18),
+    "ReduceSum": (ops.sum, 13),
+    "ReduceSumSquare": (lambda x, axes, keep: ops.sum(ops.square(x), axes, keep), 18),
+}
+
+
+def _reduce(function: _Reduction, operand: int | str, node: OnnxNode) -> Tensor:
+    x = node.input(0)
+    axes = axes_of(x, node.numbers(operand)) if node.has(operand) else []
+    # With no axes only the reduction is skipped: ReduceL1 still takes absolute values.
+    if not node.attribute("noop_with_empty_axes", 0) and not axes:
+        axes = list(range(x.ndim))
+    return function(x, axes, bool(node.attribute("keepdims"))).astype(x.dtype)
+
+
+def _position(function: Callable[[Tensor, int, bool], Tensor], node: OnnxNode) -> Tensor:
+    x, keep = node.input(0), bool(node.attribute("keepdims"))
+    axis = axis_of(x, node.attribute("axis"))
+    if not node.attribute("select_last_index", 0):
+        return function(x, axis, keep)
+    backwards = x[(slice(None),) * axis + (slice(None, None, -1),)]
+    return ops.subtract(ops.from_values([x.shape[axis] - 1], [], "int64", x.device), function(backwards, axis, keep))
+
+
+def _cumsum(node: OnnxNode) -> Tensor:
+    x, exclusive, reverse = node.input(0), node.attribute("exclusive"), node.attribute("reverse")
+    return ops.cumsum(x, axis_of(x, node.number(1)), bool(exclusive), bool(reverse)).astype(x.dtype)
+
+
+CONVERTERS = [
+    *(OnnxConverter(name, partial(_reduce, function, "axes")) for name, (function, _) in _REDUCTIONS.items()),
+    *(OnnxConverter(name, partial(_reduce, function, 1), since=at) for name, (function, at) in _REDUCTIONS.items()),
+    OnnxConverter("ArgMax", partial(_position, ops.argmax)),
+    OnnxConverter("ArgMin", partial(_position, ops.argmin)),
+    OnnxConverter("CumSum", _cumsum, since=11),
+]

@@ -1,0 +1,133 @@
+"""Resize and Upsample, on any axes. Interpolation is separable, so all but the usual case go one axis at a time."""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from functools import partial
+from typing import Any
+
+from attrs import evolve, frozen
+
+import hidet_ops as ops
+from hidet_core import HidetValueError, Tensor, UnsupportedError
+from hidet_core.ir import Dim, volume
+from hidet_onnx.converter import OnnxConverter
+from hidet_onnx.converters.arguments import axes_of, choice
+from hidet_onnx.node import OnnxNode
+
+_CROP = "tf_crop_and_resize"
+_WHOLE = (0.0, 1.0)
+
+
+@frozen
+class _Change:
+    """What becomes of one axis. The changes of one node all have a `size`, or all a `scale`, or all both."""
+
+    axis: int
+    size: Dim | None = None
+    scale: float | None = None
+    roi: tuple[float, float] = _WHOLE
+
+    def is_idle(self, x: Tensor) -> bool:
+        return self.roi == _WHOLE and self.scale in (None, 1) and self.size in (None, x.shape[self.axis])
+
+
+def _resize_image(image: Tensor, rows: _Change, columns: _Change, settings: dict[str, Any]) -> Tensor:
+    return ops.resize2d(
+        image,
+        size=None if rows.size is None or columns.size is None else [rows.size, columns.size],
+        scale_factor=None if rows.scale is None or columns.scale is None else [rows.scale, columns.scale],
+        roi=[rows.roi[0], columns.roi[0], rows.roi[1], columns.roi[1]],
+        **settings,
+    )
+
+
+def _resize_axis(x: Tensor, change: _Change, settings: dict[str, Any]) -> Tensor:
+    """Take the axis as the height of images whose width, all the later axes, stays as it is."""
+    before, after = x.shape[: change.axis], x.shape[change.axis + 1 :]
+    image = x.reshape([volume(before), 1, x.shape[change.axis], volume(after)])
+    keep = _Change(3, None if change.size is None else image.shape[3], None if change.scale is None else 1.0)
+    y = _resize_image(image, change, keep, settings)
+    return y.reshape([*before, y.shape[2], *after])
+
+
+def _apply(x: Tensor, changes: Sequence[_Change], **settings: Any) -> Tensor:
+    changes = sorted((change for change in changes if not change.is_idle(x)), key=lambda change: change.axis)
+    if x.ndim == 4 and [change.axis for change in changes] == [2, 3]:
+        return _resize_image(x, changes[0], changes[1], settings)
+    # Under this mode an axis that keeps its size would still be shifted by half a cell.
+    if changes and settings["coordinate_transformation_mode"] == "tf_half_pixel_for_nn":
+        raise UnsupportedError("tf_half_pixel_for_nn is supported only when it changes the last two of four axes")
+    if len(changes) > 1 and settings["method"] != "nearest" and not x.dtype.is_float():
+        raise UnsupportedError(f"{x.dtype} can be interpolated along one axis, or along the last two of four")
+    for change in changes:
+        x = _resize_axis(x, change, settings)
+    return x
+
+
+def _one_each(values: list[Any], axes: Sequence[int], name: str) -> list[tuple[int, Any]]:
+    if len(values) != len(axes):
+        raise HidetValueError(f"{name} must have {len(axes)} values, not {values}")
+    return list(zip(axes, values, strict=True))
+
+
+def _upsample(operand: int | str, node: OnnxNode) -> Tensor:
+    """Before opset 11, coordinates are asymmetric, and "nearest" rounds down when enlarging and up when shrinking."""
+    x, method = node.input(0), choice(node, "mode", ["nearest", "linear"])
+    scales = _one_each(node.numbers(operand), range(x.ndim), "scales")
+    settings = {"method": method, "coordinate_transformation_mode": "asymmetric"}
+    x = _apply(x, [_Change(axis, scale=s) for axis, s in scales if not s < 1], rounding_method="floor", **settings)
+    return _apply(x, [_Change(axis, scale=s) for axis, s in scales if s < 1], rounding_method="ceil", **settings)
+
+
+def _to_sizes(node: OnnxNode, x: Tensor, axes: Sequence[int]) -> list[_Change]:
+    sizes = _one_each(node.sizes(3), axes, "sizes")
+    policy = choice(node, "keep_aspect_ratio_policy", ["stretch", "not_larger", "not_smaller"], "stretch")
+    if policy == "stretch":
+        return [_Change(axis, size) for axis, size in sizes]
+    old = {axis: size for axis in axes if isinstance(size := x.shape[axis], int) and size > 0}
+    if len(old) < len(axes):
+        raise UnsupportedError(f"keep_aspect_ratio_policy={policy!r} needs fixed, nonzero sizes, not {x.signature()}")
+    ratios = [Fraction(size, old[axis]) for axis, size in zip(axes, node.numbers(3), strict=True)]
+    scale = min(ratios) if policy == "not_larger" else max(ratios)
+    return [_Change(axis, math.floor(old[axis] * scale + Fraction(1, 2)), float(scale)) for axis in axes]
+
+
+def _resize(node: OnnxNode) -> Tensor:
+    x, method = node.input(0), choice(node, "mode", ["nearest", "linear", "cubic"])
+    axes = axes_of(x, node.attribute("axes", range(x.ndim)))
+    transform = node.attribute("coordinate_transformation_mode")
+    if node.attribute("antialias", 0) and method != "nearest":
+        raise UnsupportedError("antialias is not supported")
+    # Opset 11 has no optional `scales`, so an empty tensor stands for none.
+    by_scales, by_sizes = (node.has(position) and node.input(position).size != 0 for position in (2, 3))
+    if by_scales == by_sizes:
+        raise HidetValueError("it must have exactly one of scales and sizes")
+    node.ignore(1, "keep_aspect_ratio_policy")  # they concern only cropping and `sizes`
+    if by_sizes:
+        changes = _to_sizes(node, x, axes)
+    elif transform == _CROP:
+        raise UnsupportedError(f"{_CROP} is supported with sizes, but not with scales")
+    else:
+        changes = [_Change(axis, scale=scale) for axis, scale in _one_each(node.numbers(2), axes, "scales")]
+    if transform == _CROP:
+        roi = [bound for _, bound in _one_each(node.numbers(1), axes * 2, "roi")]
+        changes = [evolve(change, roi=(roi[i], roi[len(axes) + i])) for i, change in enumerate(changes)]
+    return _apply(
+        x,
+        changes,
+        method=method,
+        coordinate_transformation_mode=transform,
+        rounding_method=node.attribute("nearest_mode"),
+        cubic_alpha=node.attribute("cubic_coeff_a"),
+        cubic_exclude=bool(node.attribute("exclude_outside")),
+        extrapolation_value=node.attribute("extrapolation_value"),
+    )
+
+
+CONVERTERS = [
+    OnnxConverter("Resize", partial(_upsample, 1), since=10),
+    OnnxConverter("Resize", _resize, since=11),
+    OnnxConverter("Upsample", partial(_upsample, "scales"), since=7),
+    OnnxConverter("Upsample", partial(_upsample, 1), since=9),
+]

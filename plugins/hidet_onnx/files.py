@@ -1,0 +1,98 @@
+"""Read a model's file and its side files, and say what a file is when it is not what it should be."""
+
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import numpy.typing as npt
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
+from onnx import ModelProto
+
+from hidet_core import HidetValueError
+
+_EXPORT = "export the model with torch.onnx.export"
+_HEAD_BYTES = 256
+_LFS_POINTER = b"version https://git-lfs"
+_IMPOSTORS = {
+    _LFS_POINTER: "a Git LFS pointer; fetch the real file with `git lfs pull`",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body)": "an HTML page; download the raw file, not the page about it",
+    rb"PK\x03\x04": f"a zip archive, such as a torch checkpoint; {_EXPORT}",
+    rb"\x80[\x02-\x05]": f"a pickle, such as a torch checkpoint; {_EXPORT}",
+    rb'(?s).{4}\x00{4}\{"': f"a safetensors checkpoint; {_EXPORT}",
+}
+
+
+def _impostor(head: bytes) -> str | None:
+    return next((what for pattern, what in _IMPOSTORS.items() if re.match(pattern, head)), None)
+
+
+def _reason(error: OSError | ValueError) -> str:
+    return str(getattr(error, "strerror", None) or error)
+
+
+def missing_part(model: ModelProto) -> str | None:
+    """A file that is cut between two fields still parses. The graph and the opsets come last, so it lacks one."""
+    if not model.HasField("graph"):
+        return "graph"
+    return None if model.opset_import else "opset_import"
+
+
+def read_model(path: Path) -> ModelProto:
+    """The message in a file, without the contents of its side files."""
+    try:
+        content = path.read_bytes()
+    except FileNotFoundError:
+        raise HidetValueError(f"the model file {str(path)!r} does not exist") from None
+    except (OSError, ValueError) as error:
+        raise HidetValueError(f"cannot read the model file {str(path)!r}: {_reason(error)}") from None
+    if not content:
+        raise HidetValueError(f"the model file {str(path)!r} is empty")
+    model = ModelProto()
+    try:
+        model.ParseFromString(content)
+    except DecodeError:
+        fault = "do not parse"
+    else:
+        if (part := missing_part(model)) is None:
+            return model
+        fault = f"hold no {part}"
+    if what := _impostor(content[:_HEAD_BYTES]):
+        raise HidetValueError(f"{str(path)!r} is not an ONNX model but {what}")
+    raise HidetValueError(
+        f"the model file {str(path)!r} is truncated, corrupt or not ONNX: its {len(content)} bytes {fault}"
+    )
+
+
+def _locate(model: Path, location: str) -> Path:
+    """The side file's path, if the model has a right to it."""
+    path = model.parent / location
+    climbs = os.path.isabs(location) or os.path.normpath(location).split(os.sep)[0] == os.pardir
+    # In a Hugging Face cache the model and its side files are all links into one folder of blobs.
+    homes = os.path.realpath(model.parent), os.path.dirname(os.path.realpath(model))
+    if climbs or not any(map(Path(os.path.realpath(path)).is_relative_to, homes)):
+        raise HidetValueError(f"its side file {location!r} lies outside the model's folder, which is not allowed")
+    if not path.is_file():
+        raise HidetValueError(f"its side file {str(path)!r} is missing; it belongs with the model file")
+    return path
+
+
+def read_side_file(model: Path, location: str, offset: int, nbytes: int) -> npt.NDArray[np.uint8]:
+    """Part of a side file. It is read and not mapped, so that exporting the model again cannot change a live one."""
+    if not location or "\0" in location:
+        raise HidetValueError(f"{location!r} is not the name of a side file")
+    try:
+        path = _locate(model, location)
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            # A pointer is long enough to pass for a small weight.
+            if file.read(_HEAD_BYTES).startswith(_LFS_POINTER):
+                raise HidetValueError(f"its side file {str(path)!r} is {_IMPOSTORS[_LFS_POINTER]}")
+            if offset + nbytes > size:
+                raise HidetValueError(
+                    f"its side file {str(path)!r} is truncated: it has {size} bytes, and needs {offset + nbytes}"
+                )
+            file.seek(offset)
+            return np.fromfile(file, np.uint8, nbytes)
+    except OSError as error:
+        raise HidetValueError(f"cannot read its side file {location!r}: {_reason(error)}") from None

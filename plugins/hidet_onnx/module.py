@@ -1,0 +1,169 @@
+"""The two ways in: `from_onnx`, which gives a Module, and the frontend behind `compile`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hidet_core import (
+    Device,
+    FlowGraph,
+    HidetTypeError,
+    HidetValueError,
+    ImportOptions,
+    Module,
+    PluginError,
+    Tensor,
+    TensorSpec,
+    UnsupportedError,
+    asarray,
+    recording,
+    symbol,
+)
+from hidet_core.ir import Shape
+from hidet_onnx.graph import Graph
+from hidet_onnx.importer import convert
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+
+def is_model(model: object) -> bool:
+    # Whoever holds a ModelProto has imported onnx already.
+    return isinstance(model, (str, os.PathLike, getattr(sys.modules.get("onnx"), "ModelProto", ())))
+
+
+def _parse(model: str | os.PathLike[str] | ModelProto) -> Graph:
+    if not is_model(model):
+        raise HidetTypeError(f"expected the path of an ONNX file or a ModelProto, not {type(model).__name__}")
+    try:
+        from hidet_onnx.parsing import parse  # noqa: PLC0415 - onnx is optional, and slow to load
+    except ImportError as error:
+        raise PluginError(
+            f"reading an ONNX model needs the `onnx` extra: pip install 'hidet-core[onnx]' ({error})"
+        ) from None
+    return parse(Path(os.fsdecode(model)) if isinstance(model, str | os.PathLike) else model)
+
+
+def _input_names(graph: Graph, overridden: Collection[str] = ()) -> list[str]:
+    return [name for name in graph.inputs if name not in graph.initializers or name in overridden]
+
+
+def _trace(graph: Graph, symbols: Mapping[str, Tensor], device: Device) -> FlowGraph:
+    conversion = convert(graph, symbols, device)
+    traced = FlowGraph(conversion.outputs, list(symbols.values()))
+    traced.input_names, traced.output_names = list(symbols), list(graph.outputs)
+    traced.guards = conversion.guards
+    return traced
+
+
+def load_graph(model: str | os.PathLike[str] | ModelProto, options: ImportOptions) -> FlowGraph:
+    """The frontend's `load`. An initialiser that is also an input is a weight, unless `shapes` names it."""
+    if options.example_inputs is not None:
+        raise HidetValueError("an ONNX model declares its inputs, so it takes no example_inputs; pin sizes with shapes")
+    graph = _parse(model)
+    specs = []
+    for name in _input_names(graph, options.shapes):
+        declared = graph.inputs[name]
+        if declared.shape is None and name not in options.shapes:
+            raise HidetValueError(f"the model does not declare the rank of its input {name!r}; give it in `shapes`")
+        shape = symbol(options.shapes[name]).shape if declared.shape is None else declared.shape
+        specs.append(TensorSpec(name, declared.dtype, shape))
+    symbols = dict(zip([spec.name for spec in specs], options.input_symbols(specs), strict=True))
+    return _trace(graph, symbols, options.device)
+
+
+class OnnxModule(Module):
+    """An ONNX model. Its parameters are the initialisers, under their own names.
+
+    On concrete tensors it computes. On symbols it traces, and then their sizes replace those that the model declares.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] | ModelProto) -> None:
+        self._graph = _parse(model)
+        self.input_names = _input_names(self._graph)
+        self.output_names = list(self._graph.outputs)
+        self._traces: dict[Hashable, FlowGraph] = {}
+        self._traced_weights = list(self.parameters())
+
+    def parameter_slots(self, prefix: str = "") -> Iterator[tuple[str, dict[str, Any], str]]:
+        return ((prefix + name, self._graph.initializers, name) for name in self._graph.initializers)
+
+    def forward(self, *inputs: Tensor) -> Any:
+        """Take the inputs in the order of `input_names`. One output is given alone, and several as a list."""
+        if len(inputs) != len(self.input_names):
+            raise HidetTypeError(
+                f"the model takes {len(self.input_names)} inputs ({', '.join(self.input_names)}), but got {len(inputs)}"
+            )
+        outputs = self._run(dict(zip(self.input_names, inputs, strict=True)))
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def dict_forward(self, feeds: Mapping[str, Any]) -> dict[str, Tensor]:
+        """Take and give tensors by name. A feed may override an initialiser that the model lists as an input."""
+        if not isinstance(feeds, Mapping):
+            raise HidetTypeError(f"feeds must be a dict keyed by input name, not {type(feeds).__name__}")
+        expected = ", ".join(map(repr, self.input_names)) or "none"
+        if unknown := [name for name in feeds if name not in self._graph.inputs]:
+            raise HidetValueError(f"the model has no input {unknown[0]!r}; its inputs are {expected}")
+        if missing := [name for name in self.input_names if name not in feeds]:
+            raise HidetValueError(f"the input {missing[0]!r} is missing; the model's inputs are {expected}")
+        return dict(zip(self.output_names, self._run(feeds), strict=True))
+
+    def _run(self, feeds: Mapping[str, Any]) -> list[Tensor]:
+        tensors = {name: self._checked(name, feeds[name]) for name in _input_names(self._graph, feeds)}
+        device = next((x.device for x in [*tensors.values(), *self.parameters()]), Device("cpu"))
+        if any(x.is_symbolic() for x in tensors.values()):
+            return self._run_on_symbols(tensors, device)
+        try:
+            traced = self._traced({name: self._open_shape(name, x) for name, x in tensors.items()}, device)
+        except UnsupportedError:
+            # Some nodes need a size to be fixed, and here every size is.
+            traced = self._traced({name: x.shape for name, x in tensors.items()}, device)
+        return traced.forward(list(tensors.values()))
+
+    def _checked(self, name: str, feed: Any) -> Tensor:
+        tensor, declared = asarray(feed), self._graph.inputs[name]
+        if tensor.dtype is not declared.dtype:
+            raise HidetTypeError(f"the input {name!r} has dtype {tensor.dtype}, expected {declared.dtype}")
+        if declared.shape is not None and tensor.ndim != len(declared.shape):
+            raise HidetValueError(
+                f"the input {name!r} has rank {tensor.ndim} (shape {list(tensor.shape)}), "
+                f"expected rank {len(declared.shape)} (shape {list(declared.shape)})"
+            )
+        return tensor
+
+    def _open_shape(self, name: str, tensor: Tensor) -> Shape:
+        declared = self._graph.inputs[name].shape
+        return tensor.shape if declared is None else declared
+
+    def _traced(self, shapes: Mapping[str, Shape], device: Device) -> FlowGraph:
+        """The graph for these inputs and the present weights. It is kept, since it keeps its build."""
+        if (weights := list(self.parameters())) != self._traced_weights:
+            self._traces, self._traced_weights = {}, weights
+        key = device, *shapes.items()
+        if key not in self._traces:
+            symbols = {name: symbol(shape, self._graph.inputs[name].dtype, device) for name, shape in shapes.items()}
+            self._traces[key] = _trace(self._graph, symbols, device)
+        return self._traces[key]
+
+    def _run_on_symbols(self, tensors: Mapping[str, Tensor], device: Device) -> list[Tensor]:
+        """The caller makes the graph, so the guards that no live operator holds must travel on the outputs."""
+        from hidet_ops import assume  # noqa: PLC0415 - the entry module stays light
+
+        conversion = convert(self._graph, tensors, device)
+        symbols = list(dict.fromkeys(x for x in tensors.values() if not x.is_const))
+        outputs = []
+        for y in conversion.outputs:
+            held = set(FlowGraph(y, symbols).guards) if conversion.guards else set()
+            lost = [guard for guard in conversion.guards if guard not in held]
+            with recording():
+                outputs.append(assume(y, lost) if lost else y)
+        return outputs
+
+
+def from_onnx(model: str | os.PathLike[str] | ModelProto) -> OnnxModule:
+    """The Module for an ONNX file or ModelProto. Call it on symbols, and `trace_from` the result."""
+    return OnnxModule(model)

@@ -1,0 +1,133 @@
+"""What a converter sees of a node."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from hidet_core import (
+    Device,
+    Guards,
+    HidetError,
+    HidetTypeError,
+    HidetValueError,
+    Tensor,
+    UnsupportedError,
+    known_values,
+)
+from hidet_core.ir import Const, Dim, Expr, as_dim
+from hidet_onnx.graph import Node
+
+_REQUIRED: Any = object()
+
+
+class OnnxNode:
+    """One node, with its inputs as tensors.
+
+    An operand is an input, given by position, or an attribute, given by name. Every operand that the model sets must
+    be read or ignored by name, so that a converter cannot drop a meaning that it has not heard of.
+
+    `opset` is the version at which the model imports the node's domain. `guards` takes what the converter assumes
+    about symbolic sizes, to be checked on entry to every run.
+    """
+
+    def __init__(self, node: Node, values: Mapping[str, Tensor], device: Device) -> None:
+        self.name, self.op_type, self.opset = node.name, node.op_type, node.opset
+        self.num_outputs = len(node.outputs)
+        self.device = device
+        self.guards = Guards()
+        self._node = node
+        self._inputs = {position: values[name] for position, name in enumerate(node.inputs) if name}
+        self._unread: dict[int | str, None] = dict.fromkeys([*self._inputs, *node.attributes])
+
+    def has(self, operand: int | str) -> bool:
+        """Whether the model sets this operand."""
+        return operand in (self._node.attributes if isinstance(operand, str) else self._inputs)
+
+    def ignore(self, *operands: int | str) -> None:
+        """State that these operands have no bearing on the result."""
+        for operand in operands:
+            self._unread.pop(operand, None)
+
+    def input(self, position: int) -> Tensor:
+        if position not in self._inputs:
+            raise HidetValueError(f"input {position} is required, but missing")
+        self.ignore(position)
+        return self._inputs[position]
+
+    def inputs(self) -> list[Tensor]:
+        """All the inputs of an operator that takes one or more."""
+        return [self.input(position) for position in range(max(len(self._node.inputs), 1))]
+
+    def attribute(self, name: str, default: Any = _REQUIRED) -> Any:
+        """A number, string or Tensor, or a list of them: the model's value, else the schema's, else `default`."""
+        self.ignore(name)
+        value = self._node.attributes.get(name, self._node.defaults.get(name, default))
+        if value is _REQUIRED:
+            raise HidetValueError(f"the attribute {name!r} is required, but missing")
+        if isinstance(value, list):
+            return [item.to(device=self.device) if isinstance(item, Tensor) else item for item in value]
+        return value.to(device=self.device) if isinstance(value, Tensor) else value
+
+    def sizes(self, operand: int | str) -> list[Dim]:
+        """The integers in an operand, which may be expressions of the model's symbolic sizes."""
+        values = self._values(operand)
+        if not all(value.dtype.is_integer() if isinstance(value, Expr) else type(value) is int for value in values):
+            raise HidetTypeError(f"{self._describe(operand)} must hold integers, not {values}")
+        return [as_dim(value) for value in values]
+
+    def numbers(self, operand: int | str) -> list[Any]:
+        """The Python numbers in an operand that must be fixed while compiling, such as a list of axes."""
+        values = self._values(operand)
+        if any(isinstance(value, Expr) for value in values):
+            raise UnsupportedError(
+                f"{self._describe(operand)} must be fixed while compiling, but is {values}; "
+                "pin those sizes with `shapes`"
+            )
+        return values
+
+    def number(self, operand: int | str) -> Any:
+        """`numbers`, for an operand that holds just one."""
+        values = self.numbers(operand)
+        if len(values) != 1:
+            raise HidetValueError(f"{self._describe(operand)} must hold one number, not {len(values)}")
+        return values[0]
+
+    def is_fixed(self, position: int) -> bool:
+        """Whether `numbers` can read this input."""
+        values = known_values(self.input(position))
+        return values is not None and all(isinstance(value, Const) for value in values)
+
+    def _values(self, operand: int | str) -> list[Any]:
+        if isinstance(operand, str):
+            value = self.attribute(operand)
+            return value if isinstance(value, list) else [value]
+        tensor = self.input(operand)
+        values: Sequence[Expr] | None = () if tensor.size == 0 else known_values(tensor)
+        if values is None:
+            raise UnsupportedError(
+                f"{self._describe(operand)} must be known while compiling, but only a run can tell its values; "
+                "it must be a small constant, or be computed from such constants and the shapes of tensors"
+            )
+        return [value.value if isinstance(value, Const) else value for value in values]
+
+    def _describe(self, operand: int | str) -> str:
+        if isinstance(operand, str):
+            return f"the attribute {operand!r}"
+        return f"input {operand} ({self._node.inputs[operand]!r})"
+
+    def _check_all_read(self) -> None:
+        if self._unread:
+            raise UnsupportedError(f"its converter does not support {' or '.join(map(self._describe, self._unread))}")
+
+
+@contextmanager
+def blaming(subject: str) -> Iterator[None]:
+    """Name a part of the model in whatever is raised inside."""
+    try:
+        yield
+    except HidetError as error:
+        error.args = (f"{subject}: {error}",)
+        raise
+    except Exception as error:
+        error.add_note(f"while importing {subject}")
+        raise

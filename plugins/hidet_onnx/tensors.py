@@ -1,0 +1,58 @@
+"""Stored tensors, whether in the message or in a side file."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+from onnx import TensorProto, numpy_helper
+
+from hidet_core import DataType, HidetValueError, Tensor, UnsupportedError, from_numpy
+from hidet_onnx.element_types import element_type
+from hidet_onnx.files import read_side_file
+
+
+def _external_bytes(proto: TensorProto, model: Path | None, nbytes: int) -> npt.NDArray[np.uint8]:
+    entries = {entry.key: entry.value for entry in proto.external_data}
+    location = str(entries.get("location", ""))
+    if model is None:
+        raise HidetValueError(
+            f"its external data, in {location!r}, was not loaded into the ModelProto; pass the model's path instead"
+        )
+    offset, length = entries.get("offset", "0"), entries.get("length", str(nbytes))
+    if not (str(offset).isdecimal() and str(length).isdecimal() and int(length) == nbytes):
+        raise HidetValueError(
+            f"it is corrupt: it needs {nbytes} bytes, but claims {length!r} at offset {offset!r} of its side file"
+        )
+    return read_side_file(model, location, int(offset), nbytes)
+
+
+def _array(proto: TensorProto, dtype: DataType, model: Path | None) -> npt.NDArray[Any]:
+    shape = list(proto.dims)
+    nbytes = math.prod(shape) * dtype.nbytes
+    if proto.data_location == TensorProto.EXTERNAL:
+        content = _external_bytes(proto, model, nbytes)
+    elif proto.HasField("raw_data"):
+        content = np.frombuffer(proto.raw_data, np.uint8)
+    else:
+        return numpy_helper.to_array(proto)
+    if content.size != nbytes:
+        raise HidetValueError(f"it is corrupt: {dtype}{shape} needs {nbytes} bytes, but it has {content.size}")
+    # Kernels rely on a boolean being 0 or 1.
+    return (content != 0 if dtype.is_boolean() else content.view(dtype.numpy.newbyteorder("<"))).reshape(shape)
+
+
+def read_tensor(proto: TensorProto, model: Path | None) -> Tensor:
+    """The tensor, in memory that is not the message's. `model` is the file from which the message came, if any."""
+    dtype = element_type(proto.data_type)
+    if any(size < 0 for size in proto.dims):
+        raise HidetValueError(f"it is corrupt: its shape is {list(proto.dims)}")
+    if proto.HasField("segment"):
+        raise UnsupportedError("tensors stored in segments are not supported")
+    try:
+        return from_numpy(_array(proto, dtype, model))
+    except HidetValueError:
+        raise
+    except ValueError:
+        raise HidetValueError(f"it is corrupt: its values do not make a {dtype}{list(proto.dims)}") from None
