@@ -68,9 +68,12 @@ __version__ = "0.1.0"
 publish(option, "hidet.option")
 
 if TYPE_CHECKING:
-    from hidet import onnx
+    from hidet import lang, onnx
+    from hidet.lang import script
 else:
-    __getattr__, __dir__ = lazy_names(__name__, {"onnx": "hidet.onnx"})
+    __getattr__, __dir__ = lazy_names(
+        __name__, {"lang": "hidet.lang", "onnx": "hidet.onnx", "script": "hidet.lang:script"}
+    )
 
 __all__ = [
     "BuildError",
@@ -106,6 +109,7 @@ __all__ = [
     "int32",
     "int64",
     "ir",
+    "lang",
     "nn",
     "ones",
     "ones_like",
@@ -115,6 +119,7 @@ __all__ = [
     "randn",
     "randn_like",
     "runtime",
+    "script",
     "symbol",
     "symbol_like",
     "trace_from",

@@ -1,0 +1,5 @@
+"""The kernel language."""
+
+from hidet.lang import mapping as mapping
+from hidet.lang import types as types
+from hidet_lang import *  # noqa: F403

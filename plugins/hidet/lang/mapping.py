@@ -1,0 +1,3 @@
+"""Task mappings: which worker visits which points."""
+
+from hidet_lang.mapping import *  # noqa: F403
