@@ -131,7 +131,9 @@ class Operator:
 
     def _is_closed(self) -> bool:
         """Whether the inputs' values are all that is needed: no symbol is."""
-        return not self.task.symbols if self.task else all(is_static(shape) for shape, _ in self.output_types())
+        if self.task:
+            return not self.task.symbols and not self.task.guards
+        return all(is_static(shape) for shape, _ in self.output_types())
 
     def _trace(self) -> list[Tensor]:
         device = self.device

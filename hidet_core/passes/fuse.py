@@ -30,7 +30,8 @@ def _grow_epilogues(graph: FlowGraph, target: Target, nodes: Nodes) -> list[Anch
         task = task_of(op)
         position = max((latest[x] for x in op.inputs), default=-1)
         if task.formula is None or op.effectful or find_schedule(task, target, specific=True):
-            found = find_schedule(task, target)
+            # An operator with effects takes no prologue, so no kernel spans it. That is what makes a barrier.
+            found = None if op.effectful else find_schedule(task, target)
             position = len(clusters)
             clusters.append(AnchorCluster(op, found.record.prologues(task) if found else (), nodes))
         elif position >= 0:
