@@ -92,7 +92,8 @@ class _Parser:
             with blaming(f"the attribute {attribute.name!r} of the node {name!r} ({op_type})"):
                 if (kind := kinds.get(attribute.name, attribute.type)) != attribute.type:
                     raise HidetValueError(f"it has the type {_kind_name(attribute.type)}, expected {_kind_name(kind)}")
-                attributes[attribute.name] = _attribute_value(attribute, self._path)
+                # protobuf gives bytes for a name that is not UTF-8.
+                attributes[str(attribute.name)] = _attribute_value(attribute, self._path)
         return Node(name, domain, op_type, opset, tuple(proto.input), tuple(proto.output), attributes, defaults)
 
 
@@ -117,7 +118,7 @@ def _schema(domain: str, op_type: str, opset: int) -> tuple[Mapping[str, int], M
         return {}, {}
     defaults = {name: entry.default_value for name, entry in attributes.items()}
     return (
-        {name: entry.type.value for name, entry in attributes.items()},
+        {name: int(entry.type) for name, entry in attributes.items()},  # type: ignore[call-overload, unused-ignore]
         {name: _attribute_value(default, None) for name, default in defaults.items() if default.type},
     )
 
