@@ -1,7 +1,6 @@
 """Settings from the environment and from TOML files. Each key comes from the strongest source that sets it."""
 
 import os
-import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
@@ -99,6 +98,8 @@ def user_config_file() -> Path:
 
 
 def _read(path: Path) -> dict[str, Any]:
+    import tomllib  # noqa: PLC0415 - slow to load, and most processes have no file to read
+
     try:
         document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
