@@ -42,7 +42,7 @@ def _divide(a: Array, b: Array) -> Any:
 
 def _power(a: Array, b: Array) -> Any:
     if not _is_integer(a):
-        return np.power(a, b)
+        return np.float_power(a, b)  # np.power takes sqrt for 0.5, which differs from pow at -0 and -inf
     # A negative exponent truncates to 0, except on 1 and -1, where only its parity matters.
     return np.where((b < 0) & (a != 1) & (a != -1), 0, np.power(a, np.where(b < 0, b & 1, b)))
 
