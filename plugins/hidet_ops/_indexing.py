@@ -77,7 +77,7 @@ def slice_range(start: Dim | None, stop: Dim | None, step: int, size: Dim) -> tu
         return as_dim(primitives.max(position, low) if is_low else primitives.min(position, high))
 
     first = bound(start, step > 0)
-    return first, range_length(first, bound(stop, step < 0), step)
+    return first, range_length(first, bound(stop, step < 0), max(-_ENDLESS, min(step, _ENDLESS)))
 
 
 def search_tree(
