@@ -36,6 +36,7 @@ from hidet_core.passes.resolve import ResolveRule
 from hidet_core.passes.rewrite import SubgraphRewriteRule
 from hidet_core.plugin import option
 from hidet_core.plugin.command import Command
+from hidet_core.plugin.cores import usable_cores
 from hidet_core.plugin.hooks import hookimpl, hookspec
 from hidet_core.plugin.registry import Hook
 from hidet_core.runtime.compiled_graph import CompiledGraph
@@ -106,4 +107,5 @@ __all__ = [
     "symbol",
     "tensor_input",
     "trace_from",
+    "usable_cores",
 ]

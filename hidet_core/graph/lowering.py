@@ -68,7 +68,7 @@ def _may_overwrite(groups: Sequence[Group], result: Tensor, victim: Tensor, root
     if formula is None or fusion.prologues or fusion.epilogues:
         return False
     own = ravel(formula.axes, formula.shape)
-    reads = [load for load in loads(formula.value) if fusion.direct[load.tensor] in readers]  # type: ignore[index]
+    reads = [load for load in loads(formula.value) if fusion.direct[load.tensor] in readers]
     return all(ravel(load.indices, load.tensor.shape) is own for load in reads)
 
 

@@ -54,6 +54,7 @@ from hidet_core.ir.shapes import (
     is_static,
     ravel,
     reshape_indices,
+    strided_loads,
     unravel,
     volume,
 )
@@ -113,6 +114,7 @@ __all__ = [
     "scalar_type",
     "select",
     "simplify",
+    "strided_loads",
     "structure",
     "substitute",
     "uint8",

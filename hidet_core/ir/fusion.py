@@ -6,7 +6,7 @@ from typing import Any
 from attrs import fields, frozen
 
 from hidet_core.ir.compute import Computed, GridCompute, TensorNode
-from hidet_core.ir.expr import Call, Const, Expr, Load, Reduce, Symbol, Var
+from hidet_core.ir.expr import Call, Const, Expr, Load, Readable, Reduce, Symbol, Var
 from hidet_core.ir.task import Task
 from hidet_core.ir.traverse import walk
 
@@ -41,9 +41,9 @@ class Fusion:
     task: Task
     inputs: tuple[TensorNode, ...]
     outputs: tuple[TensorNode, ...]
-    direct: Mapping[TensorNode, TensorNode]
-    prologues: Mapping[TensorNode, GridCompute]
-    epilogues: Mapping[TensorNode, Epilogue]
+    direct: Mapping[Readable, TensorNode]
+    prologues: Mapping[Readable, GridCompute]
+    epilogues: Mapping[Readable, Epilogue]
 
     def fingerprint(self) -> object:
         """Equal for two fusions that differ only in names, so that their code is generated once."""

@@ -6,8 +6,9 @@ from typing import Any
 
 from hidet_core.errors import HidetTypeError, HidetValueError
 from hidet_core.ir.dtypes import int64
-from hidet_core.ir.expr import Const, Dim, Expr, Shape, Symbol, as_expr, cast
-from hidet_core.ir.simplifier import polynomial, simplify
+from hidet_core.ir.expr import Const, Dim, Expr, Shape, Symbol, Var, as_expr, cast
+from hidet_core.ir.simplifier import linear_in, polynomial, simplify
+from hidet_core.ir.traverse import loads
 
 
 def as_dim(size: Any) -> Dim:
@@ -85,3 +86,9 @@ def broadcast_indices(indices: Sequence[Expr], shape: Sequence[Dim]) -> tuple[Di
     """The element of an operand of `shape` that broadcasts to `indices`."""
     trailing = indices[len(indices) - len(shape) :]
     return tuple(0 if size == 1 else index for index, size in zip(trailing, shape, strict=True))
+
+
+def strided_loads(value: Expr, axis: Var) -> int:
+    """How many of `value`'s loads neither stay put nor move to the next element when `axis` goes up by one."""
+    lines = [linear_in(ravel(load.indices, load.tensor.shape), axis) for load in loads(value)]
+    return sum(line is None or line[1] not in (as_expr(0), as_expr(1)) for line in lines)

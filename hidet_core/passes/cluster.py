@@ -75,10 +75,18 @@ class Nodes:
 
 @frozen
 class _Term:
-    """An expression that is evaluated once for each element of `shape`."""
+    """An expression that is evaluated once at each point of `axes`."""
 
     value: Expr
-    shape: Sequence[Expr | int]
+    axes: tuple[Var, ...]
+
+    def repeats(self, site: Load) -> bool:
+        """Whether `site` reads elements many times over, as a broadcast, an upsampling or a gather may."""
+        count, size = volume(axis.extent for axis in self.axes if axis.extent is not None), volume(site.tensor.shape)
+        if loads(*site.indices):
+            return not provable(count <= size)
+        moving = {axis for axis in self.axes if axis.extent != 1}
+        return not moving <= variables(site) or provable(count > 2 * size)
 
 
 class Cluster(ABC):
@@ -104,9 +112,9 @@ class Cluster(ABC):
             return False
         if is_trivial(op):
             return True
-        sites = {simplify(load) for load in loads(*values) if load.tensor is node}
+        sites = {load for load in loads(*map(simplify, values)) if load.tensor is node}
         readers = [term for term in self.terms.values() if node in tensors_read(term.value)]
-        return len(sites) == 1 and all(_reads_once(next(iter(sites)), term, result) for term in readers)
+        return len(sites) <= 1 and not any(term.repeats(site) for term in readers for site in sites)
 
     def inline(self, op: Operator) -> None:
         node = self.nodes[op.outputs[0]]
@@ -129,27 +137,18 @@ class Cluster(ABC):
     def _fusion(self, name: str, inputs: tuple[TensorNode, ...]) -> tuple[Fusion, tuple[Tensor, ...]]: ...
 
 
-def _reads_once(site: Expr, term: _Term, tensor: Tensor) -> bool:
-    """Whether `site` is no broadcast: the index uses every axis of `term`, and no data decides it."""
-    assert isinstance(site, Load)
-    if loads(*site.indices):
-        return provable(volume(term.shape) <= tensor.size)
-    used = {node for node in walk(*site.indices) if isinstance(node, Var)}
-    return len(used) >= sum(size != 1 for size in term.shape) and not provable(volume(term.shape) > 2 * tensor.size)
-
-
 class FormulaCluster(Cluster):
     """Formulas alone. They compose into one new task, so that its schedule sees every access."""
 
     def __init__(self, root: Operator, nodes: Nodes) -> None:
         super().__init__(root, nodes)
         self._axes = new_axes(root.outputs[0].shape)
-        self.terms[root] = _Term(nodes.value(root, self._axes), root.outputs[0].shape)
+        self.terms[root] = _Term(nodes.value(root, self._axes), self._axes)
 
     def _fusion(self, name: str, inputs: tuple[TensorNode, ...]) -> tuple[Fusion, tuple[Tensor, ...]]:
         result = self.root.outputs[0]
         output = GridCompute("y", result.dtype, result.shape, self._axes, simplify(self.terms[self.root].value))
-        direct = {node: node for node in (*inputs, output)}
+        direct: dict[Readable, TensorNode] = {node: node for node in (*inputs, output)}
         return Fusion(Task(name, inputs, [output]), inputs, (output,), direct, {}, {}), (result,)
 
 
@@ -171,7 +170,7 @@ class AnchorCluster(Cluster):
         for position, x in enumerate(root.inputs):
             if position in prologues:
                 self._prologues[position] = compute("prologue", x.shape, lambda *axes, x=x: nodes[x][axes])
-                self.terms[position] = _Term(self._prologues[position].value, x.shape)
+                self.terms[position] = _Term(self._prologues[position].value, self._prologues[position].axes)
             else:
                 self.pinned.append(x)
         self._starts = [(new_axes(y.shape), Var("result", y.dtype)) for y in root.outputs]
@@ -214,19 +213,19 @@ class AnchorCluster(Cluster):
         unused = [y for i, y in enumerate(self.root.outputs) if i not in used]  # a schedule stores these regardless
         self._stored = [y for y in self._elements if escapes(y)] + unused
         for y in self._stored:
-            self.terms[y] = _Term(self._elements[y].value, self.root.outputs[self._elements[y].output].shape)
+            self.terms[y] = _Term(self._elements[y].value, self._starts[self._elements[y].output][0])
 
     def _fusion(self, name: str, inputs: tuple[TensorNode, ...]) -> tuple[Fusion, tuple[Tensor, ...]]:
         task, nodes = task_of(self.root), self.nodes
-        direct: dict[TensorNode, TensorNode] = {}
-        prologues: dict[TensorNode, GridCompute] = {}
+        direct: dict[Readable, TensorNode] = {}
+        prologues: dict[Readable, GridCompute] = {}
         for position, (node, x) in enumerate(zip(task.inputs, self.root.inputs, strict=True)):
             start = self._prologues.get(position)
             if start is None or self.terms[position].value is start.value:
                 direct[node] = nodes[x]
             else:
                 prologues[node] = evolve(start, value=simplify(self.terms[position].value))
-        epilogues: dict[TensorNode, Epilogue] = {}
+        epilogues: dict[Readable, Epilogue] = {}
         for position, (node, y) in enumerate(zip(task.outputs, self.root.outputs, strict=True)):
             stored = [z for z in self._stored if self._elements[z].output == position]
             if stored == [y]:

@@ -1,0 +1,77 @@
+"""The processors that we build for. Each is a row in a table: nothing else knows an instruction set by name."""
+
+import platform
+from functools import cache
+from pathlib import Path
+
+from attrs import frozen
+
+from hidet_core import HidetValueError, Target, UnsupportedError
+
+_USUAL_CACHES = (32 << 10, 512 << 10)
+
+
+@frozen
+class Architecture:
+    """`features` are spelt as in /proc/cpuinfo."""
+
+    machine: str
+    vector_bytes: int
+    vector_registers: int
+    flags: tuple[str, ...] = ()
+    features: frozenset[str] = frozenset()
+
+
+_V2 = frozenset({"cx16", "lahf_lm", "popcnt", "sse4_1", "sse4_2", "ssse3"})
+_V3 = _V2 | {"abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe", "xsave"}
+_V4 = _V3 | {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"}
+
+# Best first. The last row is whatever the compiler builds for by default, and runs anywhere.
+ARCHITECTURES = {
+    "x86-64-v4": Architecture("x86_64", 64, 32, ("-march=x86-64-v4", "-mprefer-vector-width=512"), _V4),
+    "x86-64-v3": Architecture("x86_64", 32, 16, ("-march=x86-64-v3",), _V3),
+    "x86-64-v2": Architecture("x86_64", 16, 16, ("-march=x86-64-v2",), _V2),
+    "armv8-a": Architecture("aarch64", 16, 32),
+    "generic": Architecture("", 16, 16),
+}
+
+
+@cache
+def _features() -> frozenset[str]:
+    try:
+        with Path("/proc/cpuinfo").open() as lines:
+            return frozenset(next((line.partition(":")[2].split() for line in lines if line.startswith("flags")), ()))
+    except OSError:
+        return frozenset()
+
+
+@cache
+def _caches() -> tuple[int, ...]:
+    sizes = {}
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        try:
+            if (folder / "type").read_text().strip() != "Instruction":
+                sizes[int((folder / "level").read_text())] = int((folder / "size").read_text().rstrip("K\n")) << 10
+        except (OSError, ValueError):
+            continue
+    return tuple(sizes.get(level) or usual for level, usual in enumerate(_USUAL_CACHES, 1))
+
+
+def _lacking(architecture: Architecture) -> str | None:
+    """What this machine lacks to run code for `architecture`."""
+    machine = platform.machine().lower()
+    if architecture.machine not in ("", {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)):
+        return f"an {architecture.machine} processor"
+    return ", ".join(sorted(architecture.features - _features())) or None
+
+
+def find_target(arch: str | None) -> Target:
+    name = next(name for name, row in ARCHITECTURES.items() if not _lacking(row)) if arch is None else arch
+    if name not in ARCHITECTURES:
+        raise HidetValueError(f"unknown CPU architecture {arch!r}; expected one of: {', '.join(ARCHITECTURES)}")
+    row = ARCHITECTURES[name]
+    if lacking := _lacking(row):
+        raise UnsupportedError(f"a graph runs where it is built, and for {name} this machine lacks {lacking}")
+    return Target(
+        backend="cpu", arch=name, vector_bytes=row.vector_bytes, vector_registers=row.vector_registers, caches=_caches()
+    )

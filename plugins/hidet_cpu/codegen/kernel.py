@@ -1,0 +1,187 @@
+"""Statements and functions as C.
+
+The body of each parallel loop becomes a function of its own, and what it uses from outside travels in a struct:
+
+    static void kernel_part0(const void *frame, int64_t begin, int64_t end, int64_t worker) { ... }
+    void kernel(cx, buffers, sizes) { ...; hidet_parallel(cx, kernel_part0, &(struct frame0){...}, count, cost); }
+
+A function is named after a hash of its text, so equal ones are compiled once.
+"""
+
+import hashlib
+from functools import lru_cache
+from typing import Any
+
+from attrs import frozen
+
+from hidet_core import TensorNode
+from hidet_core.ir import Const, Expr, Symbol, volume
+from hidet_cpu.codegen import scalars
+from hidet_cpu.codegen.cost import cost
+from hidet_cpu.codegen.expressions import CONTEXT, Expressions, bare
+from hidet_cpu.codegen.scope import Names, braced
+from hidet_cpu.codegen.vectors import Vectors
+from hidet_lang.ir import (
+    WORKER,
+    Allocate,
+    Assign,
+    Bind,
+    Block,
+    Declare,
+    Evaluate,
+    For,
+    Function,
+    If,
+    Invoke,
+    Statement,
+    Store,
+    VectorUnit,
+    While,
+    expressions,
+    lower_body,
+    reassigned,
+)
+
+_SELF = "@"  # stands for the function's name until its text is known
+_MOST_UNROLLED = 64
+
+
+@frozen
+class Source:
+    """The C function `name`. `shared` holds the types and helpers that it needs, which other kernels may need too."""
+
+    name: str
+    text: str
+    shared: tuple[str, ...]
+
+
+class _Function:
+    """What the parts of one kernel or internal function have in common."""
+
+    def __init__(self, body: Block, unit: VectorUnit) -> None:
+        self.unit, self.names, self.vectors, self.mutable = unit, Names(), Vectors(unit.lanes), reassigned(body)
+        self.callees: list[str] = []
+        self.parts: list[str] = []
+
+    def finish(self, prefix: str, lines: list[str]) -> Source:
+        text = "\n".join(self.parts + lines)
+        name = f"{prefix}_{hashlib.sha256(text.encode()).hexdigest()[:12]}"
+        return Source(name, text.replace(_SELF, name), tuple(dict.fromkeys([*self.vectors.typedefs, *self.callees])))
+
+
+class _Writer(Expressions):
+    def __init__(self, function: _Function) -> None:
+        super().__init__(function.names, function.vectors, function.mutable)
+        self._function = function
+
+    def declaration(self, thing: Any) -> str:
+        if isinstance(thing, TensorNode):
+            return f"{self.element_type(thing.dtype)} *{self.name(thing)}"
+        return f"hidet_context *{CONTEXT}" if thing is CONTEXT else f"{self.type(thing.dtype)} {self.name(thing)}"
+
+    def block(self, block: Block, *defined: object) -> list[str]:
+        with self.body.detached() as lines:
+            self.body.scopes[-1].defined.update(defined)
+            self.statements(block)
+        return lines
+
+    def statements(self, block: Block) -> None:
+        for statement in block:
+            self.begin(expressions(statement))
+            self._statement(statement)
+
+    def _value(self, expr: Expr) -> str:
+        return bare(self.text(expr))
+
+    def _statement(self, statement: Statement) -> None:
+        body = self.body
+        match statement:
+            case Declare(var, value):
+                body.line(f"{self.declaration(var)} = {self._value(value)};")
+                body.define(var)
+            case Assign(var, value):
+                body.line(f"{self.use(var)} = {self._value(value)};")
+            case Allocate(buffer):
+                count = volume(buffer.shape) or 1
+                element = self.type(buffer.dtype) if buffer.dtype.lanes > 1 else self.element_type(buffer.dtype)
+                body.line(f"{element} {self.name(buffer)}[{count}] __attribute__((aligned(64)));")
+                body.define(buffer)
+            case Bind(buffer, pointer):
+                body.line(f"{self.declaration(buffer)} = (void *){self.text(pointer)};")
+                body.define(buffer)
+            case Store(place, value):
+                stored = self._value(value)
+                body.line(f"{self.element(place)} = {scalars.to_memory(place.dtype, stored)};")
+            case Evaluate(value):
+                body.line(f"{self.text(value)};")
+            case Invoke(callee, args):
+                source = _internal(callee, self._function.unit)
+                self._function.callees += [*source.shared, source.text]
+                body.line(f"{source.name}({', '.join(map(self._value, args))});")
+            case If(Const(taken), then, otherwise):
+                if lines := self.block(then if taken else otherwise):
+                    body.attach("", lines)
+            case If(condition, then, otherwise):
+                head, lines, other_lines = f"if ({self._value(condition)})", self.block(then), self.block(otherwise)
+                body.attach(head, lines)
+                if other_lines:
+                    body.attach("else", other_lines)
+            case While(condition, inner):
+                with body.detached() as lines:
+                    body.line(f"if (!{self.text(condition)}) break;")
+                    self.statements(inner)
+                body.attach("for (;;)", lines)
+            case For(_, "parallel"):
+                self._parallel(statement)
+            case For(var, kind, inner):
+                extent, index = statement.extent, self.name(var)
+                head = f"for (int64_t {index} = 0; {index} < {self.text(extent)}; {index}++)"
+                lines = self.block(inner, var)
+                if kind == "unroll":
+                    times = min(extent.value, _MOST_UNROLLED) if isinstance(extent, Const) else 4
+                    body.line(f"#pragma GCC unroll {max(1, times)}")
+                body.attach(head, lines)
+            case _:
+                body.line("break;")
+
+    def _parallel(self, loop: For) -> None:
+        part, function = _Writer(self._function), self._function
+        part.body.define(WORKER)
+        index = self.name(loop.var)
+        part.body.attach(f"for (int64_t {index} = begin; {index} < end; {index}++)", part.block(loop.body, loop.var))
+        captured, name = list(part.body.free), function.names.fresh("part")
+        members = [f"{self.declaration(thing)};" for thing in captured]
+        copies = [f"{self.declaration(x)} = ((const struct {_SELF}_{name} *)frame)->{self.name(x)};" for x in captured]
+        head = f"static void {_SELF}_{name}(const void *frame, int64_t begin, int64_t end, int64_t {self.name(WORKER)})"
+        function.parts += [
+            f"struct {_SELF}_{name} {{ {' '.join(members)} }};",
+            *braced(head, copies + part.body.scopes[0].lines),
+            "",
+        ]
+
+        frame = f"&(struct {_SELF}_{name}){{{', '.join(map(self.use, captured))}}}"
+        sizes = f"{self._value(loop.extent)}, {self._value(cost(loop.body))}"
+        self.body.line(f"hidet_parallel({self.use(CONTEXT)}, {_SELF}_{name}, ({frame}), {sizes});")
+
+
+@lru_cache(maxsize=256)
+def _internal(function: Function, unit: VectorUnit) -> Source:
+    body = lower_body(function.body, unit)
+    common = _Function(body, unit)
+    writer = _Writer(common)
+    params = ", ".join(map(writer.declaration, function.params)) or "void"
+    writer.statements(body)
+    head = f"static __attribute__((noinline)) void {_SELF}({params})"
+    return common.finish("helper", braced(head, writer.body.scopes[0].lines))
+
+
+def write_kernel(kernel: Function, unit: VectorUnit) -> tuple[Source, tuple[Symbol, ...]]:
+    """A `hidet_kernel` that takes the function's parameters as its buffers, and the symbols that are its sizes."""
+    common = _Function(kernel.body, unit)
+    writer = _Writer(common)
+    arguments = [f"{writer.declaration(param)} = buffers[{i}];" for i, param in enumerate(kernel.params)]
+    writer.statements(kernel.body)
+    symbols = tuple(thing for thing in writer.body.free if isinstance(thing, Symbol))
+    arguments += [f"{writer.declaration(symbol)} = sizes[{i}];" for i, symbol in enumerate(symbols)]
+    head = f"HIDET_EXPORT void {_SELF}(hidet_context *{CONTEXT}, void *const *buffers, const int64_t *sizes)"
+    return common.finish("kernel", braced(head, arguments + writer.body.scopes[0].lines)), symbols

@@ -1,0 +1,115 @@
+"""How C spells vector types and operations, with the help of vector.h."""
+
+from hidet_core import DataType, UnsupportedError, data_type
+from hidet_core.ir import float32, int32, int64, uint8
+from hidet_cpu.codegen.scalars import INFIX, is_half, value_type
+
+_COMPARISONS = frozenset({"eq", "ne", "lt", "le"})
+_ON_BOOLEANS = frozenset({"splat", "cast", "and", "or", "not"})
+_ON_NUMBERS = _COMPARISONS | {"splat", "cast", "add", "sub", "mul", "neg", "min", "max", "abs"}
+_ON_INTEGERS = _ON_NUMBERS | {"bitand", "bitor", "bitxor", "invert"}
+_ON_FLOATS = _ON_NUMBERS | {"div"}
+_IN_VECTOR_MATH = frozenset({"exp", "log", "erf", "tanh"})
+
+
+def is_native(op: str, dtype: DataType) -> bool:
+    """Whether `op` on a register's worth of `dtype` needs no loop over the lanes."""
+    if dtype.is_float():
+        return not is_half(dtype) and (op in _ON_FLOATS or (op in _IN_VECTOR_MATH and dtype.scalar is float32))
+    return op in (_ON_BOOLEANS if dtype.is_boolean() else _ON_INTEGERS)
+
+
+class Vectors:
+    """Writes vector operations, and notes in `typedefs` the types that they use. A register has `lanes` floats."""
+
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        self.typedefs: dict[str, None] = {}
+
+    def type(self, dtype: DataType) -> str:
+        if is_half(dtype) or dtype.lanes & (dtype.lanes - 1):
+            raise UnsupportedError(f"the CPU has no vector type {dtype}")
+        element = int32 if dtype.is_boolean() else dtype.scalar
+        name = f"{element.short_name}x{dtype.lanes}"
+        self.typedefs[f"HIDET_VECTOR({name}, {value_type(element)}, {dtype.lanes});"] = None
+        return name
+
+    def can(self, op: str, dtype: DataType) -> bool:
+        return is_native(op, dtype) and (op not in _IN_VECTOR_MATH or dtype.lanes == self.lanes)
+
+    def _bits(self, dtype: DataType) -> str:
+        width = 4 if dtype.is_boolean() else dtype.scalar.nbytes
+        return self.type(data_type(f"int{8 * width}").vector(dtype.lanes))
+
+    def _converted(self, x: str, dtype: DataType) -> str:
+        return f"__builtin_convertvector({x}, {self.type(dtype)})"
+
+    def _mask(self, comparison: str, operand: DataType) -> str:
+        return comparison if operand.scalar.nbytes == 4 else self._converted(comparison, int32.vector(operand.lanes))
+
+    def splat(self, dtype: DataType, x: str) -> str:
+        return f"HIDET_SPLAT({self.type(dtype)}, {f'-(int32_t){x}' if dtype.is_boolean() else x})"
+
+    def ramp(self, dtype: DataType) -> str:
+        return f"(({self.type(dtype)}){{{', '.join(map(str, range(dtype.lanes)))}}})"
+
+    def select(self, dtype: DataType, mask: str, a: str, b: str) -> str:
+        return f"HIDET_SELECT({self.type(dtype)}, {self._bits(dtype)}, {mask}, {a}, {b})"
+
+    def swapped(self, dtype: DataType, x: str, distance: int) -> str:
+        """Each lane exchanged with the one `distance` away."""
+        order = ", ".join(str(lane ^ distance) for lane in range(dtype.lanes))
+        return f"HIDET_SHUFFLE({self._bits(dtype)}, {x}, {order})"
+
+    def conversion(self, source: DataType, dtype: DataType, x: str) -> str:
+        if dtype.is_boolean():
+            return self._mask(f"({x} != 0)", source)
+        if source.is_float() and dtype.is_integer() and dtype.scalar.nbytes < 8:
+            x = self._converted(x, int64.vector(dtype.lanes))
+        return self._converted(f"-{x}" if source.is_boolean() else x, dtype)
+
+    def operation(self, op: str, operand: DataType, args: list[str]) -> str:
+        a, b = args[0], args[-1]
+        match op:
+            case "not" | "invert":
+                return f"(~{a})"
+            case "neg":
+                return f"(-{a})"
+            case "abs" if operand.is_float():
+                bits = self._bits(operand)
+                return f"(({self.type(operand)})(({bits}){a} & ~({bits})-({self.type(operand)}){{0}}))"
+            case "abs":
+                return self.select(operand, f"({a} < 0)", f"-{a}", a)
+            case "min" | "max":
+                nan = f" | ({b} != {b})" if operand.is_float() else ""
+                return self.select(operand, f"(({a} {'<' if op == 'max' else '>'} {b}){nan})", b, a)
+            case _ if op in _IN_VECTOR_MATH:
+                return f"hidet_{op}({a})"
+        text = f"({a} {INFIX.get(op, '/')} {b})"
+        return self._mask(text, operand) if op in _COMPARISONS else text
+
+    def _fills_register(self, dtype: DataType) -> bool:
+        return dtype.scalar.nbytes == 4 and dtype.lanes == self.lanes
+
+    def load(self, dtype: DataType, pointer: str, count: str | None) -> str:
+        """`count` is None for all the lanes."""
+        if dtype.is_boolean():
+            stored = uint8.vector(dtype.lanes)
+            return self.conversion(stored, dtype, self.load(stored, pointer, count))
+        name = self.type(dtype)
+        if count is None:
+            return f"HIDET_LOAD({name}, {pointer})"
+        if self._fills_register(dtype):
+            return f"(({name})hidet_load_some({pointer}, {count}))"
+        return f"HIDET_LOAD_SOME({name}, {pointer}, {count})"
+
+    def store(self, dtype: DataType, pointer: str, value: str, count: str | None) -> str:
+        if dtype.is_boolean():
+            stored = uint8.vector(dtype.lanes)
+            return self.store(stored, pointer, self.conversion(dtype, stored, value), count)
+        name = self.type(dtype)
+        if count is None:
+            return f"*({name}_u *){pointer} = {value}"
+        if self._fills_register(dtype):
+            return f"hidet_store_some({pointer}, (vfloat){value}, {count})"
+        return f"HIDET_STORE_SOME({name}, {pointer}, {value}, {count})"

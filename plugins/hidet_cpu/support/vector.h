@@ -1,0 +1,62 @@
+/* Vectors, in the GCC and Clang extensions. HIDET_LANES is the number of floats in a register.
+ * A vector of booleans is a vector of int32, with all bits of a lane set or none. */
+#ifndef HIDET_VECTOR_H
+#define HIDET_VECTOR_H
+
+#include "scalar.h"
+
+/* `name_u` is the same vector in memory, at any alignment. */
+#define HIDET_VECTOR(name, element, lanes)                                  \
+    typedef element name __attribute__((vector_size(sizeof(element) * lanes))); \
+    typedef element name##_u __attribute__((vector_size(sizeof(element) * lanes), aligned(1), may_alias))
+
+#define HIDET_LOAD(type, p) ({ type v_ = *(const type##_u *)(p); v_; })
+
+/* Subtracting zero keeps the sign of -0.0; adding it would not. */
+#define HIDET_SPLAT(type, x) ((x) - (type){0})
+
+/* `bits` is the integer vector as wide as `type`. */
+#define HIDET_SELECT(type, bits, mask, a, b)                                    \
+    ({ bits mask_ = __builtin_convertvector(mask, bits); (type)((mask_ & (bits)(a)) | (~mask_ & (bits)(b))); })
+
+#ifdef __clang__
+#define HIDET_SHUFFLE(bits, v, ...) __builtin_shufflevector(v, v, __VA_ARGS__)
+#else
+#define HIDET_SHUFFLE(bits, v, ...) __builtin_shuffle(v, (bits){__VA_ARGS__})
+#endif
+
+HIDET_VECTOR(vfloat, float, HIDET_LANES);
+HIDET_VECTOR(vint, int32_t, HIDET_LANES);
+
+/* The first `count` lanes only, for the tail of a loop; the memory after them may not exist. C cannot say this in
+ * one instruction, so registers of 32-bit lanes use the compilers' own built-ins, which need no header. */
+
+#define HIDET_LOAD_SOME(type, p, count) ({ type v_ = {0}; __builtin_memcpy(&v_, p, (count) * sizeof v_[0]); v_; })
+#define HIDET_STORE_SOME(type, p, v, count) ({ type v_ = (v); __builtin_memcpy(p, &v_, (count) * sizeof v_[0]); })
+
+#if HIDET_LANES == 16 && defined(__AVX512F__) && __has_builtin(__builtin_ia32_loadups512_mask)
+
+HIDET_INLINE vfloat hidet_load_some(const void *p, int64_t count) {
+    return __builtin_ia32_loadups512_mask((const float *)p, (vfloat){0}, (uint16_t)((1u << count) - 1));
+}
+HIDET_INLINE void hidet_store_some(void *p, vfloat v, int64_t count) {
+    __builtin_ia32_storeups512_mask((float *)p, v, (uint16_t)((1u << count) - 1));
+}
+
+#elif HIDET_LANES == 8 && defined(__AVX2__) && __has_builtin(__builtin_ia32_maskloadps256)
+
+HIDET_INLINE vfloat hidet_load_some(const void *p, int64_t count) {
+    return __builtin_ia32_maskloadps256((const vfloat *)p, (vint){0, 1, 2, 3, 4, 5, 6, 7} < (int32_t)count);
+}
+HIDET_INLINE void hidet_store_some(void *p, vfloat v, int64_t count) {
+    __builtin_ia32_maskstoreps256((vfloat *)p, (vint){0, 1, 2, 3, 4, 5, 6, 7} < (int32_t)count, v);
+}
+
+#else
+
+HIDET_INLINE vfloat hidet_load_some(const void *p, int64_t count) { return HIDET_LOAD_SOME(vfloat, p, count); }
+HIDET_INLINE void hidet_store_some(void *p, vfloat v, int64_t count) { HIDET_STORE_SOME(vfloat, p, v, count); }
+
+#endif
+
+#endif

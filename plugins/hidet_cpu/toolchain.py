@@ -1,0 +1,97 @@
+"""The system's C compiler, and shared libraries built with it through the cache."""
+
+import os
+import shlex
+import shutil
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from importlib import resources
+from pathlib import Path
+
+from hidet_core import BuildError, cached, option, usable_cores
+
+LIBRARY = "library.so"
+
+_INSTALL = (
+    "install gcc 11+ or clang 12+ (Debian and Ubuntu: apt install gcc; Fedora: dnf install gcc; "
+    "macOS: xcode-select --install), or set CC to one"
+)
+
+# No -ffast-math. Integers wrap, a*b+c may become one rounding, and libm need not set errno.
+_FLAGS = ("-std=gnu11", "-O2", "-fPIC", "-fvisibility=hidden", "-fwrapv", "-ffp-contract=fast", "-fno-math-errno")
+_QUIET = ("-fno-strict-aliasing", "-Wno-psabi")
+
+
+def find_compiler() -> list[str]:
+    """The command that compiles C."""
+    if (chosen := option.get_cc()) is None:
+        if found := next(filter(None, map(shutil.which, ("gcc", "clang", "cc"))), None):
+            return [found]
+        raise BuildError(f"no C compiler was found on PATH; {_INSTALL}")
+    try:
+        program, *arguments = shlex.split(chosen)
+    except ValueError as error:
+        raise BuildError(f"cannot read the C compiler's command {chosen!r}: {error}") from None
+    if (found := shutil.which(program)) is None:
+        raise BuildError(f"the C compiler {program!r}, named by CC or the configuration, was not found; {_INSTALL}")
+    return [os.path.abspath(found), *arguments]
+
+
+@cache
+def support_files(*names: str) -> dict[str, str]:
+    return {name: resources.files("hidet_cpu").joinpath("support", name).read_text("utf-8") for name in names}
+
+
+def run(command: Sequence[str], folder: Path | None = None) -> str:
+    """What the compiler prints; or an error with the first of its complaints."""
+    try:
+        done = subprocess.run(
+            command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+        )
+    except OSError as error:
+        raise BuildError(f"cannot run the C compiler {command[0]}: {error.strerror}; {_INSTALL}") from None
+    if done.returncode:
+        lines = done.stderr.splitlines()
+        complaint = next((line for line in lines if "error" in line), lines[0] if lines else "it printed nothing")
+        raise BuildError(f"the C compiler {command[0]} failed with status {done.returncode}: {complaint.strip()}")
+    return done.stdout
+
+
+def build_library(
+    kind: str, files: Mapping[str, str], flags: Sequence[str], compiled: Callable[[str], object] = lambda name: None
+) -> Path:
+    """A cache folder with `files`, `build.sh`, and the `LIBRARY` that the script makes of the .c files among them."""
+    compiler = find_compiler()
+    units = [name for name in files if name.endswith(".c")]
+    objects = [name.removesuffix(".c") + ".o" for name in units]
+    commands = [[*compiler, *_FLAGS, *_QUIET, *flags, "-c", unit] for unit in units]
+    link = [*compiler, "-shared", *objects, "-o", LIBRARY, "-pthread", "-lm"]
+    contents = {**files, "build.sh": "".join(f"{shlex.join(line)}\n" for line in [*commands, link])}
+
+    def write(folder: Path) -> None:
+        for name, text in contents.items():
+            (folder / name).write_text(text, encoding="utf-8")
+
+    def fill(folder: Path) -> None:
+        write(folder)
+        jobs = ThreadPoolExecutor(usable_cores() if option.get_parallel_build() else 1)
+        try:
+            for unit, _ in zip(units, jobs.map(lambda command: run(command, folder), commands), strict=True):
+                compiled(unit)
+        finally:
+            jobs.shutdown(cancel_futures=True)
+        run(link, folder)
+        for name in objects:
+            (folder / name).unlink()
+
+    # The file's size and time stand for the compiler's version, so that a hit need not start it.
+    status = Path(compiler[0]).stat()
+    key = [f"{status.st_size} {status.st_mtime_ns}", *(part for item in contents.items() for part in item)]
+    try:
+        return cached(kind, key, fill)
+    except BuildError as error:
+        if isinstance(error.__cause__, OSError):
+            raise
+        raise BuildError(f"{error}; the source and commands are in {cached('failed', key, write)}") from None

@@ -1,0 +1,54 @@
+"""What a script declares: its own attributes, and memory."""
+
+from collections.abc import Sequence
+
+from hidet_core import DataType, HidetValueError, data_type
+from hidet_core.errors import suggest
+from hidet_core.ir import Dim, DTypeLike, Expr, as_shape, cast, int64
+from hidet_lang.builder import current
+from hidet_lang.intrinsics import addressed
+from hidet_lang.statements import Allocate, Bind, Buffer
+
+_KINDS = ("public", "cpu_kernel", "cpu_internal")
+
+
+class _Attributes:
+    """`attrs.func_kind = "cpu_internal"` makes a function that kernels call. The other kinds are kernels."""
+
+    __slots__ = ()
+
+    @property
+    def func_kind(self) -> str:
+        return current().kind
+
+    @func_kind.setter
+    def func_kind(self, kind: str) -> None:
+        if kind not in _KINDS:
+            raise HidetValueError(f"unknown func_kind {kind!r}; {suggest(str(kind), _KINDS)}")
+        current().kind = kind
+
+
+attrs = _Attributes()
+
+
+def register_tensor(dtype: DTypeLike, shape: Sequence[Dim]) -> Buffer:
+    """An uninitialised array of fixed size: in registers if its indices are constants, otherwise on the stack."""
+    buffer = Buffer("local", data_type(dtype), as_shape(shape), "local")
+    current().emit(Allocate(buffer))
+    return buffer
+
+
+def workspace(dtype: DTypeLike, shape: Sequence[Dim]) -> Buffer:
+    """Uninitialised memory of any size, from the graph's workspace. Inside a parallel loop each thread has its own."""
+    buffer = Buffer("scratch", data_type(dtype), as_shape(shape), "workspace")
+    current().emit(Allocate(buffer))
+    return buffer
+
+
+def as_tensor_pointer(expr: Expr, dtype: DataType | str, shape: Sequence[Dim]) -> Buffer:
+    """The memory at an address such as `~a[i, 0]`, seen as a tensor."""
+    addressed(expr)
+    sizes = as_shape(current().snapshot(cast(size, int64)) for size in shape)
+    buffer = Buffer("view", data_type(dtype), sizes, "view")
+    current().emit(Bind(buffer, expr))
+    return buffer

@@ -1,0 +1,69 @@
+"""The calls that exist only in kernels. A back end must implement each.
+
+| call | meaning |
+|---|---|
+| `address(t[i])` | where that element is; nothing is read |
+| `vload(address, n)` | the `n` elements from there in the first lanes, and zeros in the rest |
+| `vstore(address, v, n)` | store the first `n` lanes |
+| `prefetch(address)` | a hint; the address need not be valid |
+| `splat(x)`, `ramp()` | `x` in every lane; 0, 1, 2, ... |
+| `lane(v, i)` | one lane |
+| `per_lane(i, n, x)` | `x`, evaluated for each lane `i` below `n`, and zeros in the rest |
+| `across_add(v)`, and `_mul`, `_max`, `_min`, `_and`, `_or` | all lanes, combined in halves |
+"""
+
+from hidet_core import DataType, HidetTypeError
+from hidet_core.ir import Call, Dim, Expr, Load, boolean, cast, int64
+
+ADDRESS = DataType("address", "address", "address", 8)
+ACROSS = "across_"
+
+
+def address(element: Expr) -> Expr:
+    """What `~tensor[indices]` means in a script."""
+    if not isinstance(element, Load):
+        raise HidetTypeError(f"only an element of a tensor has an address, not {element}")
+    return Call("address", (element,), ADDRESS)
+
+
+def addressed(pointer: object) -> Load:
+    """The element that `pointer` is the address of."""
+    match pointer:
+        case Call("address", (Load() as element,)):
+            return element
+    raise HidetTypeError(f"expected an address such as ~a[i], not {pointer!r}")
+
+
+def vload(pointer: Expr, lanes: int, count: Dim | None = None) -> Expr:
+    """A vector of the `lanes` elements at `pointer`; or of only `count` of them, and zeros."""
+    dtype = addressed(pointer).dtype.vector(lanes)
+    return Call("vload", (pointer, cast(lanes if count is None else count, int64)), dtype)
+
+
+def vstore(pointer: Expr, value: Expr, count: Dim | None = None) -> Expr:
+    """Store the lanes of `value` at `pointer`: all of them, or the first `count`."""
+    stored = cast(value, addressed(pointer).dtype)
+    return Call("vstore", (pointer, stored, cast(stored.dtype.lanes if count is None else count, int64)), boolean)
+
+
+def prefetch(pointer: Expr) -> Expr:
+    """Start to bring the memory at `pointer` into the second-level cache."""
+    addressed(pointer)
+    return Call("prefetch", (pointer,), boolean)
+
+
+def ramp(lanes: int) -> Expr:
+    return Call("ramp", (), int64.vector(lanes))
+
+
+def lane(vector: Expr, index: Dim) -> Expr:
+    """One lane of a vector."""
+    return Call("lane", (vector, cast(index, int64)), vector.dtype.scalar)
+
+
+def across(op: str, vector: Expr) -> Expr:
+    return Call(ACROSS + op, (vector,), vector.dtype.scalar)
+
+
+def has_effect(value: object) -> bool:
+    return isinstance(value, Call) and value.op in ("vstore", "prefetch")

@@ -1,0 +1,43 @@
+"""From a schedule's function to one that a back end can print, step by step."""
+
+from collections.abc import Callable
+
+from attrs import evolve, frozen
+
+from hidet_core import DataType, PluginError
+from hidet_core.ir import Dim, Fusion, simplify
+from hidet_lang.lowering.reductions import expand_reductions
+from hidet_lang.lowering.splice import bind_parameters, splice
+from hidet_lang.lowering.vectorize import vectorize
+from hidet_lang.lowering.workspace import place_workspace
+from hidet_lang.statements import Block, Function, map_expressions, transform
+from hidet_lang.verifier import verify
+
+
+@frozen
+class VectorUnit:
+    """Vector loops take `lanes` iterations at a time. `native(op, dtype)` says what needs no loop over the lanes."""
+
+    lanes: int
+    native: Callable[[str, DataType], bool]
+
+
+def lower_body(body: Block, unit: VectorUnit) -> Block:
+    """The steps that kernels and internal functions have in common."""
+    body = expand_reductions(body)
+    body = transform(body, lambda statement: [map_expressions(statement, simplify)])
+    return vectorize(body, unit.lanes, unit.native)
+
+
+def lower(fusion: Fusion, function: Function, unit: VectorUnit) -> tuple[Function, Dim]:
+    """The fused kernel, and its bytes of workspace. It takes the fusion's inputs, outputs and any workspace."""
+    task = fusion.task
+    if not isinstance(function, Function):
+        raise PluginError(f"the schedule for {task.name!r} must return a @script function, not {function!r}")
+    function = bind_parameters(function, task)
+    verify(function, task.inputs, task.outputs)
+    body = splice(function.body, fusion)
+    body = lower_body(body, unit)
+    body, scratch = place_workspace(body)
+    params = fusion.inputs + fusion.outputs + ((scratch,) if scratch.shape != (0,) else ())
+    return evolve(function, params=params, body=body), scratch.shape[0]

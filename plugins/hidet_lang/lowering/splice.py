@@ -1,0 +1,73 @@
+"""Fusion after scheduling: put prologues in a schedule's loads, and epilogues in its stores.
+
+for j in vector(n):                         for j in vector(n):
+    c[i, j] = tile[j]            ->             result = tile[j]
+                                                y[j // 32, i, j % 32] = max(result + bias[j], 0)
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from attrs import evolve
+
+from hidet_core import PluginError, Task, TensorNode
+from hidet_core.ir import Call, Expr, Fusion, Load, Var, replace_loads, substitute, walk
+from hidet_core.ir.fusion import Epilogue
+from hidet_core.ir.traverse import rewrite
+from hidet_lang.statements import Block, Declare, Function, Statement, Store, expressions, map_expressions, transform
+from hidet_lang.verifier import InvalidKernel
+
+
+def _rename(statement: Statement, tensors: Mapping[Any, TensorNode]) -> Statement:
+    def renamed(load: Load) -> Load:
+        return Load(tensors.get(load.tensor, load.tensor), load.indices)
+
+    statement = map_expressions(statement, lambda expr: replace_loads(expr, renamed))
+    return evolve(statement, place=renamed(statement.place)) if isinstance(statement, Store) else statement
+
+
+def bind_parameters(function: Function, task: Task) -> Function:
+    """A schedule may name the task's tensors directly, or take them as parameters: inputs, then outputs."""
+    if not function.params:
+        return function
+    tensors = task.inputs + task.outputs
+    if [(p.dtype, getattr(p, "shape", None)) for p in function.params] != [(t.dtype, t.shape) for t in tensors]:
+        raise PluginError(f"the parameters of {function.name} must be the task's {tensors}, not {function.params}")
+    actual = dict(zip(function.params, tensors, strict=True))
+    return evolve(function, params=(), body=transform(function.body, lambda statement: [_rename(statement, actual)]))
+
+
+def _epilogue(store: Store, epilogue: Epilogue) -> list[Statement]:
+    result = Var("result", store.value.dtype)
+    here = {epilogue.result: result, **dict(zip(epilogue.axes, store.place.indices, strict=True))}
+    # Every value is computed before any is stored, and later ones build on earlier ones.
+    known: dict[Expr, Expr] = {}
+    declarations: list[Statement] = [Declare(result, store.value, where=store.where)]
+    stores: list[Statement] = []
+    for write in epilogue.writes:
+        value = rewrite(substitute(write.value, here), known.get)
+        if not isinstance(value, Var):
+            declarations.append(Declare(var := Var("value", value.dtype), value, where=store.where))
+            known[value], value = var, var
+        place = Load(write.tensor, tuple(substitute(index, here) for index in write.indices))
+        stores.append(Store(place, value, where=store.where))
+    return declarations + stores
+
+
+def splice(body: Block, fusion: Fusion) -> Block:
+    def read(load: Load) -> Expr | None:
+        return fusion.prologues[load.tensor].at(load.indices) if load.tensor in fusion.prologues else None
+
+    def rule(statement: Statement) -> Sequence[Statement]:
+        for node in walk(*expressions(statement)):
+            match node:
+                case Call("address", (Load(tensor),)) if tensor in fusion.task.outputs:
+                    raise InvalidKernel(statement, f"the output {tensor.name} must be stored element by element")
+                case Call("address", (Load(tensor),)) if tensor in fusion.prologues:
+                    raise InvalidKernel(statement, f"{tensor.name} accepts a prologue, so it has no address")
+        statement = map_expressions(_rename(statement, fusion.direct), lambda expr: replace_loads(expr, read))
+        if isinstance(statement, Store) and statement.place.tensor in fusion.epilogues:
+            return _epilogue(statement, fusion.epilogues[statement.place.tensor])
+        return [statement]
+
+    return transform(body, rule)

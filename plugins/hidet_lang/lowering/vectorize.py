@@ -1,0 +1,262 @@
+"""Vectorise the loops marked for it. This runs after splicing, so fused operators are vectorised with the rest.
+
+    for j in vector(n):                  for b in range(n // 8):
+        y[i, j] = exp(x[i, j])    ->         vstore(~y[i, 8 * b], exp(vload(~x[i, 8 * b], 8)), 8)
+                                         if n % 8 > 0:
+                                             the same at b = n // 8, on n % 8 lanes
+
+What does not depend on the lane stays scalar. What the vector unit cannot do, such as a strided load or a sine,
+is done lane by lane inside the vector loop. A loop whose control flow depends on the lane stays scalar throughout.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
+
+from attrs import evolve
+
+from hidet_core import DataType
+from hidet_core.ir import (
+    COMBINERS,
+    Call,
+    Const,
+    Expr,
+    Load,
+    Var,
+    as_expr,
+    cast,
+    identity,
+    if_then_else,
+    int64,
+    linear_in,
+    logical_and,
+    logical_not,
+    ravel,
+    select,
+    simplify,
+    substitute,
+    variables,
+    walk,
+)
+from hidet_core.ir.expr import call
+from hidet_core.ir.simplifier import divisible
+from hidet_core.ir.traverse import is_arithmetic, with_children
+from hidet_lang.intrinsics import across, address, lane, ramp, vload, vstore
+from hidet_lang.statements import (
+    Assign,
+    Block,
+    Declare,
+    Evaluate,
+    For,
+    If,
+    Statement,
+    Store,
+    all_statements,
+    expressions,
+    reassigned,
+    transform,
+)
+
+Native: TypeAlias = Callable[[str, DataType], bool]
+
+# A loop this short is quicker one element at a time than under a mask.
+_TOO_SHORT = 3
+_KINDS = {op: kind for kind, op in COMBINERS.items()}
+
+
+class _StaysScalar(Exception):
+    pass
+
+
+class _Step:
+    """One trip through a loop's body, for the `count` iterations from `first` on."""
+
+    def __init__(self, loop: For, first: Expr, count: Expr, lanes: int, native: Native, totals: dict[Var, Var]) -> None:
+        self._count, self._lanes, self._native, self._totals = count, lanes, native, totals
+        self._lane = Var("lane", int64, as_expr(lanes))
+        self._indices: dict[Var, Expr] = {loop.var: first + self._lane}
+        self._mutable = reassigned(loop.body)
+        self._vectors: dict[Var, Var] = {}
+        self._done: dict[Expr, Expr] = {}
+
+    def _here(self, expr: Expr) -> Expr:
+        return simplify(substitute(expr, self._indices))
+
+    def _varies(self, expr: Expr) -> bool:
+        used = variables(expr)
+        return self._lane in used or not used.isdisjoint(self._vectors)
+
+    def _uniform(self, expr: Expr) -> Expr:
+        if self._varies(expr := self._here(expr)):
+            raise _StaysScalar
+        return expr
+
+    def _at(self, expr: Expr, position: Expr | int) -> Expr:
+        """What `expr` is in one lane."""
+        scalars = {var: lane(vector, position) for var, vector in self._vectors.items()}
+        return simplify(substitute(expr, {self._lane: position, **scalars}))
+
+    def _stride(self, index: Expr) -> Expr | None:
+        linear = linear_in(index, self._lane) if variables(index).isdisjoint(self._vectors) else None
+        return None if linear is None else linear[1]
+
+    def _start(self, element: Load) -> Expr | None:
+        """The first lane's address, if the lanes are next to each other in memory."""
+        if self._stride(ravel(element.indices, element.tensor.shape)) is as_expr(1):
+            return address(self._at(element, 0))
+        return None
+
+    def _lane_by_lane(self, body: Callable[[Var], Expr]) -> Expr:
+        position = Var("lane", int64, as_expr(self._lanes))
+        value = body(position)
+        return Call("per_lane", (position, self._count, value), value.dtype.vector(self._lanes))
+
+    def _vector(self, expr: Expr) -> Expr:
+        if expr not in self._done:
+            wide = expr.dtype.vector(self._lanes)
+            if expr.dtype.lanes > 1 or not self._native("splat", expr.dtype):
+                raise _StaysScalar
+            self._done[expr] = self._widen(expr) if self._varies(expr) else cast(expr, wide)
+        return self._done[expr]
+
+    def _widen(self, expr: Expr) -> Expr:
+        match expr:
+            case Var():
+                return ramp(self._lanes) if expr is self._lane else self._vectors[expr]
+            case Load() if (start := self._start(expr)) is not None:
+                return vload(start, self._lanes, self._count)
+            case Call("cond" | "select", (test, a, b)) if not self._varies(test):
+                return if_then_else(test, self._vector(a), self._vector(b))
+            case Call("cond", (test, a, b)) if not (is_arithmetic(a) and is_arithmetic(b)):
+                return self._guarded(expr, test, a, b)
+            case Call("cond" | "select", args):
+                return select(*map(self._vector, args))
+            case Call(op, args) if self._native(op, args[0].dtype):
+                return with_children(expr, tuple(map(self._vector, args)))
+            case Call(_, args):
+                return self._lane_by_lane(lambda i: with_children(expr, tuple(lane(self._vector(x), i) for x in args)))
+        return self._lane_by_lane(lambda i: self._at(expr, i))
+
+    def _guarded(self, expr: Expr, test: Expr, a: Expr, b: Expr) -> Expr:
+        """Padding and concatenation: nearly every vector lies wholly on one side of the boundary."""
+        result = self._lane_by_lane(lambda i: self._at(expr, i))
+        bounds = list(_conjuncts(test))
+        if all(map(self._is_threshold, bounds)):
+            first, last = self._at(test, 0), self._at(test, self._count - 1)
+            if len(bounds) == 1:
+                result = if_then_else(logical_and(logical_not(first), logical_not(last)), self._vector(b), result)
+            result = if_then_else(logical_and(first, last), self._vector(a), result)
+        return result
+
+    def _is_threshold(self, test: Expr) -> bool:
+        """Whether `test` changes at most once from the first lane to the last."""
+        match test:
+            case Call("lt" | "le", (a, b)) if a.dtype is int64 and is_arithmetic(test):
+                return self._stride(a - b) is not None
+        return not self._varies(test)
+
+    def block(self, block: Block) -> Block:
+        return tuple(evolve(new, where=old.where) for old in block for new in self._statement(old))
+
+    def _statement(self, statement: Statement) -> Iterator[Statement]:
+        match statement:
+            case Declare(var, value) if var in self._mutable or self._varies(self._here(value)):
+                vector = self._vector(self._here(value))
+                self._vectors[var] = Var(var.name, vector.dtype)
+                yield Declare(self._vectors[var], vector)
+            case Declare(var, value):
+                yield Declare(var, self._here(value))
+            case Assign(var, Call(op, (_, term))) if var in self._totals:
+                vector = self._vector(self._here(term))
+                if self._count is not as_expr(self._lanes):
+                    vector = select(self._active(), vector, identity(_KINDS[op], var.dtype))
+                yield Assign(self._totals[var], call(op, self._totals[var], vector))
+            case Assign(var, value):
+                yield Assign(self._vectors[var], self._vector(self._here(value)))
+            case Store(place, value):
+                yield from self._store(self._here(place), self._vector(self._here(value)))
+            case If(condition, body, otherwise):
+                yield If(self._uniform(condition), self.block(body), self.block(otherwise))
+            case For(var, "serial" | "unroll" as kind, body):
+                self._indices[var] = index = Var(var.name, int64, self._uniform(statement.extent))
+                yield For(index, kind, self.block(body))
+            case _:
+                raise _StaysScalar
+
+    def _active(self) -> Expr:
+        return call("lt", cast(ramp(self._lanes), "int32"), cast(self._count, "int32"))
+
+    def _store(self, place: Expr, value: Expr) -> Iterator[Statement]:
+        assert isinstance(place, Load)
+        if not self._varies(place):
+            raise _StaysScalar
+        if (start := self._start(place)) is not None:
+            yield Evaluate(vstore(start, value, self._count))
+            return
+        scattered, position = Var("scattered", value.dtype), Var("lane", int64, self._count)
+        target = self._at(place, position)
+        assert isinstance(target, Load)
+        yield Declare(scattered, value)
+        yield For(position, "serial", (Store(target, lane(scattered, position)),))
+
+
+def _conjuncts(test: Expr) -> Iterator[Expr]:
+    if isinstance(test, Call) and test.op == "and":
+        for part in test.args:
+            yield from _conjuncts(part)
+    else:
+        yield test
+
+
+def _accumulations(body: Block) -> dict[Var, str]:
+    """The outer variables that `body` changes, and how. Each must be only `v = v op x`, with no other use of `v`."""
+    statements = list(all_statements(body))
+    outer = reassigned(body) - {statement.var for statement in statements if isinstance(statement, Declare)}
+    ops: dict[Var, str] = {}
+    others: list[Expr] = []
+    for statement in statements:
+        match statement:
+            case Assign(var, Call(op, (first, term))) if var in outer and first is var and op in _KINDS:
+                if ops.setdefault(var, op) != op:
+                    raise _StaysScalar
+                others.append(term)
+            case Assign(var) if var in outer:
+                raise _StaysScalar
+            case _:
+                others += expressions(statement)
+    if not outer.isdisjoint(walk(*others)):
+        raise _StaysScalar
+    return ops
+
+
+def _vectorize_loop(loop: For, lanes: int, native: Native) -> list[Statement]:
+    extent, ops = loop.extent, _accumulations(loop.body)
+    if (isinstance(extent, Const) and extent.value <= _TOO_SHORT) or not all(native(ops[v], v.dtype) for v in ops):
+        raise _StaysScalar
+    totals = {var: Var(var.name, var.dtype.vector(lanes)) for var in ops}
+    result: list[Statement] = [
+        Declare(totals[v], cast(identity(_KINDS[ops[v]], v.dtype), totals[v].dtype)) for v in ops
+    ]
+
+    whole, rest = simplify(extent // lanes), simplify(extent % lanes)
+    if whole is not as_expr(0):
+        index = Var(loop.var.name, int64, whole)
+        result.append(
+            For(index, "serial", _Step(loop, index * lanes, as_expr(lanes), lanes, native, totals).block(loop.body))
+        )
+    if not divisible(extent, lanes):
+        tail = _Step(loop, whole * lanes, rest, lanes, native, totals).block(loop.body)
+        result.append(If(simplify(logical_and(extent > 0, rest > 0)), tail))
+    result += [Assign(var, call(op, var, across(op, totals[var]))) for var, op in ops.items()]
+    return [evolve(statement, where=loop.where) for statement in result]
+
+
+def vectorize(body: Block, lanes: int, native: Native) -> Block:
+    def rule(statement: Statement) -> list[Statement] | None:
+        if not isinstance(statement, For) or statement.kind != "vector":
+            return None
+        try:
+            return _vectorize_loop(statement, lanes, native)
+        except _StaysScalar:
+            return [evolve(statement, kind="serial")]
+
+    return transform(body, rule)

@@ -1,0 +1,184 @@
+"""The kernel IR. Its expressions are those of `hidet_core.ir`, plus the calls in `intrinsics`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, TypeAlias
+
+from attrs import evolve, field, frozen
+
+from hidet_core import TensorNode
+from hidet_core.ir import Expr, Load, Symbol, Var
+
+LoopKind: TypeAlias = Literal["serial", "unroll", "parallel", "vector"]
+
+# The length of the memory behind a bare pointer.
+UNBOUNDED = Symbol("<unbounded>")
+
+
+@frozen(eq=False, repr=False)
+class Buffer(TensorNode):
+    """Memory that a function names: a parameter, a view, an array of fixed size, or part of the workspace."""
+
+    scope: Literal["parameter", "view", "local", "workspace"]
+
+
+@frozen(eq=False)
+class Statement:
+    """`where` is the line of the script that it came from."""
+
+    where: str = field(default="", kw_only=True)
+
+
+Block: TypeAlias = tuple[Statement, ...]
+
+
+@frozen(eq=False)
+class Declare(Statement):
+    var: Var
+    value: Expr
+
+
+@frozen(eq=False)
+class Assign(Statement):
+    var: Var
+    value: Expr
+
+
+@frozen(eq=False)
+class Allocate(Statement):
+    """Workspace that is allocated inside a parallel loop is private to each thread."""
+
+    buffer: Buffer
+
+
+@frozen(eq=False)
+class Bind(Statement):
+    """`buffer` is a view of the memory at `address`."""
+
+    buffer: Buffer
+    address: Expr
+
+
+@frozen(eq=False)
+class Store(Statement):
+    place: Load
+    value: Expr
+
+
+@frozen(eq=False)
+class Evaluate(Statement):
+    """An intrinsic with an effect."""
+
+    value: Expr
+
+
+@frozen(eq=False)
+class Invoke(Statement):
+    function: Function
+    args: tuple[Expr, ...]
+
+
+@frozen(eq=False)
+class For(Statement):
+    """`var` runs over `range(var.extent)`. In a parallel or vector loop, iterations must be independent."""
+
+    var: Var
+    kind: LoopKind
+    body: Block
+
+    @property
+    def extent(self) -> Expr:
+        assert self.var.extent is not None
+        return self.var.extent
+
+
+@frozen(eq=False)
+class While(Statement):
+    condition: Expr
+    body: Block
+
+
+@frozen(eq=False)
+class If(Statement):
+    condition: Expr
+    body: Block
+    otherwise: Block = ()
+
+
+@frozen(eq=False)
+class Break(Statement):
+    pass
+
+
+@frozen(eq=False, repr=False)
+class Function:
+    """A kernel, or an internal function that kernels call."""
+
+    name: str
+    kind: str
+    params: tuple[Var | TensorNode, ...]
+    body: Block
+
+
+def expressions(statement: Statement) -> tuple[Expr, ...]:
+    """The expressions of the statement itself, and not of the blocks inside it."""
+    match statement:
+        case Declare(_, value) | Assign(_, value) | Evaluate(value) | Bind(_, value) | While(value) | If(value):
+            return (value,)
+        case Store(place, value):
+            return place, value
+        case Invoke(_, args):
+            return args
+        case For():
+            return (statement.extent,)
+    return ()
+
+
+def blocks(statement: Statement) -> tuple[Block, ...]:
+    if isinstance(statement, If):
+        return statement.body, statement.otherwise
+    return (statement.body,) if isinstance(statement, For | While) else ()
+
+
+def all_statements(block: Block) -> Iterator[Statement]:
+    for statement in block:
+        yield statement
+        for inner in blocks(statement):
+            yield from all_statements(inner)
+
+
+def map_expressions(statement: Statement, change: Callable[[Expr], Expr]) -> Statement:
+    """The statement over changed expressions. A loop's extent is part of its variable, and stays."""
+    match statement:
+        case Declare() | Assign() | Evaluate():
+            return evolve(statement, value=change(statement.value))
+        case Store(place, value):
+            return evolve(statement, place=Load(place.tensor, tuple(map(change, place.indices))), value=change(value))
+        case Bind():
+            return evolve(statement, address=change(statement.address))
+        case Invoke():
+            return evolve(statement, args=tuple(map(change, statement.args)))
+        case While() | If():
+            return evolve(statement, condition=change(statement.condition))
+    return statement
+
+
+def map_blocks(statement: Statement, change: Callable[[Block], Block]) -> Statement:
+    if isinstance(statement, If):
+        return evolve(statement, body=change(statement.body), otherwise=change(statement.otherwise))
+    return evolve(statement, body=change(statement.body)) if isinstance(statement, For | While) else statement
+
+
+def transform(block: Block, rule: Callable[[Statement], Sequence[Statement] | None]) -> Block:
+    """Rebuild from the innermost blocks out. `rule` returns what replaces a statement, or None."""
+    result: list[Statement] = []
+    for statement in block:
+        rebuilt = map_blocks(statement, lambda inner: transform(inner, rule))
+        replacement = rule(rebuilt)
+        result += [rebuilt] if replacement is None else replacement
+    return tuple(result)
+
+
+def reassigned(block: Block) -> set[Var]:
+    return {statement.var for statement in all_statements(block) if isinstance(statement, Assign)}
