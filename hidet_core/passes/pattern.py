@@ -87,8 +87,9 @@ class Matcher:
         if not outputs or not all(isinstance(y, TensorPattern) and y.trace for y in outputs):
             raise HidetValueError("a source must be a list of the outputs of operator patterns")
         self.outputs = list(outputs)
-        self._patterns = list(dict.fromkeys(self._above(outputs)))
-        self.root = self._patterns[0]
+        above = list(self._above(outputs))
+        self.root = above[0]
+        self._patterns = list(dict.fromkeys(reversed(above)))[::-1]  # each before all that it reads
         self._inputs = [x for pattern in self._patterns for x in pattern.inputs if x.trace is None]
 
         # (operator pattern, one of its inputs that will have been matched by then)

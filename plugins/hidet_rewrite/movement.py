@@ -1,0 +1,33 @@
+"""Operators that move elements: those that move nothing, and pairs that one can do the work of."""
+
+import hidet_ops as ops
+from hidet_core import Tensor
+from hidet_ops.transform import BroadcastOp, CastOp, ConcatOp, PadOp, ReshapeOp, StridedSliceOp, TileOp, TransposeOp
+from hidet_rewrite.rule import Rule, apply
+
+
+def _identity(op_class: type) -> Rule:
+    """The definition tells whether every element stays where it is, and `Rule` whether the shape does."""
+    name = f"{op_class.__name__.removesuffix('Op')} that changes nothing"
+    return Rule(name, lambda x: apply(op_class, x), lambda y, x: x if y.op.task.is_view else None)
+
+
+def _transposed_once(y: Tensor, x: Tensor) -> Tensor:
+    first = y.op.inputs[0].op.attrs["axes"]
+    return ops.transpose(x, [first[axis] for axis in y.op.attrs["axes"]])
+
+
+def _reshaped_once(y: Tensor, x: Tensor) -> Tensor:
+    return ops.reshape(x, y.shape)
+
+
+RULES = [
+    *map(_identity, [BroadcastOp, CastOp, ConcatOp, PadOp, ReshapeOp, StridedSliceOp, TileOp, TransposeOp]),
+    Rule("reshape(reshape(x))", lambda x: apply(ReshapeOp, apply(ReshapeOp, x)), _reshaped_once),
+    Rule("transpose(transpose(x))", lambda x: apply(TransposeOp, apply(TransposeOp, x)), _transposed_once),
+    Rule(
+        "broadcast(broadcast(x))",
+        lambda x: apply(BroadcastOp, apply(BroadcastOp, x)),
+        lambda y, x: ops.broadcast(x, y.shape),
+    ),
+]
