@@ -3,7 +3,7 @@
 The exports are what operators, schedules and back ends need in order to write and read definitions.
 """
 
-from hidet_core.ir.compute import COMBINERS, Computed, GridCompute, ScanCompute, accumulator_type, identity
+from hidet_core.ir.compute import COMBINERS, Computed, GridCompute, ScanCompute, accumulator_type, combine, identity
 from hidet_core.ir.dtypes import (
     DTypeLike,
     bfloat16,
@@ -59,7 +59,7 @@ from hidet_core.ir.shapes import (
     volume,
 )
 from hidet_core.ir.simplifier import linear_in, provable, simplify
-from hidet_core.ir.traverse import loads, replace_loads, substitute, variables, walk
+from hidet_core.ir.traverse import loads, replace_loads, rewrite, substitute, variables, walk
 
 __all__ = [
     "COMBINERS",
@@ -89,6 +89,7 @@ __all__ = [
     "broadcast_indices",
     "cast",
     "ceil_div",
+    "combine",
     "const",
     "fail",
     "float16",
@@ -111,6 +112,7 @@ __all__ = [
     "ravel",
     "replace_loads",
     "reshape_indices",
+    "rewrite",
     "scalar_type",
     "select",
     "simplify",

@@ -18,6 +18,7 @@ from hidet_core.ir.expr import (
     Shape,
     Var,
     as_expr,
+    call,
     cast,
     index_var,
     next_serial,
@@ -95,6 +96,11 @@ def identity(kind: str, dtype: DataType) -> Number:
     """The result of reducing no elements."""
     extremes = {"max": dtype.lowest, "argmax": dtype.lowest, "min": dtype.highest, "argmin": dtype.highest}
     return extremes.get(kind, int(kind in ("prod", "and")))
+
+
+def combine(kind: str, total: ExprLike, element: ExprLike) -> Expr:
+    """One step of a reduction or a scan."""
+    return call(COMBINERS[kind], total, element)
 
 
 def accumulator_type(dtype: DataType) -> DataType:

@@ -18,6 +18,7 @@ from hidet_core.ir import (
     Reduce,
     ScanCompute,
     accumulator_type,
+    combine,
     identity,
     loads,
     replace_loads,
@@ -62,7 +63,7 @@ def _scan(stage: ScanCompute, homes: list[TensorNode], stored: dict[Any, TensorN
         for step in grid(length):
             indices = (*line[: stage.axis], length - 1 - step if stage.reverse else step, *line[stage.axis :])
             before, term = total, cast(_element(stage, indices, stored), wide)
-            total = total + term if stage.kind == "sum" else total * term
+            total = combine(stage.kind, total, term)
             for home in homes:
                 home[indices] = before if stage.exclusive else total
 

@@ -6,8 +6,18 @@ from hidet_core import DataType
 from hidet_core.ir import Const, float32, float64, int64
 
 INFIX = {
-    "add": "+", "sub": "-", "mul": "*", "eq": "==", "ne": "!=", "lt": "<", "le": "<=",
-    "and": "&", "or": "|", "bitand": "&", "bitor": "|", "bitxor": "^",
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "eq": "==",
+    "ne": "!=",
+    "lt": "<",
+    "le": "<=",
+    "and": "&",
+    "or": "|",
+    "bitand": "&",
+    "bitor": "|",
+    "bitxor": "^",
 }
 DIVISIONS = ("div", "fmod", "floordiv", "mod")
 _LIBM = {"abs": "fabs", "round": "rint"}

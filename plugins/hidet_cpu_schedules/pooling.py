@@ -1,0 +1,79 @@
+"""Channels-last pools and depthwise convolutions: any reduction whose loads run along the output's last axis.
+
+parallel over pixels, and strips of channels
+    for each tap of the window:              a tap's bounds are tested once for the strip, and its vectors
+        sums[strip] op= x[tap, strip]        are independent, so no addition waits for the one before
+    y[pixel, strip] = sums[strip]
+"""
+
+from hidet_core import Schedule, Target, Task
+from hidet_core.ir import (
+    Computed,
+    GridCompute,
+    Reduce,
+    Var,
+    ceil_div,
+    combine,
+    identity,
+    rewrite,
+    strided_loads,
+    substitute,
+    walk,
+)
+from hidet_lang import Script, grid, register_tensor, script
+
+_VECTORS_PER_STRIP = 4
+
+
+def _window(task: Task) -> tuple[Computed, Reduce] | None:
+    """The task's only stage and its only reduction, unless that is conditional."""
+    match list(task.stages.values()):
+        case [GridCompute(axes=[_, *_]) as stage]:
+            nodes = list(walk(stage.value))
+            inner = [node for node in nodes if isinstance(node, Reduce)]
+            conditional = any(
+                inner[0] in set(walk(node)) for node in nodes if inner and getattr(node, "op", "") == "cond"
+            )
+            if len(inner) == 1 and not conditional and not inner[0].kind.startswith("arg"):
+                return stage, inner[0]
+    return None
+
+
+def _applies(task: Task, target: Target) -> bool:
+    if (found := _window(task)) is None:
+        return False
+    stage, window = found
+    channels = stage.shape[-1]
+    wide_enough = isinstance(channels, int) and channels >= 2 * target.lanes(window.dtype)
+    return wide_enough and strided_loads(stage.value, stage.axes[-1]) == 0
+
+
+def _implement(task: Task, target: Target) -> Script:
+    found = _window(task)
+    assert found is not None
+    (stage, window), (y,) = found, task.outputs
+    *pixels, channels = stage.shape
+    strip = _VECTORS_PER_STRIP * target.lanes(window.dtype)
+    whole_strips = isinstance(channels, int) and channels % strip == 0
+    total = Var("total", window.dtype)
+    finish = rewrite(stage.value, lambda node: total if node is window else None)
+
+    @script
+    def pool() -> None:
+        for *pixel, part in grid(*pixels, ceil_div(channels, strip), attrs="p" * stage.ndim):
+            first = part * strip
+            used = strip if whole_strips else min(strip, channels - first)
+            sums = register_tensor(window.dtype, [strip])
+            for c in grid(used, attrs="v"):
+                sums[c] = identity(window.kind, window.dtype)
+            for *taps, c in grid(*(axis.extent for axis in window.axes), used, attrs="." * len(window.axes) + "v"):
+                here = dict(zip(stage.axes + window.axes, (*pixel, first + c, *taps), strict=True))
+                sums[c] = combine(window.kind, sums[c], substitute(window.body, here))
+            for c in grid(used, attrs="v"):
+                here = dict(zip((*stage.axes, total), (*pixel, first + c, sums[c]), strict=True))
+                y[*pixel, first + c] = substitute(finish, here)
+
+    return pool
+
+
+SCHEDULE = Schedule("pooling", "cpu", _implement, applies=_applies)
