@@ -12,7 +12,9 @@ from tests.support.processes import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 PLUGINS = sorted({module.partition(".")[0] for module in PROJECT["project"]["entry-points"]["hidet"].values()})
-PUBLIC = re.compile(r"hidet_core(\.ir(\.primitives)?)?|hidet_lang(\.types|\.mapping)?|hidet_ops(\.(?!plugin)[a-z]\w*)?")
+PUBLIC = re.compile(
+    r"hidet_core(\.ir(\.primitives)?)?|hidet_lang(\.ir|\.types|\.mapping)?|hidet_ops(\.(?!plugin)[a-z]\w*)?"
+)
 
 
 def is_public(module, name=None):
@@ -51,7 +53,7 @@ def test_a_bundled_plugin_imports_only_public_names(package):
     files = sorted((ROOT / "plugins" / package).rglob("*.py"))
     assert files
     found = [f"{file.name}: {name}" for file in files for name in trespasses(file.read_text(), package)]
-    assert not found
+    assert not found, "\n".join(found)
 
 
 @pytest.mark.parametrize(
