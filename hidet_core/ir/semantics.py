@@ -100,6 +100,7 @@ def apply(op: str, args: list[Array], dtype: np.dtype[Any]) -> Array:
 def convert(x: Array, dtype: np.dtype[Any]) -> Array:
     """Cast. A float truncates towards zero and then wraps; NaN and values beyond 64 bits give an arbitrary integer."""
     with np.errstate(all="ignore"):
-        if dtype.kind in "iu" and x.dtype.kind not in "iub" and dtype != np.uint64:
-            x = x.astype(np.int64)
+        if dtype.kind in "iu" and x.dtype.kind not in "iub":
+            whole = x.astype(np.int64)
+            x = np.where(x < 0, whole.astype(dtype), x.astype(dtype)) if dtype == np.uint64 else whole
         return x.astype(dtype, copy=False)

@@ -32,7 +32,7 @@ def assert_same_results(before, after, *inputs, tolerance=0.0):
         if tolerance:
             np.testing.assert_allclose(actual.astype(float), expected.astype(float), rtol=tolerance, atol=tolerance)
         else:
-            assert repr(actual.tolist()) == repr(expected.tolist())
+            assert repr(actual.tolist()) == repr(expected.tolist()), f"{before}\n{after}\n{expected}\n{actual}"
 
 
 class Rewrite(SubgraphRewriteRule):

@@ -139,6 +139,8 @@ def test_constants_fold(op, operands, expected):
 
 def test_casts_of_constants():
     assert cast(const(-1.9), int32) is const(-1, int32)
+    assert cast(const(-2.0, bfloat16), uint64) is const(2**64 - 2, uint64)
+    assert cast(const(2.0**63), uint64) is const(2**63, uint64)
     assert cast(const(257), uint8) is const(1, uint8)
     assert cast(const(70000.0), float16) is const(math.inf, float16)
     assert cast(const(math.nan), boolean) is const(True)
