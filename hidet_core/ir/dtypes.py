@@ -3,7 +3,6 @@
 from functools import cache
 from typing import Any, Literal, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from attrs import evolve, frozen
 
@@ -45,7 +44,7 @@ class DataType:
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        return _NUMPY[self.name]
+        return _numpy_type(self.name)
 
     @property
     def scalar(self) -> "DataType":
@@ -83,10 +82,23 @@ bfloat16 = DataType("bfloat16", "bf16", "float", 2)
 ALL = (boolean, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float16, bfloat16, float32, float64)
 
 _BY_NAME = {name: t for t in ALL for name in (t.name, t.short_name)} | {"boolean": boolean}
-_NUMPY: dict[str, np.dtype[Any]] = {t.name: np.dtype(ml_dtypes.bfloat16 if t is bfloat16 else t.name) for t in ALL}
-_BY_NUMPY = {t.numpy: t for t in ALL}
+_NAMES = [t.name for t in ALL]
 
 DTypeLike: TypeAlias = DataType | str | np.dtype[Any] | type
+
+
+@cache
+def _numpy_type(name: str) -> np.dtype[Any]:
+    if name != bfloat16.name:
+        return np.dtype(name)
+    import ml_dtypes  # noqa: PLC0415 - takes longer to load than all the rest of the package
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+@cache
+def _from_numpy(dtype: np.dtype[Any]) -> DataType | None:
+    return _BY_NAME.get(dtype.name)
 
 
 @cache
@@ -100,11 +112,11 @@ def data_type(dtype: DTypeLike) -> DataType:
         return dtype
     if isinstance(dtype, str):
         if dtype not in _BY_NAME:
-            raise HidetTypeError(f"unknown dtype {dtype!r}; {suggest(dtype, _NUMPY)}")
+            raise HidetTypeError(f"unknown dtype {dtype!r}; {suggest(dtype, _NAMES)}")
         return _BY_NAME[dtype]
-    if isinstance(dtype, np.dtype | type) and (found := _BY_NUMPY.get(np.dtype(dtype).newbyteorder("="))):
+    if isinstance(dtype, np.dtype | type) and (found := _from_numpy(np.dtype(dtype))):
         return found
-    raise HidetTypeError(f"the dtype {dtype} is not supported; expected one of: {', '.join(_NUMPY)}")
+    raise HidetTypeError(f"the dtype {dtype} is not supported; expected one of: {', '.join(_NAMES)}")
 
 
 def promote(a: DataType, b: DataType) -> DataType:

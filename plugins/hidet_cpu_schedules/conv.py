@@ -12,6 +12,7 @@ Padding is an operator of its own, so no run needs a test. Groups are the produc
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 from attrs import frozen
 
@@ -47,7 +48,7 @@ class PackedConvTask(Task):
         def element(n: Expr, *indices: Expr) -> Expr:
             group, column = indices[-1] // filters, indices[-1] % filters
 
-            def term(*taps: Expr) -> Expr:
+            def term(*taps: Expr) -> Any:
                 pixel = x[n, *geometry.pixel(indices[:-1], taps[:-1]), group * window[-1] + taps[-1]]
                 return pixel * w[group, column // tile.width, ravel(taps, window), column % tile.width]
 

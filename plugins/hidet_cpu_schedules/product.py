@@ -144,7 +144,7 @@ def tiled_product(product: Product, target: Target) -> Script:
             sums = register_tensor(f32, [waiting, tile.rows, width])
             starts = register_tensor(i64, [tile.rows])
 
-            for number in range(slices.count):
+            for number in grid(slices.count):
                 run, count, skip, depth = slices.extent(number)
                 line = (product.first_panel(batch) + panel) * lines + run * product.depth + skip
                 for t in range(block_tiles):

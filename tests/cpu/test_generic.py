@@ -1,0 +1,32 @@
+import numpy as np
+
+from hidet_core import arg_reduce, compute, reduce, scan, symbol, trace_from
+from hidet_core.ir import if_then_else
+from hidet_core.ir.evaluate import evaluate_task
+from tests.support.kernels import defined
+
+
+def test_definitions_that_no_bundled_operator_has():
+    def define(x):
+        m, n = x.shape
+        totals = compute("totals", [m], lambda i: reduce([n], lambda k: x[i, k], "sum"))
+        return [
+            totals,
+            compute("reads_an_output", [m, n], lambda i, j: x[i, j] - totals[i]),
+            compute("nested", [], lambda: reduce([m], lambda i: reduce([n], lambda k: x[i, k], "prod"), "sum")),
+            compute("guarded", [m + 2], lambda i: if_then_else(i < m, reduce([n], lambda k: x[i, k], "max"), 7)),
+            compute("any", [n], lambda j: reduce([m], lambda i: x[i, j] > 1, "or")),
+            compute("all", [m], lambda i: reduce([n], lambda k: x[i, k] > -2, "and")),
+            compute("where", [n], lambda j: arg_reduce(m, lambda i: abs(x[i, j]), "min")),
+            scan("products", [m, n], lambda i, j: x[i, j] * 0.5, 0, "prod", exclusive=True, reverse=True),
+        ]
+
+    x = symbol(["m", "n"])
+    outputs = defined(define, x)
+    compiled = trace_from(outputs, x).build()
+    assert [kernel.provider for kernel in compiled.kernels] == ["cpu"]
+    for shape in (5, 37), (1, 1), (20, 16), (3, 0):
+        array = np.random.randn(*shape).astype(np.float32)
+        expected = evaluate_task(outputs[0].op.task, [array], dict(zip(x.shape, shape, strict=True)))
+        for found, wanted in zip(compiled(array), expected, strict=True):
+            np.testing.assert_allclose(found.numpy(), wanted, rtol=1e-5, atol=1e-5, strict=True)

@@ -1,0 +1,136 @@
+"""Generated C against the table of semantics, as scalars and as vectors."""
+
+import shutil
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from hidet_core import compute, symbol, trace_from
+from hidet_core.ir import cast, const, dtypes, select, semantics
+from hidet_core.ir.expr import call
+from hidet_cpu import toolchain
+from tests.support.kernels import defined
+from tests.support.schedules import VECTOR_UNITS, pretend_target
+
+BINARY = {"add", "sub", "mul", "div", "fmod", "floordiv", "mod", "pow", "min", "max", "atan2", "eq", "ne", "lt", "le"}
+BINARY |= {"and", "or", "bitand", "bitor", "bitxor", "shl", "shr"}
+TOLERANCES = {"float64": 1e-14, "float32": 1e-6, "float16": 1e-3, "bfloat16": 8e-3}
+COMPILERS = [path for name in ("gcc", "clang") if (path := shutil.which(name))]
+
+
+def corners(dtype):
+    if dtype.is_float():
+        values = [0.0, -0.0, 1, -1, 0.5, -2.5, 1.5, 3, -7, 0.3, 100, np.inf, -np.inf, np.nan]
+    elif dtype.is_integer():
+        values = [0, 1, 2, 3, 7, 64, dtype.highest, *([-1, -2, -7, dtype.lowest] if dtype.kind == "int" else [])]
+    else:
+        values = [False, True]
+    return np.array(values, dtype.numpy)
+
+
+def both_ways(formulas, *arrays):
+    """Each formula over the arrays: in a vector loop with a tail, and one element at a time."""
+    inputs = [symbol(array.shape, array.dtype) for array in arrays]
+
+    def define(*nodes):
+        (n,) = nodes[0].shape
+        vector = [compute("v", [n], lambda i, f=f: f(*(x[i] for x in nodes))) for f in formulas]
+        scalar = [compute("s", [n, 2], lambda i, _, f=f: f(*(x[i] for x in nodes))) for f in formulas]
+        return vector + scalar
+
+    outputs = [y.numpy() for y in trace_from(defined(define, *inputs), inputs).build().run_async(arrays)]
+    return list(zip(outputs[: len(formulas)], [y[:, 1] for y in outputs[len(formulas) :]], strict=True))
+
+
+def assert_same(found, expected, label):
+    assert found.dtype == expected.dtype, label
+    if tolerance := TOLERANCES.get(found.dtype.name):
+        tiny = float(np.finfo(np.float32).tiny)
+        np.testing.assert_allclose(found.astype(float), expected.astype(float), tolerance, tiny, err_msg=label)
+    else:
+        np.testing.assert_array_equal(found, expected, err_msg=label)
+
+
+def check_primitives(dtype):
+    a, b = (np.append(side.ravel(), side.ravel()[1:4]) for side in np.meshgrid(corners(dtype), corners(dtype)))
+    accepted = {"float": ("any", "float"), "bool": ("bool",)}.get(dtype.kind, ("any", "bits"))
+    names = [name for name, primitive in semantics.PRIMITIVES.items() if primitive.operands in accepted]
+    names += ["eq", "ne", "lt", "max", "min", "add", "bitxor"] * dtype.is_boolean()
+    formulas = [lambda x, y, op=op: call(op, x, y) if op in BINARY else call(op, x) for op in names]
+    *results, chosen = both_ways([*formulas, lambda x, y: select(x < y, x, y)], a, b)
+    for op, found in zip(names, results, strict=True):
+        expected = semantics.apply(op, [a, b] if op in BINARY else [a], found[0].dtype)
+        for each in found:
+            assert_same(each, expected, f"{op} on {dtype}")
+    with np.errstate(invalid="ignore"):
+        for each in chosen:
+            assert_same(each, np.where(a < b, a, b), f"select on {dtype}")
+
+
+@pytest.mark.parametrize("dtype", dtypes.ALL, ids=str)
+def test_primitives(dtype):
+    check_primitives(dtype)
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+@pytest.mark.parametrize(("width", "registers"), VECTOR_UNITS)
+def test_every_vector_width_and_compiler(width, registers, compiler):
+    with pretend_target(vector_bytes=width), mock.patch.object(toolchain.option, "get_cc", lambda: compiler):
+        check_primitives(dtypes.float32)
+        check_primitives(dtypes.int8)
+
+
+@pytest.mark.parametrize("source", dtypes.ALL, ids=str)
+def test_casts_and_constants(source):
+    values = np.resize(corners(source), 21)
+    finite = np.where(np.isfinite(values.astype(float)), values, 2).astype(source.numpy)
+
+    def converter(dtype):  # what a negative or infinite float becomes in some integer types is not defined
+        return lambda x, y: cast(abs(y) if dtype is dtypes.uint64 else y if dtype.is_integer() else x, dtype)
+
+    formulas = [*map(converter, dtypes.ALL), *(lambda x, y, v=v: const(v, source) for v in corners(source).tolist())]
+    results = both_ways(formulas, values, finite)
+    expected = [
+        semantics.convert(abs(finite) if t is dtypes.uint64 else finite if t.is_integer() else values, t.numpy)
+        for t in dtypes.ALL
+    ]
+    for found, wanted in zip(results, expected + [np.full(21, v) for v in corners(source)], strict=True):
+        for each in found:
+            assert each.dtype == wanted.dtype
+            np.testing.assert_array_equal(each.astype(object), wanted.astype(object)) if each.dtype.kind in "iub" else (
+                np.testing.assert_array_equal(each.astype(float), wanted.astype(float))
+            )
+
+
+@pytest.mark.parametrize("half", [dtypes.float16, dtypes.bfloat16], ids=str)
+def test_every_half_widens_exactly_and_every_tie_rounds_to_even(half):
+    halves = np.arange(1 << 16, dtype=np.uint16).view(half.numpy)
+    with np.errstate(all="ignore"):
+        exact = halves.astype(np.float32)
+        ties = (exact / 2 + np.roll(exact, 1) / 2).astype(np.float32)
+        floats = np.concatenate(
+            [exact, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf), [65520, 65519.9]]
+        )
+        floats = floats.astype(np.float32)
+        rounded = floats.astype(half.numpy).astype(np.float32)
+    np.testing.assert_array_equal(both_ways([lambda x: cast(x, "float32")], halves)[0][0], exact)
+    np.testing.assert_array_equal(both_ways([lambda x: cast(x, half)], floats)[0][0].astype(np.float32), rounded)
+
+
+@pytest.mark.parametrize("arch", [None, "generic"])
+def test_vector_maths_is_accurate_over_all_of_float32(arch):
+    everywhere = np.arange(0, 1 << 32, 9973, dtype=np.uint64).astype(np.uint32).view(np.float32)
+    x = np.concatenate(
+        [everywhere, np.linspace(-110, 110, 200_001), np.linspace(-4, 4, 200_001), corners(dtypes.float32)],
+        dtype=np.float32,
+    )
+    names = ["exp", "log", "erf", "tanh"]
+    with pretend_target(**({"arch": arch, "vector_bytes": 16} if arch else {})):
+        results = both_ways([lambda x, op=op: call(op, x) for op in names], x)
+    for op, (found, _) in zip(names, results, strict=True):
+        with np.errstate(all="ignore"):
+            exact = semantics.apply(op, [x.astype(np.float64)], np.dtype(np.float64))
+            exact = np.where(np.isinf(exact.astype(np.float32)), exact.astype(np.float32), exact)
+        np.testing.assert_allclose(found, exact, rtol=5e-7, atol=2**-149, err_msg=op)
+        assert op in ("exp", "log") or np.nanmax(np.abs(found)) == 1

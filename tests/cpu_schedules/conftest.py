@@ -1,0 +1,34 @@
+import numpy as np
+import pytest
+
+from hidet_core import recording, symbol, trace_from
+from tests.support.fenced import fenced
+from tests.support.schedules import VECTOR_UNITS, generic_only, pretend_target
+
+
+@pytest.fixture(params=VECTOR_UNITS, ids=lambda unit: f"{unit[0] // 4} lanes")
+def against_generic(request):
+    """Checks `fn`, built for `shapes`, against the generic kernels at each of `sizes`. Gives the compiled graph.
+
+    The cache is tiny, so that small products are cut into slices as large ones are.
+    """
+    width, registers = request.param
+
+    def check(fn, shapes, sizes=({},), dtype="float32", tolerance=2e-6):
+        inputs = [symbol(shape, dtype) for shape in shapes]
+        with recording():
+            graph = trace_from(fn(*inputs), inputs)
+        with generic_only():
+            generic = graph.build()
+        with pretend_target(vector_bytes=width, vector_registers=registers, caches=(4096, 32 << 10)):
+            compiled = graph.build()
+        for turn, values in enumerate(sizes):
+            arrays = [np.random.randn(*(values.get(size, size) for size in shape)) for shape in shapes]
+            arrays = [fenced(np.asarray(a).astype(inputs[0].dtype.numpy), at_end=turn % 3 < 2) for a in arrays]
+            for position, pair in enumerate(zip(compiled.run_async(arrays), generic.run_async(arrays), strict=True)):
+                found, expected = (y.numpy().astype(float) for y in pair)
+                slack = tolerance * np.nan_to_num(np.abs(expected), posinf=0).max(initial=1)
+                np.testing.assert_allclose(found, expected, 0, slack, strict=True, err_msg=f"{position} at {values}")
+        return compiled
+
+    return check

@@ -1,0 +1,60 @@
+import numpy as np
+
+import hidet_ops as ops
+from hidet_core import asarray, recording, symbol, trace_from
+
+
+def weight(*shape):
+    return asarray(np.random.randn(*shape).astype(np.float32) / np.sqrt(np.prod(shape[1:]), dtype=np.float32))
+
+
+def test_kernels_strides_dilations_and_groups(against_generic):
+    def convolutions(x):
+        return [
+            ops.conv(x, weight(20, 12, 3, 3), padding=1),
+            ops.conv(x, weight(64, 12, 1, 1), stride=2),
+            ops.conv(x, weight(5, 12, 5, 4), stride=(2, 3), padding=(2, 0, 3, 3)),
+            ops.conv(x, weight(18, 4, 2, 3), dilations=(3, 2), groups=3, padding=2),
+            ops.conv(x, weight(12, 1, 3, 3), groups=12, stride=2, padding=1),
+            ops.conv(x, weight(24, 1, 3, 1), groups=12, padding=1),
+        ]
+
+    sizes = [dict(zip("nhw", row, strict=True)) for row in [(1, 1, 1), (2, 7, 9), (1, 20, 17), (0, 3, 3)]]
+    compiled = against_generic(convolutions, [["n", 12, "h", "w"]], sizes)
+    assert sum(k.provider == "cpu_schedules" and k.name.startswith("conv") for k in compiled.kernels) == 5
+
+
+def test_other_ranks_long_runs_and_weights_that_are_inputs(against_generic):
+    def convolutions(wave, volume, filters):
+        return [ops.conv(wave, weight(9, 150, 3), stride=2, padding=1), ops.conv(volume, filters, padding=1)]
+
+    against_generic(convolutions, [[2, 150, 11], [1, 3, 4, 5, 6], [7, 3, 2, 3, 2]])
+
+
+def test_the_layout_passes_through_any_operator(against_generic):
+    def network(x, side):
+        y = ops.relu(ops.conv(x, weight(32, 3, 3, 3), padding=1) + weight(32, 1, 1))
+        gate = ops.sigmoid(ops.conv(ops.mean(y, [2, 3], keep_dim=True), weight(32, 32, 1, 1)))
+        small = ops.max_pool2d(y * gate + side, 3, 2, 1)
+        joined = ops.concat([ops.resize2d(small, scale_factor=2.0), y[:, 3:20]], 1)
+        z = ops.conv(ops.instance_norm(joined), weight(6, 49, 3, 3))
+        return [
+            y,
+            ops.softmax(z, 1),
+            ops.flatten(z, 1),
+            ops.sum(z, [1]),
+            ops.transpose(z, [0, 2, 3, 1]),
+            ops.cumsum(z, 2),
+        ]
+
+    against_generic(network, [["n", 3, 8, 10], ["n", 32, 8, 10]], [{"n": 1}, {"n": 3}], tolerance=1e-5)
+
+
+def test_a_residual_network_changes_layout_once():
+    x = symbol([1, 3, 16, 16])
+    with recording():
+        y = ops.max_pool2d(ops.relu(ops.conv(x, weight(32, 3, 3, 3), padding=1)), 3, 2, 1)
+        y = ops.relu(ops.conv(ops.relu(ops.conv(y, weight(16, 32, 1, 1))), weight(32, 16, 1, 1)) + y)
+        y = ops.flatten(ops.mean(y, [2, 3], keep_dim=True), 1) @ weight(32, 10)
+    names = [kernel.name for kernel in trace_from(y, x).build().kernels]
+    assert names == ["transpose_pad", "conv_relu", "max_pool", "conv_relu", "conv_add_relu", "mean", "matmul"]

@@ -1,0 +1,52 @@
+import numpy as np
+
+import hidet_ops as ops
+from hidet_core import symbol, trace_from
+
+LENGTHS = [{"m": m, "n": n} for m, n in [(3, 1), (2, 3), (5, 16), (4, 17), (40, 257), (1, 9000), (0, 5), (2, 0)]]
+
+
+def test_softmax_and_normalisation(against_generic):
+    def rows(x, y):
+        return [
+            ops.softmax(x * 30, -1),
+            ops.logsoftmax(ops.where(x > -1, x, -1e30), -1),
+            ops.layer_norm(x + x * x) * x,
+            ops.layer_norm(ops.transpose(y, [0, 2, 1]), 2),
+        ]
+
+    compiled = against_generic(rows, [["m", "n"], ["m", 3, "n"]], LENGTHS, tolerance=1e-5)
+    assert [kernel.provider for kernel in compiled.kernels] == ["cpu_schedules"] * 4
+
+
+def test_softmax_of_what_is_not_finite():
+    x = symbol([4, 21])
+    array = np.zeros((4, 21), np.float32)
+    array[0], array[1, 20], array[2, 3], array[3, 1:] = -np.inf, np.nan, np.inf, -np.inf
+    result = trace_from(ops.softmax(x, -1), x).build()(array).numpy()
+    assert np.isnan(result[:3]).all()
+    assert result[3].tolist() == [1] + [0] * 20
+
+
+def test_reductions_along_channels(against_generic):
+    def pools(x):
+        return [ops.max(x, [1]), ops.mean(x, [0, 1]) + 1, ops.prod(x[:, :2], [1]), ops.any(x > 2, axis=1)]
+
+    compiled = against_generic(pools, [["m", "n", 100]], [{"m": 1, "n": 2}, {"m": 7, "n": 30}])
+    assert {kernel.provider for kernel in compiled.kernels[:3]} == {"cpu_schedules"}
+
+
+def test_formulas(against_generic):
+    def formulas(x, y):
+        return [
+            ops.tanh(y) * y,
+            y + ops.unsqueeze(x, 1),
+            ops.transpose(x) * 2,
+            ops.concat([x, -x, ops.flatten(y, 1)], 1),
+            ops.pad(y, [0, 1, 19, 1, 0, 2], value=3.0),
+            ops.triu(x, 1),
+            x[:, ::-1],
+            ops.cast(x > 0, "int8"),
+        ]
+
+    against_generic(formulas, [["m", "n"], ["m", 3, "n"]], LENGTHS)
