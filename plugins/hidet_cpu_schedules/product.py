@@ -24,6 +24,7 @@ from hidet_lang import Script, as_tensor_pointer, grid, inline, register_tensor,
 from hidet_lang.types import f32, i64
 
 _TILES_PER_BLOCK = 32
+_TILES_TO_HIDE_A_PANEL = 8
 # With this many items for each thread, one more or less hardly matters.
 _PLENTY = 8
 _LINE = 16  # floats in a cache line
@@ -88,12 +89,17 @@ class _Slices:
         return run, _minimum(self.group, self.runs - run), start, (part + 1) * self.depth // self.parts - start
 
 
-def _row_blocks(tiles: Dim, items_per_block: Dim) -> Dim:
-    """As few blocks as the threads can share evenly, since each block reads all of `b`."""
+def _share(batches: Dim, tiles: Dim, panels: Dim) -> tuple[Expr, Dim]:
+    """Whether threads split the rows or else the panels, and the number of blocks of rows.
+
+    A thread that keeps its rows finds them in its own cache in the next kernel, but must stream all of `b`. That
+    takes enough tiles to hide behind. Either way the blocks are as few as the threads can share evenly.
+    """
+    by_rows = batches * tiles >= THREADS * _TILES_TO_HIDE_A_PANEL
     fewest = ceil_div(tiles, _TILES_PER_BLOCK)
-    items = fewest * items_per_block
-    even = (items % THREADS == 0) | (items >= _PLENTY * THREADS)
-    return as_dim(select(even, fewest, _minimum(tiles, ceil_div(fewest, THREADS) * THREADS)))
+    items = batches * fewest * panels
+    enough = select(by_rows, batches >= THREADS, (items % THREADS == 0) | (items >= _PLENTY * THREADS))
+    return by_rows, as_dim(select(enough, fewest, _minimum(tiles, ceil_div(fewest, THREADS) * THREADS)))
 
 
 def _heights(rows: Dim, tile: RegisterTile) -> list[int]:
@@ -132,12 +138,11 @@ def tiled_product(product: Product, target: Target) -> Script:
         runs = register_tensor(i64, [len(product.runs)])
         for number, offset in enumerate(product.runs):
             runs[number] = offset
-        blocks = _row_blocks(tiles, product.batches * panels)
+        by_rows, blocks = _share(product.batches, tiles, panels)
 
         for batch, item in grid(product.batches, blocks * panels, attrs="pp"):
-            # Each thread gets its own part of the larger operand, and all read the smaller.
-            block = item // panels if rows >= columns else item % blocks
-            panel = item % panels if rows >= columns else item // blocks
+            block = item // panels if by_rows else item % blocks
+            panel = item % panels if by_rows else item // blocks
             first_tile = block * tiles // blocks
             block_tiles = (block + 1) * tiles // blocks - first_tile
             pace = min(_LINE, ceil_div(width, block_tiles))

@@ -86,21 +86,16 @@ def test_casts_and_constants(source):
     values = np.resize(corners(source), 21)
     finite = np.where(np.isfinite(values.astype(float)), values, 2).astype(source.numpy)
 
-    def converter(dtype):  # what a negative or infinite float becomes in some integer types is not defined
-        return lambda x, y: cast(abs(y) if dtype is dtypes.uint64 else y if dtype.is_integer() else x, dtype)
+    def converter(dtype):  # which integer an infinity or a NaN becomes is not defined
+        return lambda x, y: cast(y if dtype.is_integer() else x, dtype)
 
     formulas = [*map(converter, dtypes.ALL), *(lambda x, y, v=v: const(v, source) for v in corners(source).tolist())]
-    results = both_ways(formulas, values, finite)
-    expected = [
-        semantics.convert(abs(finite) if t is dtypes.uint64 else finite if t.is_integer() else values, t.numpy)
-        for t in dtypes.ALL
-    ]
-    for found, wanted in zip(results, expected + [np.full(21, v) for v in corners(source)], strict=True):
+    expected = [semantics.convert(finite if t.is_integer() else values, t.numpy) for t in dtypes.ALL]
+    expected += [np.full(21, v) for v in corners(source)]
+    for found, wanted in zip(both_ways(formulas, values, finite), expected, strict=True):
         for each in found:
             assert each.dtype == wanted.dtype
-            np.testing.assert_array_equal(each.astype(object), wanted.astype(object)) if each.dtype.kind in "iub" else (
-                np.testing.assert_array_equal(each.astype(float), wanted.astype(float))
-            )
+            np.testing.assert_array_equal(*(x if x.dtype.kind in "iub" else x.astype(float) for x in (each, wanted)))
 
 
 @pytest.mark.parametrize("half", [dtypes.float16, dtypes.bfloat16], ids=str)

@@ -1,7 +1,7 @@
 """How C spells vector types and operations, with the help of vector.h."""
 
 from hidet_core import DataType, UnsupportedError, data_type
-from hidet_core.ir import float32, int32, int64, uint8
+from hidet_core.ir import float32, int32, int64, uint8, uint64
 from hidet_cpu.codegen.scalars import INFIX, is_half, value_type
 
 _COMPARISONS = frozenset({"eq", "ne", "lt", "le"})
@@ -64,8 +64,13 @@ class Vectors:
     def conversion(self, source: DataType, dtype: DataType, x: str) -> str:
         if dtype.is_boolean():
             return self._mask(f"({x} != 0)", source)
-        if source.is_float() and dtype.is_integer() and dtype.scalar.nbytes < 8:
-            x = self._converted(x, int64.vector(dtype.lanes))
+        if source.is_float() and dtype.is_integer():
+            wrapped = self._converted(self._converted(x, int64.vector(dtype.lanes)), dtype)
+            return (
+                self.select(dtype, f"({x} < 0)", wrapped, self._converted(x, dtype))
+                if dtype.scalar is uint64
+                else wrapped
+            )
         return self._converted(f"-{x}" if source.is_boolean() else x, dtype)
 
     def operation(self, op: str, operand: DataType, args: list[str]) -> str:

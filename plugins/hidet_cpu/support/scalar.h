@@ -53,6 +53,8 @@ static inline int64_t hidet_pow_int(int64_t base, int64_t exponent) {
     return base == 1 || base == -1 ? (exponent & 1 ? base : 1) : 0;
 }
 
+HIDET_INLINE uint64_t hidet_wrap(double x) { return x < 0 ? (uint64_t)(int64_t)x : (uint64_t)x; }
+
 /* Python's % and // on floats. A float32 operand is exact in double. */
 
 static inline double hidet_mod_float(double a, double b) {

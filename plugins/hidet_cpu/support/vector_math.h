@@ -1,4 +1,4 @@
-/* exp, log, erf and tanh on a register of floats, without branches. Each is within 4 parts in 10^7 of the true
+/* exp, log, erf and tanh on a register of floats, without branches. Each is within 5 parts in 10^7 of the true
  * value and treats NaN, infinities and subnormals as libm does. The coefficients are minimax fits of relative error. */
 #ifndef HIDET_VECTOR_MATH_H
 #define HIDET_VECTOR_MATH_H
