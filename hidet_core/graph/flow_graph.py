@@ -9,17 +9,19 @@ from typing import Any
 from attrs import evolve
 
 from hidet_core.errors import HidetTypeError, HidetValueError
+from hidet_core.graph.literals import known_values
 from hidet_core.graph.operator import SMALL_WORK, Operator
 from hidet_core.graph.pipeline import pipeline
 from hidet_core.graph.text import graph_text
 from hidet_core.ir.expr import Dim, Expr, Symbol
 from hidet_core.ir.guards import Guard
 from hidet_core.ir.shapes import as_dim
-from hidet_core.ir.simplifier import simplify
+from hidet_core.ir.simplifier import provable, simplify
 from hidet_core.ir.traverse import substitute
 from hidet_core.plugin.config import checked
 from hidet_core.runtime.compiled_graph import CompiledGraph
 from hidet_core.runtime.signature import Signature, TensorSpec
+from hidet_core.tensor.dispatch import find_operator
 from hidet_core.tensor.tensor import Tensor
 
 
@@ -71,7 +73,7 @@ class FlowGraph:
         if inputs is not None and free:
             raise HidetValueError(f"the graph reads the symbol {free[0].signature()}, which is not among its inputs")
         self.inputs = listed or free
-        if len(set(listed)) < len(listed) or not all(x.is_symbolic() and not x.is_const for x in listed):
+        if len(set(listed)) < len(listed) or any(x.is_const or known_values(x) is not None for x in listed):
             raise HidetValueError("the inputs of a graph must be distinct symbolic tensors; see hidet.symbol_like")
         self.usage_count: dict[Tensor, int] = Counter(uses)
         self.input_names = [f"input_{i}" for i in range(len(self.inputs))]
@@ -82,21 +84,24 @@ class FlowGraph:
 
     def with_outputs(self, outputs: Sequence[Tensor]) -> FlowGraph:
         """The result of a pass: new outputs, under this graph's inputs, names, guards and settings."""
-        graph = FlowGraph(outputs, self.inputs)
-        if len(graph.outputs) != len(self.outputs):
-            raise HidetValueError(f"the graph has {len(self.outputs)} outputs, not {len(graph.outputs)}")
-        graph.input_names, graph.output_names = list(self.input_names), list(self.output_names)
-        graph.guards = tuple(dict.fromkeys(self.guards + graph.guards))
-        graph.configs = dict(self.configs)
-        return graph
+        if len(outputs) != len(self.outputs):
+            raise HidetValueError(f"the graph has {len(self.outputs)} outputs, not {len(outputs)}")
+        return self._successor(FlowGraph(outputs, self.inputs), self.guards)
 
     def with_inputs(self, inputs: Sequence[Tensor]) -> FlowGraph:
         """This graph traced again on symbols whose shapes are a special case of its own."""
         sizes = self.signature().bind([x.shape for x in inputs])
-        graph = FlowGraph(self._replay(inputs, sizes), inputs)
+        return self._successor(FlowGraph(self._replay(inputs, sizes), inputs), self._open_guards(sizes))
+
+    def _successor(self, graph: FlowGraph, guards: tuple[Guard, ...]) -> FlowGraph:
         graph.input_names, graph.output_names = list(self.input_names), list(self.output_names)
-        graph.guards = tuple(dict.fromkeys(_with_sizes(self.guards, sizes) + graph.guards))
+        graph.guards = tuple(dict.fromkeys(guards + graph.guards))
+        graph.configs = dict(self.configs)
         return graph
+
+    def _open_guards(self, sizes: Mapping[Symbol, Dim]) -> tuple[Guard, ...]:
+        """The guards that these sizes do not settle in their favour."""
+        return tuple(guard for guard in _with_sizes(self.guards, sizes) if not provable(guard.condition))
 
     def __str__(self) -> str:
         return graph_text(self.input_names, self.inputs, self.nodes, self.outputs)
@@ -120,7 +125,11 @@ class FlowGraph:
         if all(x.storage is not None for x in inputs) and not all(_is_small(op, sizes) for op in self.nodes):
             self._built = self._built or self.build()
             return self._built.run_async(inputs)
-        return self._replay(inputs, sizes)
+        outputs = self._replay(inputs, sizes)
+        # The caller makes the next graph, so guards that have outlived their operators must travel on the outputs.
+        held = {guard for op in operators_behind(outputs, set(inputs)) for guard in op.guards}
+        lost = [guard for guard in self._open_guards(sizes) if guard not in held]
+        return [find_operator("assume").function(y, lost) for y in outputs] if lost else outputs
 
     def _replay(self, inputs: Sequence[Tensor], sizes: Mapping[Symbol, Dim]) -> list[Tensor]:
         """Apply each operator anew, to other inputs and with other values for the symbols."""

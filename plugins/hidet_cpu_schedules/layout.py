@@ -6,7 +6,7 @@ An operator between convolutions needs no rule of its own: its definition is rew
 Each remaining transpose fuses into a neighbour.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import hidet_ops as ops
@@ -40,6 +40,11 @@ class ChannelsLastOp(Operator):
 
         y = compute("y", _last(stage.shape), lambda *indices: replace_loads(stage.at(_first(indices)), read))
         super().__init__(inputs, {"task": task, "moved": moved}, Task(task.name, nodes, [y]))
+
+
+def _is_transpose(op: Operator, order: Callable[[Sequence[int]], list[int]]) -> bool:
+    rank = op.outputs[0].ndim if isinstance(op, TransposeOp) else 0
+    return rank > 2 and list(op.attrs["axes"]) == order(range(rank))
 
 
 def _can_carry(op: Operator, rank: int) -> bool:
@@ -78,6 +83,11 @@ def _carry_layout(graph: FlowGraph, context: PassContext) -> FlowGraph:
             if isinstance(op, ConvOp) and has_fast_form(op):
                 twin = op.with_inputs([op.inputs[0], as_given(op.inputs[1])])
                 result = convolve_channels_last(twin, channels_last(op.inputs[0]), context.configs["target"])
+            elif _is_transpose(op, _first):  # the model itself had the tensor channels last
+                result = as_given(op.inputs[0])
+            elif ranks and _is_transpose(op, _last):
+                plain[op.outputs[0]] = moved[op.inputs[0]]
+                continue
             elif len(ranks) == 1 and op.task is not None and _can_carry(op, *ranks):
                 flags = tuple(x.ndim in ranks for x in op.inputs)
                 inputs = [channels_last(x) if x.ndim in ranks else as_given(x) for x in op.inputs]

@@ -1,7 +1,7 @@
 """The entry module: the functions behind the operators and methods of `Tensor` and `TensorPattern`."""
 
 from hidet_core import OperatorFunction, hookimpl
-from hidet_ops import arithmetic, compare, reduce, transform
+from hidet_ops import arithmetic, compare, create, reduce, transform
 from hidet_ops.matmul import MatmulOp, matmul
 
 
@@ -34,6 +34,7 @@ def register_operator() -> list[OperatorFunction]:
         OperatorFunction("transpose", transform.transpose, transform.TransposeOp),
         OperatorFunction("broadcast", transform.broadcast, transform.BroadcastOp),
         OperatorFunction("getitem", transform.getitem),
+        OperatorFunction("assume", create.assume, create.AssumeOp),
         OperatorFunction("sum", reduce.sum, reduce.ReduceSumOp),
         OperatorFunction("mean", reduce.mean, reduce.ReduceMeanOp),
         OperatorFunction("matmul", matmul, MatmulOp),

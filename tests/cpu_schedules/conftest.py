@@ -22,6 +22,8 @@ def against_generic(request):
             generic = graph.build()
         with pretend_target(vector_bytes=width, vector_registers=registers, caches=(4096, 32 << 10)):
             compiled = graph.build()
+        assert {kernel.provider for kernel in generic.kernels} == {"cpu"}
+        assert "cpu_schedules" in {kernel.provider for kernel in compiled.kernels}
         for turn, values in enumerate(sizes):
             arrays = [np.random.randn(*(values.get(size, size) for size in shape)) for shape in shapes]
             arrays = [fenced(np.asarray(a).astype(inputs[0].dtype.numpy), at_end=turn % 3 < 2) for a in arrays]

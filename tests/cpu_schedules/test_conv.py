@@ -58,3 +58,13 @@ def test_a_residual_network_changes_layout_once():
         y = ops.flatten(ops.mean(y, [2, 3], keep_dim=True), 1) @ weight(32, 10)
     names = [kernel.name for kernel in trace_from(y, x).build().kernels]
     assert names == ["transpose_pad", "conv_relu", "max_pool", "conv_relu", "conv_add_relu", "mean", "matmul"]
+
+
+def test_a_models_own_changes_of_layout_vanish(against_generic):
+    def block(x):
+        y = ops.conv(ops.transpose(x, [0, 3, 1, 2]), weight(16, 16, 1, 1))
+        mixed = ops.layer_norm(ops.transpose(y, [0, 2, 3, 1])) @ weight(16, 16)
+        return ops.transpose(y + ops.transpose(mixed, [0, 3, 1, 2]), [0, 2, 3, 1])
+
+    compiled = against_generic(block, [[2, 5, 6, 16]], tolerance=1e-5)
+    assert [kernel.name for kernel in compiled.kernels] == ["conv", "layer_norm", "matmul_add"]

@@ -1,4 +1,4 @@
-"""The scripts in examples/, and the examples in docs/plugins.md."""
+"""The scripts in examples/, and the examples in docs/plugins.md and docs/kernels.md."""
 
 import re
 
@@ -32,4 +32,12 @@ def test_a_hooks_example_does_what_the_manual_shows(tmp_path, hook):
     sandbox = Sandbox(tmp_path)
     sandbox.install("mine", blocks["python"])
     (tmp_path / "session.txt").write_text(">>> import hidet\n" + blocks["pycon"])
+    assert sandbox.run("-m", "doctest", "session.txt").stderr == ""
+
+
+def test_the_kernel_guides_example_does_what_it_shows(tmp_path):
+    blocks = dict(re.findall(r"^```(python|pycon)\n(.*?)^```", (ROOT / "docs/kernels.md").read_text(), re.M | re.S))
+    sandbox = Sandbox(tmp_path)
+    sandbox.install("mine", blocks["python"])
+    (tmp_path / "session.txt").write_text(blocks["pycon"])
     assert sandbox.run("-m", "doctest", "session.txt").stderr == ""

@@ -28,7 +28,7 @@ def test_who_visits_what_and_when(mapping, visits):
                 turn = 0
                 for i, j in mapping.on(worker):
                     y[i, j] = 10 * worker + turn
-                    turn += 1
+                    turn += 1  # noqa: SIM113 - a script has no enumerate
 
         return kernel
 

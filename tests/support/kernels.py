@@ -20,7 +20,7 @@ def defined(define, *inputs, kind=Task):
 
 
 def build_scripted(write, inputs, output_shape, dtype="float32", *, prologues=(), before=None, after=None):
-    """A graph around one operator that runs `write(*input nodes, output node)`, a script. Its definition is all zeros."""
+    """A graph around one operator that runs `write(*input nodes, output node)`, a script, in place of zeros."""
     schedule = Schedule(
         "scripted",
         "cpu",

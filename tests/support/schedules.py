@@ -5,6 +5,9 @@ from unittest import mock
 
 from attrs import evolve
 
+from hidet_core.build.schedule import SCHEDULES
+from hidet_core.passes.graph_pass import PASSES
+from hidet_core.passes.resolve import RESOLVE_RULES
 from hidet_core.plugin.registry import registry
 from hidet_cpu.backend import CpuBackend
 
@@ -15,6 +18,8 @@ VECTOR_UNITS = [(16, 32), (32, 16), (64, 32)]
 @contextmanager
 def generic_only():
     """Build as if the plugin `cpu_schedules` were disabled."""
+    for hook in PASSES, RESOLVE_RULES, SCHEDULES:
+        hook.records()  # a hook is called only once, and must not miss the plugin
     with mock.patch.object(registry().plugins["cpu_schedules"], "state", "disabled"):
         yield
 

@@ -166,3 +166,13 @@ def test_text():
         "    w5: int64[] = constant",
         "    return t3, t4, w1, int64(1099511627777), w5",
     ]
+
+
+def test_a_guard_outlives_its_operator_when_the_graph_is_traced_into_another():
+    a, b = symbol(["m"]), symbol(["n"])
+    inner = trace_from(a + b, [a, b]).with_outputs([-a])
+    x, y = symbol(["p"]), symbol(["q"])
+    outer = trace_from(inner(x, y), [x, y])
+    assert outer(asarray([1.0]), asarray([2.0])).tolist() == [-1]
+    with pytest.raises(HidetValueError, match=r"p = 1 .* q = 2"):
+        outer(asarray([1.0]), asarray([2.0, 3.0]))

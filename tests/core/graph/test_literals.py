@@ -49,3 +49,9 @@ def test_a_long_chain_needs_no_recursion():
     for _ in range(1500):
         x = x + 1
     assert known_values(x) == (const(1500),)
+
+
+def test_sizes_can_be_divided_by_sizes():
+    total, rows = (ops.from_values([size], [1], "int64") for size in (n * m * 6, n * 2))
+    assert known_values(total / rows) == (m * 3,)
+    assert known_values(total / 0) is None
