@@ -4,11 +4,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hidet_core.build.backend import find_backend
-from hidet_core.errors import HidetTypeError, HidetValueError, UnsupportedError
+from hidet_core.errors import HidetTypeError, HidetValueError, UnsupportedError, blame
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.frontend import FRONTENDS, ImportOptions
+from hidet_core.graph.module import Module
 from hidet_core.graph.operator import recording
-from hidet_core.ir.expr import Dim
+from hidet_core.ir.expr import Call, Dim
+from hidet_core.ir.shapes import as_shape
+from hidet_core.ir.simplifier import polynomial
+from hidet_core.ir.traverse import symbols_in
 from hidet_core.passes.context import derived_context
 from hidet_core.passes.manager import optimize
 from hidet_core.passes.pipeline import build
@@ -16,12 +20,17 @@ from hidet_core.plugin.config import checked
 from hidet_core.plugin.option import get_search_space
 from hidet_core.plugin.registry import registry
 from hidet_core.runtime.compiled_graph import CompiledGraph
+from hidet_core.runtime.signature import name_sources
 from hidet_core.tensor.device import DeviceLike, as_device
 
 
 def _adapt(graph: FlowGraph, options: ImportOptions) -> FlowGraph:
     if elsewhere := [x.device for x in graph.inputs + graph.outputs if x.device != options.device]:
         raise HidetValueError(f"the graph was traced on {elsewhere[0]}, so it cannot be compiled for {options.device}")
+    if options.example_inputs is not None:
+        raise HidetValueError(
+            "a FlowGraph has its inputs already, so it takes no example_inputs; pin sizes with shapes"
+        )
     if not options.shapes:
         return graph
     inputs = options.input_symbols(graph.signature().inputs)
@@ -34,11 +43,24 @@ def _import(model: Any, options: ImportOptions) -> FlowGraph:
         return _adapt(model, options)
     frontends = FRONTENDS.records()
     for frontend in frontends:
-        if frontend.accepts(model):
-            return frontend.load(model, options)
+        with blame(f"the frontend {frontend.name!r}"):
+            if frontend.accepts(model):
+                return frontend.load(model, options)
+    if isinstance(model, Module):
+        raise HidetTypeError("a Module must be traced first: call it on symbols, and compile trace_from of the result")
     absences = [reason for name in registry().plugins if (reason := registry().explain_absence(name))]
     known = ", ".join(frontend.name for frontend in frontends) or "none"
     raise HidetTypeError("; ".join([f"no frontend accepts a {type(model).__name__} (frontends: {known})", *absences]))
+
+
+def _check_freed(graph: FlowGraph, shapes: Mapping[str, Sequence[Dim | str]]) -> None:
+    """Refuse now, and not at the first run with another size, if a size that the caller freed has one valid value."""
+    freed = set(symbols_in(size for shape in shapes.values() for size in as_shape(shape)))
+    for guard in graph.guards:
+        match guard.condition, symbols_in([guard.condition]):
+            case Call("eq", (a, b)), [symbol] if symbol in freed and polynomial(a - b).atoms == {symbol}:
+                where = name_sources(guard.sources, "the graph")
+                raise HidetValueError(f"the size {symbol.name!r} cannot be free: {where} needs {guard.condition}")
 
 
 def compile(
@@ -63,7 +85,7 @@ def compile(
     find_backend(place.kind).target(arch)  # refuse a missing back end before the model is read
     checked("search_space", get_search_space() if space is None else space, "compile")
     if libraries:
-        raise UnsupportedError(f"no enabled plugin offloads to the libraries {list(libraries)}")
+        raise UnsupportedError(f"no enabled plugin offloads to the libraries {libraries!r}")
     for name, value in ("shapes", shapes), ("donate", donate):
         if not isinstance(value, Mapping | None):
             raise HidetTypeError(f"{name} must be a dict keyed by input name, not {type(value).__name__}")
@@ -71,6 +93,7 @@ def compile(
     if precision is not None:
         context.set_precision(precision)
     graph = _import(model, ImportOptions(device=place, example_inputs=example_inputs, shapes=shapes or {}))
+    _check_freed(graph, shapes or {})
     with context:
         graph = optimize(graph)
         return build(graph, arch, donate)

@@ -1,7 +1,8 @@
 """Every error that a user can cause: a `HidetError`, and also the built-in that a Python programmer would catch."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class HidetError(Exception):
@@ -20,6 +21,10 @@ class HidetIndexError(HidetError, IndexError, ValueError):
     """An index lies outside its axis."""
 
 
+class HidetMemoryError(HidetError, MemoryError):
+    """A tensor or a workspace is larger than the memory that can be had."""
+
+
 class UnsupportedError(HidetError, NotImplementedError):
     """The request is valid, but no enabled plugin can carry it out."""
 
@@ -34,6 +39,17 @@ class BuildError(HidetError, RuntimeError):
 
 class PluginWarning(UserWarning):
     """A plugin was left out, and the rest carry on."""
+
+
+@contextmanager
+def blame(culprit: str) -> Iterator[None]:
+    """Name the plugin's code that is running, if it raises anything but a `HidetError`."""
+    try:
+        yield
+    except (HidetError, MemoryError):
+        raise
+    except Exception as error:
+        raise PluginError(f"{culprit} raised {type(error).__name__}: {error}") from error
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

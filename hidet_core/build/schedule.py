@@ -6,6 +6,7 @@ from typing import Any
 from attrs import field, frozen
 
 from hidet_core.build.target import Target
+from hidet_core.errors import blame
 from hidet_core.ir.task import Task
 from hidet_core.plugin.registry import Contribution, Hook
 
@@ -31,11 +32,17 @@ class Schedule:
 SCHEDULES = Hook.of("register_schedule", Schedule)
 
 
+def describe(found: Contribution[Schedule], task: Task) -> str:
+    return f"the schedule {found.record.name!r} of {found.plugin}, on the task {task.name!r},"
+
+
 def find_schedule(task: Task, target: Target, *, specific: bool = False) -> Contribution[Schedule] | None:
     """The first schedule that applies; if `specific`, only among those written for a particular class of task."""
     for found in SCHEDULES.contributions():
         schedule = found.record
         suits = schedule.backend == target.backend and isinstance(task, schedule.task)
-        if suits and not (specific and schedule.task is Task) and schedule.applies(task, target):
-            return found
+        if suits and not (specific and schedule.task is Task):
+            with blame(describe(found, task)):
+                if schedule.applies(task, target):
+                    return found
     return None

@@ -8,7 +8,7 @@ from typing import Any
 
 from attrs import evolve
 
-from hidet_core.errors import HidetTypeError, HidetValueError
+from hidet_core.errors import HidetTypeError, HidetValueError, blame
 from hidet_core.graph.literals import known_values
 from hidet_core.graph.operator import SMALL_WORK, Operator
 from hidet_core.graph.pipeline import pipeline
@@ -136,7 +136,8 @@ class FlowGraph:
         new = dict(zip(self.inputs, inputs, strict=True))
         for op in self.nodes:
             attrs = {name: _with_sizes(value, sizes) for name, value in op.attrs.items()}
-            twin = type(op)(*(new.get(x, x) for x in op.inputs), **attrs)  # type: ignore[arg-type]
+            with blame(f"rebuilding {op.name} as type(op)(*op.inputs, **op.attrs)"):
+                twin = type(op)(*(new.get(x, x) for x in op.inputs), **attrs)  # type: ignore[arg-type]
             twin.sources = twin.sources or op.sources
             new.update(zip(op.outputs, twin.outputs, strict=True))
         return [new.get(y, y) for y in self.outputs]

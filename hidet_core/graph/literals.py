@@ -15,12 +15,12 @@ from hidet_core.errors import HidetError
 from hidet_core.graph.operator import Operator
 from hidet_core.ir.compute import COMBINERS, GridCompute, identity
 from hidet_core.ir.evaluate import evaluate_task
-from hidet_core.ir.expr import Call, Const, Expr, Failure, Load, Readable, Reduce, call, cast
+from hidet_core.ir.expr import Const, Expr, Load, Readable, Reduce, call, cast
 from hidet_core.ir.semantics import Array
 from hidet_core.ir.shapes import ravel
 from hidet_core.ir.simplifier import simplify
 from hidet_core.ir.task import Task
-from hidet_core.ir.traverse import height, is_arithmetic, rewrite, substitute, symbols_in
+from hidet_core.ir.traverse import height, is_arithmetic, rewrite, substitute
 from hidet_core.tensor.device import HOST
 from hidet_core.tensor.storage import Storage
 from hidet_core.tensor.tensor import Tensor
@@ -106,8 +106,6 @@ def _evaluate_symbolically(task: Task, inputs: list[Values]) -> list[Values | No
                 offset = ravel(indices, tensor.shape)
                 if isinstance(offset, Const) and 0 <= offset.value < len(known[tensor]):
                     return known[tensor][int(offset.value)]
-            case Call("cond", (test, quotient, Call("fail", (Const(Failure.DIVISION_BY_ZERO),)))) if symbols_in([test]):
-                return quotient  # like the simplifier, take a symbolic divisor not to be zero
             case Reduce(kind, axes, body) if kind in COMBINERS:
                 points = _points([axis.extent for axis in axes])
                 terms = [rewrite(substitute(body, dict(zip(axes, point, strict=True))), fold) for point in points]

@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 from attrs import field, frozen
 
 from hidet_core.errors import HidetIndexError, HidetTypeError, HidetValueError, suggest
+from hidet_core.ir.bounds import bounded
 from hidet_core.ir.dtypes import DataType, DTypeLike, boolean, data_type, float32, int64
 from hidet_core.ir.expr import (
     Dim,
@@ -112,16 +113,28 @@ def new_axes(shape: Iterable[Dim], prefix: str = "i") -> tuple[Var, ...]:
     return tuple(index_var(f"{prefix}{position}", size) for position, size in enumerate(shape))
 
 
+def _element(fcompute: Callable[..., ExprLike], axes: tuple[Var, ...]) -> Expr:
+    try:
+        return as_expr(fcompute(*axes))
+    except TypeError as error:
+        if isinstance(error, HidetTypeError) or error.__traceback__ is None or error.__traceback__.tb_next:
+            raise  # it came from inside the function
+        raise HidetTypeError(f"fcompute must take {len(axes)} indices, one for each axis: {error}") from None
+
+
 def tensor_input(name: str, dtype: DTypeLike, shape: Iterable[Dim | str]) -> TensorInput:
     """An input of a definition."""
     return TensorInput(name, data_type(dtype), as_shape(shape))
 
 
 def compute(name: str, shape: Iterable[Dim | str], fcompute: Callable[..., ExprLike]) -> GridCompute:
-    """The tensor whose element at `indices` is `fcompute(*indices)`."""
+    """The tensor whose element at `indices` is `fcompute(*indices)`.
+
+    An index that comes from another tensor's values is checked at run time, and raises if it is out of range.
+    """
     sizes = as_shape(shape)
     axes = new_axes(sizes)
-    value = as_expr(fcompute(*axes))
+    value = bounded(name, _element(fcompute, axes), axes)
     return GridCompute(name, value.dtype, sizes, axes, value)
 
 
@@ -155,7 +168,7 @@ def reduce(shape: Iterable[Dim | str], fcompute: Callable[..., ExprLike], reduce
     if reduce_type not in kinds:
         raise HidetValueError(f"unknown reduction {reduce_type!r}; {suggest(str(reduce_type), kinds)}")
     axes = _reduction_axes(shape)
-    body = as_expr(fcompute(*axes))
+    body = _element(fcompute, axes)
     result = boolean if reduce_type in ("and", "or") else body.dtype
     wide = accumulator_type(result)
     total = Reduce(kinds[reduce_type], axes, cast(body, wide), wide) if axes else cast(body, wide)
@@ -169,4 +182,4 @@ def arg_reduce(extent: Dim | str, fcompute: Callable[[Var], ExprLike], reduce_ty
     if reduce_type not in ("max", "min"):
         raise HidetValueError(f"arg_reduce takes 'max' or 'min', not {reduce_type!r}")
     axes = _reduction_axes([extent])
-    return Reduce("argmax" if reduce_type == "max" else "argmin", axes, as_expr(fcompute(*axes)), int64)
+    return Reduce("argmax" if reduce_type == "max" else "argmin", axes, _element(fcompute, axes), int64)

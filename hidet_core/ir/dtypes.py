@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from attrs import evolve, frozen
 
-from hidet_core.errors import HidetTypeError, suggest
+from hidet_core.errors import HidetTypeError
 
 
 @frozen(repr=False, eq=False)
@@ -30,8 +30,8 @@ class DataType:
         """`~f32`: the type of a script's pointer parameter."""
         return TensorType(self, None)
 
-    def __deepcopy__(self, memo: object) -> "DataType":
-        return self
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (DataType.vector, (self.scalar, self.lanes)) if self.lanes > 1 else (data_type, (self.name,))
 
     def is_float(self) -> bool:
         return self.kind == "float"
@@ -93,7 +93,8 @@ def _numpy_type(name: str) -> np.dtype[Any]:
         return np.dtype(name)
     import ml_dtypes  # noqa: PLC0415 - takes longer to load than all the rest of the package
 
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 @cache
@@ -112,7 +113,7 @@ def data_type(dtype: DTypeLike) -> DataType:
         return dtype
     if isinstance(dtype, str):
         if dtype not in _BY_NAME:
-            raise HidetTypeError(f"unknown dtype {dtype!r}; {suggest(dtype, _NAMES)}")
+            raise HidetTypeError(f"unknown dtype {dtype!r}; expected one of: {', '.join(_NAMES)}")
         return _BY_NAME[dtype]
     if isinstance(dtype, np.dtype | type) and (found := _from_numpy(np.dtype(dtype))):
         return found

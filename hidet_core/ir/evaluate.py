@@ -72,7 +72,7 @@ class _Scope:
                 return self._load(tensor, [self.value(index) for index in indices])
             case Reduce():
                 return self._reduce(expr)
-            case Call("cast", (operand,)):
+            case Call("cast" | "data", (operand,)):
                 return semantics.convert(self.value(operand), dtype)
             case Call("select", args):
                 return np.where(*map(self.value, args))

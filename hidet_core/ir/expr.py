@@ -53,7 +53,7 @@ def _operator(op: str, *, swap: bool = False) -> Any:
 
 
 class Expr(metaclass=_Interned):
-    """Python's operators build calls. In an `if`, `a == b` asks whether the two are the same expression."""
+    """Python's operators build calls. In an `if`, `a == b` asks whether two sizes are the same expression."""
 
     __slots__ = ()
     __array_ufunc__ = None
@@ -92,9 +92,11 @@ class Expr(metaclass=_Interned):
         match self:
             case Const(value):
                 return bool(value)
-            case Call("eq" | "ne" as op, (a, b)):
+            case Call("eq" | "ne" as op, (a, b)) if a is b or _is_size(self):
                 return (a is b) == (op == "eq")
-        raise HidetTypeError(f"{self} is not known until the model runs, so Python cannot branch on it")
+        raise HidetTypeError(
+            f"{self} is not known until the model runs, so Python cannot branch on it; use if_then_else"
+        )
 
     def __repr__(self) -> str:
         from hidet_core.ir.printer import show  # noqa: PLC0415 - only errors and debugging need the printer
@@ -154,7 +156,7 @@ class Var(Expr):
 
 @frozen(eq=False, repr=False)
 class Call(Expr):
-    """A primitive of `semantics`; or "cast", "select", "cond" or "fail"; or an intrinsic of the kernel language."""
+    """A primitive of `semantics`; or "cast", "select", "cond", "fail" or "data"; or a kernel's intrinsic."""
 
     op: str
     args: tuple[Expr, ...]
@@ -187,6 +189,10 @@ class Reduce(Expr):
     axes: tuple[Var, ...]
     body: Expr
     dtype: DataType
+
+
+def _is_size(expr: Expr) -> bool:
+    return all(map(_is_size, expr.args)) if isinstance(expr, Call) else isinstance(expr, Const | Symbol)
 
 
 class Failure(IntEnum):
@@ -300,6 +306,13 @@ def select(cond: ExprLike, then_expr: ExprLike, else_expr: ExprLike) -> Expr:
 def fail(failure: Failure, dtype: DTypeLike) -> Expr:
     """Make the run raise. It belongs on one side of `if_then_else`, in place of a value of `dtype`."""
     return Call("fail", (const(int(failure)),), data_type(dtype))
+
+
+def as_data(value: Expr) -> Expr:
+    """`value` as a tensor's element. Unlike an index it may overflow, so the simplifier will not look through it."""
+    return (
+        Call("data", (value,), value.dtype) if value.dtype is int64 and not isinstance(value, Const | Load) else value
+    )
 
 
 def logical_and(*conditions: ExprLike) -> Expr:

@@ -91,4 +91,4 @@ def broadcast_indices(indices: Sequence[Expr], shape: Sequence[Dim]) -> tuple[Di
 def strided_loads(value: Expr, axis: Var) -> int:
     """How many of `value`'s loads neither stay put nor move to the next element when `axis` goes up by one."""
     lines = [linear_in(ravel(load.indices, load.tensor.shape), axis) for load in loads(value)]
-    return sum(line is None or line[1] not in (as_expr(0), as_expr(1)) for line in lines)
+    return sum(line is None or line[1] not in {as_expr(0), as_expr(1)} for line in lines)

@@ -40,6 +40,9 @@ class Task:
         if not outputs or not all(isinstance(node, Computed) for node in outputs) or len(set(outputs)) < len(outputs):
             raise HidetTypeError(f"the outputs of the task {name!r} must be distinct results of compute")
 
+    def __deepcopy__(self, memo: object) -> "Task":
+        return self  # it is immutable, and its expressions know its nodes by identity
+
     def __repr__(self) -> str:
         lines = [f"{s.name}[{', '.join(axis.name for axis in s.axes)}] = {s.value}" for s in self.stages.values()]
         return "\n  ".join([f"task {self.name}({', '.join(map(repr, self.inputs))}):", *lines])

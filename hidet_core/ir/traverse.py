@@ -81,6 +81,17 @@ def replace_loads(expr: Expr, reader: Callable[[Load], Expr | None]) -> Expr:
     return rewrite(expr, lambda node: reader(node) if isinstance(node, Load) else None)
 
 
+def always_evaluated(expr: Expr) -> set[Expr]:
+    """The nodes of `expr` that do not lie only on one side of an `if_then_else`."""
+    seen: set[Expr] = set()
+    stack = [expr]
+    while stack:
+        if (node := stack.pop()) not in seen:
+            seen.add(node)
+            stack += children(node)[: 1 if isinstance(node, Call) and node.op == "cond" else None]
+    return seen
+
+
 def loads(*roots: Expr) -> list[Load]:
     return [node for node in walk(*roots) if isinstance(node, Load)]
 
@@ -101,9 +112,10 @@ def variables(expr: Expr) -> frozenset[Var]:
 
 @lru_cache(maxsize=1 << 16)
 def is_arithmetic(expr: Expr) -> bool:
-    """Whether `expr` touches no memory and cannot fail, so that it may be evaluated anywhere."""
+    """Whether `expr` involves no tensor's elements and cannot fail: it may be rearranged, and evaluated anywhere."""
     return not any(
-        isinstance(node, Load | Reduce) or (isinstance(node, Call) and node.op == "fail") for node in walk(expr)
+        isinstance(node, Load | Reduce) or (isinstance(node, Call) and node.op in ("fail", "data"))
+        for node in walk(expr)
     )
 
 

@@ -9,7 +9,7 @@ from hidet_core.graph.literals import is_literal, known_values
 from hidet_core.graph.lowering import Group
 from hidet_core.graph.operator import Operator, input_like
 from hidet_core.ir.compute import GridCompute, TensorNode, compute, new_axes
-from hidet_core.ir.expr import Call, Expr, Load, Readable, Var
+from hidet_core.ir.expr import Call, Expr, Load, Readable, Var, as_data
 from hidet_core.ir.fusion import Epilogue, Fusion, Write
 from hidet_core.ir.shapes import volume
 from hidet_core.ir.simplifier import provable, simplify
@@ -65,7 +65,7 @@ class Nodes:
         def read(load: Load) -> Expr | None:
             tensor = actual.get(load.tensor)  # type: ignore[call-overload]
             if tensor is None or tensor in known:
-                return known.get(tensor)
+                return None if tensor is None else as_data(known[tensor])
             if tensor.size == 1 and is_literal(tensor) and (values := known_values(tensor)):
                 return values[0]
             return Load(self[tensor], load.indices)
@@ -120,7 +120,7 @@ class Cluster(ABC):
         node = self.nodes[op.outputs[0]]
 
         def read(load: Load) -> Expr | None:
-            return self.nodes.value(op, tuple(map(simplify, load.indices))) if load.tensor is node else None
+            return as_data(self.nodes.value(op, tuple(map(simplify, load.indices)))) if load.tensor is node else None
 
         self.terms = {key: evolve(term, value=replace_loads(term.value, read)) for key, term in self.terms.items()}
         self.operators.append(op)

@@ -5,7 +5,7 @@ from typing import Any
 
 from attrs import field, frozen
 
-from hidet_core.errors import PluginError
+from hidet_core.errors import PluginError, blame
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.operator import recording
 from hidet_core.passes.context import PassContext
@@ -46,7 +46,7 @@ class GraphPass:
         context = PassContext.current()
         for instrument in context.instruments:
             instrument.before_pass(self.name, graph)
-        with recording():
+        with blame(f"the pass {self.name!r}"), recording():
             result = self.run(graph, context)
         if not isinstance(result, FlowGraph) or _types(result) != _types(graph):
             raise PluginError(f"the pass {self.name!r} must return a FlowGraph with the same inputs and outputs")

@@ -4,6 +4,7 @@ import os
 import time
 from pathlib import Path
 
+from hidet_core.errors import HidetValueError
 from hidet_core.graph.flow_graph import FlowGraph
 
 
@@ -34,9 +35,8 @@ class SaveGraphInstrument(GraphPassInstrument):
         self.after_pass("given", graph)
 
     def after_pass(self, pass_name: str, graph: FlowGraph) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
         name = "".join(letter if letter.isalnum() else "_" for letter in pass_name)
-        (self._folder / f"{self._count:02}_{name}.txt").write_text(f"{graph}\n", encoding="utf-8")
+        _write(self._folder / f"{self._count:02}_{name}.txt", "w", str(graph))
         self._count += 1
 
 
@@ -56,6 +56,13 @@ class ProfileInstrument(GraphPassInstrument):
         if self._print:
             print(line)
         if self._log is not None:
-            self._log.parent.mkdir(parents=True, exist_ok=True)
-            with self._log.open("a", encoding="utf-8") as log:
-                print(line, file=log)
+            _write(self._log, "a", line)
+
+
+def _write(path: Path, mode: str, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open(mode, encoding="utf-8") as file:
+            print(text, file=file)
+    except OSError as error:
+        raise HidetValueError(f"cannot write {path}: {error.strerror}") from None

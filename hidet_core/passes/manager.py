@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from hidet_core.build.target import Target
-from hidet_core.errors import HidetTypeError, UnsupportedError
+from hidet_core.errors import HidetTypeError, HidetValueError, UnsupportedError
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.ir.dtypes import float32
 from hidet_core.passes.context import PassContext, derived_context
@@ -34,11 +34,9 @@ def _run(graph: FlowGraph, passes: Sequence[GraphPass]) -> FlowGraph:
     return graph
 
 
-def _check_precision(graph: FlowGraph, precision: str | None) -> None:
+def _has_precision(graph: FlowGraph, precision: str | None) -> bool:
     floats = {y.dtype for op in graph.nodes for y in op.outputs if y.dtype.is_float()}
-    already_met = precision is None or (precision == float32.name and floats <= {float32})
-    if not already_met and not any(_passes(["precision"])):
-        raise UnsupportedError(f"no enabled plugin can convert this graph to {precision}; leave the precision unset")
+    return precision is None or (precision == float32.name and floats <= {float32})
 
 
 def optimize(graph: FlowGraph) -> FlowGraph:
@@ -46,7 +44,8 @@ def optimize(graph: FlowGraph) -> FlowGraph:
     if not isinstance(graph, FlowGraph):
         raise HidetTypeError(f"optimize takes a FlowGraph, not {type(graph).__name__}; see trace_from")
     configs = PassContext.current().configs
-    _check_precision(graph, configs.get("precision"))
+    if not _has_precision(graph, precision := configs.get("precision")) and not any(_passes(["precision"])):
+        raise UnsupportedError(f"no enabled plugin can convert this graph to {precision}; leave the precision unset")
     result = _run(graph, list(_passes(OPTIMIZE_PHASES)))
     result = result.with_outputs(result.outputs)
     result.configs = {name: value for name, value in configs.items() if name != "verbose"}
@@ -55,6 +54,9 @@ def optimize(graph: FlowGraph) -> FlowGraph:
 
 def specialize(graph: FlowGraph, target: Target) -> FlowGraph:
     """Apply the target's rules, under the settings that `optimize` recorded. Every operator then has a task."""
+    precision = PassContext.current().configs.get("precision")
+    if precision != graph.configs.get("precision") and not _has_precision(graph, precision):
+        raise HidetValueError(f"precision is applied by optimize, and this graph was not optimised for {precision}")
     passes = list(_passes(BUILD_PHASES, target.backend))
     if any(op.task is None for op in graph.nodes):  # the graph was not optimised
         entries = [found for found in RESOLVE_RULES.contributions() if found.record[1].backend is None]
@@ -65,4 +67,6 @@ def specialize(graph: FlowGraph, target: Target) -> FlowGraph:
         if op.task is None:
             where = name_sources(op.sources, "the graph")
             raise UnsupportedError(f"the operator {op.name} in {where} has no task, and no resolve rule replaced it")
+        if hasattr(op.task, method := f"implement_{target.backend}"):
+            raise UnsupportedError(f"the task of {op.name} has {method}, which is not supported; register a Schedule")
     return graph

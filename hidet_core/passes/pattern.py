@@ -64,8 +64,10 @@ class OperatorPattern:
     def __init__(self, op_cls: type, inputs: Sequence[TensorPattern], num_outputs: int = 1) -> None:
         if not (isinstance(op_cls, type) and issubclass(op_cls, Operator)):
             raise HidetTypeError(f"a pattern needs a subclass of Operator, not {op_cls!r}")
-        if not all(isinstance(x, TensorPattern) for x in inputs):
-            raise HidetTypeError(f"the inputs of a {op_cls.__name__} pattern must be TensorPatterns, not {inputs!r}")
+        if not isinstance(inputs, list | tuple) or not all(isinstance(x, TensorPattern) for x in inputs):
+            raise HidetTypeError(
+                f"the inputs of a {op_cls.__name__} pattern must be a list of TensorPatterns, not {inputs!r}"
+            )
         self.op_cls, self.inputs = op_cls, list(inputs)
         self.outputs = [TensorPattern(trace=(self, i)) for i in range(num_outputs)]
 
@@ -84,7 +86,11 @@ class Matcher:
     """
 
     def __init__(self, outputs: Sequence[TensorPattern]) -> None:
-        if not outputs or not all(isinstance(y, TensorPattern) and y.trace for y in outputs):
+        if (
+            not isinstance(outputs, list | tuple)
+            or not outputs
+            or not all(isinstance(y, TensorPattern) and y.trace for y in outputs)
+        ):
             raise HidetValueError("a source must be a list of the outputs of operator patterns")
         self.outputs = list(outputs)
         above = list(self._above(outputs))

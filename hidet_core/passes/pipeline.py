@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 from hidet_core.build.backend import Backend, find_backend
 from hidet_core.build.progress import progress
-from hidet_core.build.schedule import find_schedule
+from hidet_core.build.schedule import describe, find_schedule
 from hidet_core.build.target import Target
-from hidet_core.errors import HidetValueError, UnsupportedError, suggest
+from hidet_core.errors import HidetValueError, UnsupportedError, blame, suggest
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.lowering import Kernel, lower
 from hidet_core.graph.operator import Operator
@@ -38,10 +38,11 @@ class _Kernels:
     def __call__(self, fusion: Fusion) -> Kernel:
         key = fusion.fingerprint()
         if key not in self.distinct:
-            found = find_schedule(fusion.task, self._target)
-            if found is None:
-                raise UnsupportedError(f"no schedule for {self._target.backend} can run the task {fusion.task.name!r}")
-            code = self._backend.generate(fusion, found.record.implement(fusion.task, self._target), self._target)
+            task, target = fusion.task, self._target
+            if (found := find_schedule(task, target)) is None:
+                raise UnsupportedError(f"no schedule for {target.backend} can run the task {task.name!r}")
+            with blame(describe(found, task)):
+                code = self._backend.generate(fusion, found.record.implement(task, target), target)
             self.distinct[key] = Kernel(len(self.distinct), found.plugin, code)
         return self.distinct[key]
 

@@ -1,10 +1,10 @@
 """Rules that replace a pattern of operators."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import TypeVar
 
-from hidet_core.errors import HidetError, HidetTypeError, PluginError, UnsupportedError
+from hidet_core.errors import HidetTypeError, PluginError, UnsupportedError
 from hidet_core.graph.operator import Operator
 from hidet_core.passes.editor import GraphEditor
 from hidet_core.passes.engine import Proposal, Rule, apply_rules
@@ -74,8 +74,8 @@ def _for_engine(found: Contribution[SubgraphRewriteRule]) -> Rule:
     label = f"the rewrite rule {rule.name or type(rule).__name__!r} of {found.plugin}"
     try:
         matcher = Matcher(rule.source())
-    except HidetError as error:
-        raise PluginError(f"{label} has no valid source: {error}") from error
+    except Exception as error:
+        raise PluginError(f"{label} has no valid source: {type(error).__name__}: {error}") from error
 
     def propose(op: Operator, editor: GraphEditor) -> Iterator[Proposal]:
         for matched in matcher.matches(op, editor):
@@ -95,5 +95,6 @@ def subgraph_rewrite_pass(rewrite_rules: Sequence[SubgraphRewriteRule] | None = 
     if rewrite_rules is None:
         rules = [found for found in REWRITE_RULES.contributions() if found.record.backend is None]
     else:
-        rules = [Contribution(_instance(rule), DIRECT) for rule in rewrite_rules]
+        listed = rewrite_rules if isinstance(rewrite_rules, Iterable) else [rewrite_rules]
+        rules = [Contribution(_instance(rule), DIRECT) for rule in listed]
     return rewrite_pass("subgraph_rewrite", rules)

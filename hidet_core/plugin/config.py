@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -41,9 +42,9 @@ def _flag(value: object) -> bool:
 
 
 def _threads(value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= MAX_THREADS:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= int(value) <= MAX_THREADS:
         raise ValueError(f"a whole number from 1 to {MAX_THREADS}")
-    return value
+    return int(value)
 
 
 def _space(value: object) -> int:
@@ -83,6 +84,8 @@ _CHOOSES_CODE = {"cc": "CC", "cache_dir": "HIDET_CACHE_DIR"}
 
 def checked(key: str, value: object, origin: str) -> Setting:
     """`value` as a setting for `key`, or an error that names `origin`."""
+    if key == "plugins.enable":
+        raise HidetValueError(f"{origin}: there is no {key!r}, as every installed plugin is on unless it is disabled")
     if key not in _KEYS:
         raise HidetValueError(f"{origin}: unknown setting {key!r}; {suggest(key, _KEYS)}")
     try:
@@ -101,7 +104,9 @@ def _read(path: Path) -> dict[str, Any]:
     import tomllib  # noqa: PLC0415 - slow to load, and most processes have no file to read
 
     try:
-        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
+        # A broken pyproject.toml that says nothing to us is somebody else's concern.
+        document = tomllib.loads(text) if path.name != "pyproject.toml" or "hidet" in text else {}
     except (OSError, ValueError) as error:
         raise HidetValueError(f"cannot read the configuration in {path}: {error}") from None
     if path.name != "pyproject.toml":

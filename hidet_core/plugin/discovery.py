@@ -79,7 +79,10 @@ def _register(manager: pluggy.PluginManager, plugins: dict[str, Plugin], name: s
             return leave_out(plugins[name], f"its function {attribute} lacks the decorator @hookimpl")
         hook = marks and (marks.get("specname") or attribute)
         if marks and hook and hook not in specified + dormant and not marks.get("optionalhook"):
-            return leave_out(plugins[name], f"it implements the unknown hook {hook!r}; {suggest(hook, specified)}")
+            return leave_out(
+                plugins[name],
+                f"it implements the unknown hook {hook!r}; {suggest(hook, set(specified) - {'register_pipeline'})}",
+            )
     try:
         manager.register(module, name)
     except (pluggy.PluginValidationError, ValueError) as error:
@@ -119,7 +122,10 @@ def discover() -> tuple[pluggy.PluginManager, dict[str, Plugin]]:
             if any(manager.parse_hookspec_opts(module, f) for f, _ in inspect.getmembers(module, inspect.isroutine)):
                 manager.add_hookspecs(module)
             modules[name] = module
-        except Exception as error:  # whatever a stranger's import raises, the other plugins must still load
+        except (
+            Exception,
+            SystemExit,
+        ) as error:  # whatever a stranger's import raises, the other plugins must still load
             leave_out(plugin, f"importing it raised {type(error).__name__}: {error}")
     # Hooks are checked only now that every plugin has had the chance to specify its own.
     for name, module in modules.items():

@@ -100,7 +100,7 @@ class Registry:
 def _call(hook: Hook[T], function: Callable[[], Any], plugin: Plugin) -> list[T]:
     try:
         records = function()
-    except Exception as error:  # one broken plugin must not end the load
+    except (Exception, SystemExit) as error:  # one broken plugin must not end the load
         leave_out(plugin, f"its {hook.name} raised {type(error).__name__}: {error}")
         return []
     if not isinstance(records, list | tuple) or not all(map(hook.admits, records)):

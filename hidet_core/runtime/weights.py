@@ -28,4 +28,7 @@ class Preparation:
     ) -> list[Tensor]:
         executor = Executor(self.plan, library.launcher(self.plan), self.literals, memory, device)
         available = [*weights, *executor.run(weights, threads, lasting=True)]
-        return [available[pick] if isinstance(pick, int) else pick for pick in self.picks]
+        picked = [available[pick] if isinstance(pick, int) else pick for pick in self.picks]
+        # Weights that need no work are copied too, or a later write by their owner would reach only those.
+        prepared = set(available[len(weights) :])
+        return [weight if weight in prepared else weight.copy() for weight in picked]

@@ -1,5 +1,6 @@
 """Making tensors: from sizes, from other tensors, and from other libraries' arrays."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -47,9 +48,8 @@ def _through_numpy(dltensor: Any) -> Tensor:
 
 def from_torch(torch_tensor: Any) -> Tensor:
     """A tensor on a torch tensor's memory, or on a copy if that is strided."""
-    import torch  # noqa: PLC0415 - an optional dependency, and slow to load
-
-    if not isinstance(torch_tensor, torch.Tensor):
+    torch = sys.modules.get("torch")  # whoever holds a torch tensor has imported it
+    if torch is None or not isinstance(torch_tensor, torch.Tensor):
         raise HidetTypeError(f"from_torch needs a torch tensor, not {type(torch_tensor).__name__}")
     plain = torch_tensor.detach().resolve_neg()
     if plain.dtype == torch.bfloat16:  # NumPy's DLPack import has no such type

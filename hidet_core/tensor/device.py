@@ -31,4 +31,7 @@ def as_device(device: DeviceLike) -> Device:
     parts = re.fullmatch(r"(\w+)(?::(\d+))?", device) if isinstance(device, str) else None
     if parts is None:
         raise HidetValueError(f"a device is written like 'cpu' or 'cuda:0', not {device!r}")
-    return HOST if parts[1] == HOST.kind else Device(parts[1], None if parts[2] is None else int(parts[2]))
+    number = None if parts[2] is None else int(parts[2])
+    if parts[1] == HOST.kind and number:
+        raise HidetValueError(f"there is one device 'cpu', and no {device!r}")
+    return HOST if parts[1] == HOST.kind else Device(parts[1], number)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hidet_core.errors import HidetValueError, PluginError
+from hidet_core.errors import HidetMemoryError, HidetValueError, PluginError, UnsupportedError
 from hidet_core.ir.semantics import Array
 from hidet_core.plugin.registry import Hook, registry
 from hidet_core.tensor.device import HOST, Device
@@ -23,6 +23,12 @@ class Storage:
 
     def __init__(self, device: Device, address: int, nbytes: int, owner: Any) -> None:
         self.device, self.address, self.nbytes, self.owner = device, address, nbytes, owner
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has an address of its own."""
+        if self.device != HOST:
+            raise UnsupportedError(f"a tensor on {self.device} cannot be copied this way; use its copy or cpu method")
+        return Storage.of, (self.owner,)
 
     @staticmethod
     def of(array: Array) -> "Storage":
@@ -49,8 +55,13 @@ class HostMemory(Memory):
     """Transfers share the array. Large lasting blocks get huge pages, so that streaming them spares the TLB."""
 
     def allocate(self, nbytes: int, device: Device, *, lasting: bool = False) -> Storage:
-        if not lasting:
-            return Storage.of(np.empty(nbytes, np.uint8))
+        try:
+            return Storage.of(self._aligned(nbytes) if lasting else np.empty(nbytes, np.uint8))
+        except (MemoryError, OSError):
+            raise HidetMemoryError(f"cannot allocate {nbytes:,} bytes on {device}") from None
+
+    @staticmethod
+    def _aligned(nbytes: int) -> Array:
         if nbytes >= _HUGE_PAGE // 2 and hasattr(mmap, "MADV_HUGEPAGE"):
             alignment = _HUGE_PAGE
             pages = mmap.mmap(-1, nbytes + alignment, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -61,7 +72,7 @@ class HostMemory(Memory):
             alignment = ALIGNMENT
             block = np.empty(nbytes + alignment, np.uint8)
         start = -block.ctypes.data % alignment
-        return Storage.of(block[start : start + nbytes])
+        return block[start : start + nbytes]
 
     def upload(self, array: Array, device: Device) -> Storage:
         return Storage.of(array)

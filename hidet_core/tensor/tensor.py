@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hidet_core.errors import HidetTypeError, HidetValueError, UnsupportedError
+from hidet_core.errors import HidetTypeError, HidetValueError, PluginError, UnsupportedError
 from hidet_core.ir.dtypes import DataType, DTypeLike, bfloat16, data_type
 from hidet_core.ir.expr import Dim, Expr, Shape
 from hidet_core.ir.semantics import Array
@@ -100,7 +100,10 @@ class Tensor:
 
     def torch(self) -> Any:
         """A torch tensor that shares this tensor's memory."""
-        import torch  # noqa: PLC0415 - an optional dependency, and slow to load
+        try:
+            import torch  # noqa: PLC0415 - an optional dependency, and slow to load
+        except ImportError as error:
+            raise PluginError(f"converting to torch needs the `torch` extra ({error})") from None
 
         if self.dtype is bfloat16:
             return torch.from_numpy(self.numpy().view(np.int16)).view(torch.bfloat16)
@@ -176,7 +179,8 @@ class Tensor:
     __and__, __rand__ = _binary("bitwise_and"), _binary("bitwise_and", swap=True)
     __or__, __ror__ = _binary("bitwise_or"), _binary("bitwise_or", swap=True)
     __xor__, __rxor__ = _binary("bitwise_xor"), _binary("bitwise_xor", swap=True)
-    __lshift__, __rshift__ = _binary("bitwise_left_shift"), _binary("bitwise_right_shift")
+    __lshift__, __rlshift__ = _binary("bitwise_left_shift"), _binary("bitwise_left_shift", swap=True)
+    __rshift__, __rrshift__ = _binary("bitwise_right_shift"), _binary("bitwise_right_shift", swap=True)
     __lt__, __le__ = _binary("less"), _binary("less_equal")
     __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
     __matmul__, __getitem__ = _binary("matmul"), _binary("getitem")
@@ -205,14 +209,15 @@ class Tensor:
     def unsqueeze(self, dims: int | Sequence[int]) -> Tensor:
         return _apply("unsqueeze", self, dims)
 
-    def transpose(self, *axes: Any) -> Tensor:
+    def transpose(self, axes: int | Sequence[int] | None = None, *more: int) -> Tensor:
         """Permute the axes, given as one sequence; or swap two axes, given as two numbers."""
-        if len(axes) != 2:
-            return _apply("transpose", self, axes if len(axes) > 2 else axes[0] if axes else None)
-        if not all(isinstance(axis, int) and -self.ndim <= axis < self.ndim for axis in axes):
-            raise HidetValueError(f"cannot swap the axes {axes} of {self.signature()}")
+        if len(more) != 1:
+            return _apply("transpose", self, (axes, *more) if more else axes)
+        pair: tuple[Any, ...] = (axes, *more)
+        if not all(isinstance(axis, int | np.integer) and -self.ndim <= axis < self.ndim for axis in pair):
+            raise HidetValueError(f"cannot swap the axes {pair} of {self.signature()}")
         order = list(range(self.ndim))
-        order[axes[0]], order[axes[1]] = order[axes[1]], order[axes[0]]
+        order[pair[0]], order[pair[1]] = order[pair[1]], order[pair[0]]
         return _apply("transpose", self, order)
 
     def expand(self, *sizes: Any) -> Tensor:

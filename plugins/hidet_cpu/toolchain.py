@@ -19,8 +19,8 @@ _INSTALL = (
     "macOS: xcode-select --install), or set CC to one"
 )
 
-# No -ffast-math. Integers wrap, a*b+c may become one rounding, and libm need not set errno.
-_FLAGS = ("-std=gnu11", "-O2", "-fPIC", "-fvisibility=hidden", "-fwrapv", "-ffp-contract=fast", "-fno-math-errno")
+# No -ffast-math. Integers wrap, a*b+c rounds twice unless a schedule asks for `fma`, and libm need not set errno.
+_FLAGS = ("-std=gnu11", "-O2", "-fPIC", "-fvisibility=hidden", "-fwrapv", "-ffp-contract=off", "-fno-math-errno")
 _QUIET = ("-fno-strict-aliasing", "-Wno-psabi")
 
 
@@ -83,8 +83,10 @@ def build_library(
         finally:
             jobs.shutdown(cancel_futures=True)
         run(link, folder)
+        if not (folder / LIBRARY).is_file():
+            raise BuildError(f"{compiler[0]} reported success but made no library; is it a C compiler?")
         for name in objects:
-            (folder / name).unlink()
+            (folder / name).unlink(missing_ok=True)
 
     # The file's size and time stand for the compiler's version, so that a hit need not start it.
     status = Path(compiler[0]).stat()

@@ -16,7 +16,7 @@ from attrs import frozen
 
 from hidet_core import Target
 from hidet_core.ir import Dim
-from hidet_lang import Script, as_tensor_pointer, attrs, prefetch, register_tensor, script, vload, vstore
+from hidet_lang import Script, as_tensor_pointer, attrs, fma, prefetch, register_tensor, script, vload, vstore
 from hidet_lang.types import boolean, f32, i64
 
 # Each row takes an address register, and x86-64 has few.
@@ -94,7 +94,7 @@ def microkernel(height: int, tile: RegisterTile) -> Script:
                 for i, line in enumerate(lines):
                     element = line[k]
                     for j in vectors:
-                        sums[i, j] += element * panel[j]
+                        sums[i, j] = fma(element, panel[j], sums[i, j])
         for i, j in places:
             vstore(~out[i * width + j * lanes], sums[i, j])
 

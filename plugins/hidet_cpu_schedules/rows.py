@@ -7,13 +7,37 @@ first-level cache for the later passes:
     normalise    copy and sum                |   centre and sum the squares |   scale and store
 """
 
-import math
+# ruff: noqa: B023 - a script's lambdas are called at once, while it is translated
 
-from hidet_core import Schedule, Target
-from hidet_core.ir import accumulator_type, primitives, unravel, volume
-from hidet_lang import Script, cast, grid, script, workspace
+import math
+from collections.abc import Callable
+from typing import Any
+
+from hidet_core import DataType, Schedule, Target, TensorNode
+from hidet_core.ir import Dim, Expr, accumulator_type, ceil_div, float64, primitives, provable, unravel, volume
+from hidet_lang import Script, cast, grid, inline, script, workspace
 from hidet_ops.activation import SoftmaxTask
 from hidet_ops.normalize import NormalizeTask
+
+# A float32 total drifts over a long row, so that is summed in blocks, and the blocks in float64.
+_BLOCK = 2048
+
+
+@inline
+def _sum(length: Dim, dtype: DataType, term: Callable[[Expr], Any]) -> Expr:
+    total = cast(0, float64)
+    for block in grid(ceil_div(length, _BLOCK)):
+        partial = cast(0, dtype)
+        for j in grid(length if provable(length <= _BLOCK) else min(_BLOCK, length - block * _BLOCK), attrs="v"):
+            partial += term(block * _BLOCK + j)
+        total += partial
+    return cast(total, dtype)
+
+
+@inline
+def _kept(row: TensorNode, j: Expr, value: Expr) -> Expr:
+    row[j] = value
+    return value
 
 
 def _softmax(task: SoftmaxTask, target: Target) -> Script:
@@ -26,18 +50,15 @@ def _softmax(task: SoftmaxTask, target: Target) -> Script:
             row = workspace(wide, [length])
             peak = cast(-math.inf, wide)
             for j in grid(length, attrs="v"):
-                value = cast(x[*i, j], wide)
-                row[j] = value
-                peak = max(peak, value)
-            total = cast(0, wide)
-            for j in grid(length, attrs="v"):
-                power = primitives.exp(row[j] - peak)
-                if not task.attrs["log"]:
-                    row[j] = power
-                total += power
-            factor = primitives.log(total) if task.attrs["log"] else 1 / total
-            for j in grid(length, attrs="v"):
-                y[*i, j] = row[j] - peak - factor if task.attrs["log"] else row[j] * factor
+                peak = max(peak, _kept(row, j, cast(x[*i, j], wide)))
+            if task.attrs["log"]:
+                shift = primitives.log(_sum(length, wide, lambda j: primitives.exp(row[j] - peak)))
+                for j in grid(length, attrs="v"):
+                    y[*i, j] = row[j] - peak - shift
+            else:
+                scale = 1 / _sum(length, wide, lambda j: _kept(row, j, primitives.exp(row[j] - peak)))
+                for j in grid(length, attrs="v"):
+                    y[*i, j] = row[j] * scale
 
     return softmax
 
@@ -52,15 +73,8 @@ def _normalize(task: NormalizeTask, target: Target) -> Script:
     def normalize() -> None:
         for i in grid(outer, attrs="p" * split):
             row = workspace(wide, [length])
-            total = cast(0, wide)
-            for j in grid(length, attrs="v"):
-                value = cast(x[*i, *unravel(j, inner)], wide)
-                row[j] = value
-                total += value
-            mean, squares = total / length, cast(0, wide)
-            for j in grid(length, attrs="v"):
-                centred = row[j] - mean
-                squares += centred * centred
+            mean = _sum(length, wide, lambda j: _kept(row, j, cast(x[*i, *unravel(j, inner)], wide))) / length
+            squares = _sum(length, wide, lambda j: (row[j] - mean) * (row[j] - mean))
             scale = primitives.rsqrt(squares / length + task.attrs["epsilon"])
             for j in grid(length, attrs="v"):
                 y[*i, *unravel(j, inner)] = (row[j] - mean) * scale

@@ -6,6 +6,7 @@
 | `vload(address, n)` | the `n` elements from there in the first lanes, and zeros in the rest |
 | `vstore(address, v, n)` | store the first `n` lanes |
 | `prefetch(address)` | a hint; the address need not be valid |
+| `fma(a, b, c)` | `a * b + c` on vectors, rounded once or twice, whichever is quicker |
 | `splat(x)`, `ramp()` | `x` in every lane; 0, 1, 2, ... |
 | `lane(v, i)` | one lane |
 | `per_lane(i, n, x)` | `x`, evaluated for each lane `i` below `n`, and zeros in the rest |
@@ -13,7 +14,7 @@
 """
 
 from hidet_core import DataType, HidetTypeError
-from hidet_core.ir import Call, Dim, Expr, Load, boolean, cast, int64
+from hidet_core.ir import Call, Dim, Expr, ExprLike, Load, boolean, cast, int64
 
 ADDRESS = DataType("address", "address", "address", 8)
 ACROSS = "across_"
@@ -50,6 +51,13 @@ def prefetch(pointer: Expr) -> Expr:
     """Start to bring the memory at `pointer` into the second-level cache."""
     addressed(pointer)
     return Call("prefetch", (pointer,), boolean)
+
+
+def fma(a: ExprLike, b: ExprLike, c: Expr) -> Expr:
+    """`a * b + c` for a vector `c`, in one instruction where there is one. No other product is fused with a sum."""
+    if c.dtype.lanes == 1:
+        raise HidetTypeError(f"fma adds to a vector, not to a {c.dtype}")
+    return Call("fma", (cast(a, c.dtype), cast(b, c.dtype), c), c.dtype)
 
 
 def ramp(lanes: int) -> Expr:

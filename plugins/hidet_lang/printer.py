@@ -40,7 +40,7 @@ def function_text(function: Function) -> str:
     def typed(thing: Any) -> str:
         if isinstance(thing, Var):
             return f"{name(thing)}: {thing.dtype}"
-        if thing.shape == (UNBOUNDED,):
+        if UNBOUNDED in set(thing.shape):
             return f"{name(thing)}: ~{thing.dtype}"
         sizes = ", ".join(text(as_expr(size)) for size in thing.shape)
         return f"{name(thing)}: {thing.dtype}[{sizes}]"

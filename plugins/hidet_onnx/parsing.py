@@ -11,7 +11,7 @@ from typing import Any
 import onnx
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
 
-from hidet_core import DataType, HidetValueError, UnsupportedError
+from hidet_core import DataType, HidetValueError, PluginError, UnsupportedError
 from hidet_core.ir import Dim, Symbol
 from hidet_onnx.converter import CONVERTERS, ConverterTable, canonical_domain
 from hidet_onnx.element_types import element_type
@@ -52,6 +52,8 @@ class _Parser:
         users: defaultdict[tuple[str, str, int], list[str]] = defaultdict(list)
         for node in _nested_nodes(graph):
             users[self._operator(node)].append(_node_name(node))
+        if not CONVERTERS.records():
+            raise PluginError("ONNX cannot be read while the plugin 'onnx' is off; `hidet plugins` says why it is")
         converters, lines = ConverterTable(), []
         for (domain, op_type, opset), names in users.items():
             if converters.find(domain, op_type, opset) is None:

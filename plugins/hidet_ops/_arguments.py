@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Collection, Iterable, Sequence
 from functools import reduce
+from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,6 +21,13 @@ def integer(value: Any, name: str) -> int:
         return operator.index(value.value if isinstance(value, Const) else value)  # type: ignore[arg-type]
     except TypeError:
         raise HidetTypeError(f"{name} must be an integer, not {value!r}") from None
+
+
+def real(value: Any, name: str) -> float:
+    """A setting that must be a number."""
+    if not isinstance(value, Real):
+        raise HidetTypeError(f"{name} must be a number, not {value!r}")
+    return float(value)
 
 
 def scalar(value: Any, name: str) -> ExprLike:
@@ -53,9 +61,16 @@ def axes_of(axes: Axes | None, ndim: int) -> tuple[int, ...]:
     return positions
 
 
+def amounts_of(values: Sizes, name: str) -> tuple[Dim, ...]:
+    """One size or several. A string would be taken for the name of a size, which `padding="same"` does not mean."""
+    if any(isinstance(value, str) for value in listed(values)):
+        raise HidetTypeError(f"{name} must be given in numbers, not as {values!r}")
+    return tuple(map(as_dim, listed(values)))
+
+
 def per_axis(values: Sizes, count: int, name: str) -> tuple[Dim, ...]:
     """`count` sizes, from that many or from one for all."""
-    sizes = tuple(map(as_dim, listed(values)))
+    sizes = amounts_of(values, name)
     if len(sizes) not in (1, count):
         raise HidetValueError(f"{name} must be one number or {count}, not {list(sizes)}")
     return sizes if len(sizes) == count else sizes * count

@@ -7,13 +7,10 @@ from hidet_core.ir import (
     Dim,
     Expr,
     ExprLike,
-    Failure,
     as_dim,
     as_expr,
     broadcast_indices,
     cast,
-    fail,
-    if_then_else,
     int64,
     logical_and,
     primitives,
@@ -40,14 +37,11 @@ def in_range(index: Dim, size: Dim) -> Expr:
     return logical_and(as_expr(index) >= -size, as_expr(index) < size)
 
 
-def checked_load(x: TensorNode, indices: Sequence[Dim], axis: int, index: Expr) -> Expr:
-    """`x[indices]` with an `index` that comes from data along `axis`. One out of range stops the run."""
-    size, position = x.shape[axis], cast(index, int64)
-    if index.dtype.kind == "uint":
-        valid = logical_and(position >= 0, position < size)  # a uint64 may have turned negative
-    else:
-        valid, position = in_range(position, size), from_front(position, size)
-    return if_then_else(valid, x[replaced(indices, axis, position)], fail(Failure.INDEX_OUT_OF_RANGE, x.dtype))
+def gathered(x: TensorNode, indices: Sequence[Dim], axis: int, index: Expr) -> Expr:
+    """`x[indices]` with an `index` that comes from data along `axis`. A negative one counts from the end."""
+    position = cast(index, int64)
+    # A uint64 that has turned negative must stay out of range.
+    return x[replaced(indices, axis, position if index.dtype.kind == "uint" else from_front(position, x.shape[axis]))]
 
 
 def clamped(index: Dim, size: Dim) -> Expr:

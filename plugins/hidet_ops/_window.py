@@ -22,7 +22,7 @@ from hidet_core.ir import (
     primitives,
     simplify,
 )
-from hidet_ops._arguments import Sizes, integer, listed, per_axis
+from hidet_ops._arguments import Sizes, amounts_of, integer, per_axis
 
 
 @frozen
@@ -92,7 +92,7 @@ def windows_over(
     sizes: Sequence[Dim], kernel: Sizes, stride: Sizes, dilations: Sizes, padding: Sizes, ceil_mode: bool = False
 ) -> list[Window]:
     """A window for each axis. `padding` is one amount, one for each axis, or all leading and then all trailing."""
-    rank, amounts = len(sizes), [as_dim(amount) for amount in listed(padding)]
+    rank, amounts = len(sizes), list(amounts_of(padding, "padding"))
     if len(amounts) not in (1, rank, 2 * rank):
         raise HidetValueError(f"the padding of {rank} axes must be one number, {rank} or {2 * rank}, not {amounts}")
     amounts *= 2 * rank // len(amounts)

@@ -3,7 +3,7 @@
 import math
 from typing import Any, ClassVar
 
-from hidet_core import Operator, Task, Tensor, TensorNode, compute, reduce
+from hidet_core import HidetTypeError, Operator, Task, Tensor, TensorNode, compute, reduce
 from hidet_core.ir import Expr, GridCompute, cast, primitives, select
 from hidet_ops._arguments import axis_of, float_input, replaced, scalar
 from hidet_ops._precision import widen, widened
@@ -87,6 +87,8 @@ class GeluOp(ElementwiseOp):
     formula = staticmethod(widened(_gelu))
 
     def __init__(self, x: Tensor, approximate: bool = False) -> None:
+        if isinstance(approximate, str):
+            raise HidetTypeError(f"approximate must be True or False, not {approximate!r}")
         super().__init__(x, approximate=bool(approximate))
 
 

@@ -1,11 +1,11 @@
 """Elementwise arithmetic. Operands broadcast, their types promote, and either may be a number or a size."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from hidet_core import HidetTypeError, Tensor, input_like
-from hidet_core.ir import Expr, Failure, cast, fail, if_then_else, primitives, select
+from hidet_core import Guards, HidetTypeError, Tensor, input_like, known_values
+from hidet_core.ir import Const, Expr, Failure, cast, fail, if_then_else, primitives, select
 from hidet_ops._precision import widened
 from hidet_ops.elementwise import BinaryOp, ElementwiseOp, Operand, UnaryOp, as_tensors, binary, unary
 
@@ -110,16 +110,6 @@ __all__ = [
 ]
 
 
-def _division(divide: Callable[[Expr, Expr], Any]) -> Callable[[Expr, Expr], Expr]:
-    def formula(x: Expr, y: Expr) -> Expr:
-        result: Expr = divide(x, y)
-        if result.dtype.is_float():
-            return result
-        return if_then_else(y != 0, result, fail(Failure.DIVISION_BY_ZERO, result.dtype))
-
-    return formula
-
-
 def _rounding(to_whole: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
     return lambda x: to_whole(x) if x.dtype.is_float() else x
 
@@ -144,26 +134,41 @@ class MultiplyOp(BinaryOp):
     formula = staticmethod(operator.mul)
 
 
-class DivideOp(BinaryOp):
+class _DivisionOp(BinaryOp):
+    """An integer divisor of zero raises: on entry if sizes decide it, so that the quotient can serve as a size."""
+
+    def choose_formula(self, inputs: Sequence[Tensor], guards: Guards) -> Callable[..., Any]:
+        divide = type(self).formula
+        if any(x.dtype.is_float() for x in inputs):
+            return divide
+        divisors = known_values(inputs[1]) or ()
+        if divisors and not any(isinstance(divisor, Const) and not divisor.value for divisor in divisors):
+            for divisor in divisors:
+                guards.require(divisor != 0, "an integer cannot be divided by zero")
+            return divide
+        return lambda x, y: if_then_else(y != 0, result := divide(x, y), fail(Failure.DIVISION_BY_ZERO, result.dtype))
+
+
+class DivideOp(_DivisionOp):
     """On integers it truncates towards zero."""
 
-    formula = staticmethod(_division(operator.truediv))
+    formula = staticmethod(operator.truediv)
 
 
-class FloorDivideOp(BinaryOp):
-    formula = staticmethod(_division(operator.floordiv))
+class FloorDivideOp(_DivisionOp):
+    formula = staticmethod(operator.floordiv)
 
 
-class ModOp(BinaryOp):
+class ModOp(_DivisionOp):
     """The remainder that has the divisor's sign."""
 
-    formula = staticmethod(_division(operator.mod))
+    formula = staticmethod(operator.mod)
 
 
-class FmodOp(BinaryOp):
+class FmodOp(_DivisionOp):
     """The remainder that has the dividend's sign."""
 
-    formula = staticmethod(_division(primitives.fmod))
+    formula = staticmethod(primitives.fmod)
 
 
 class PowOp(BinaryOp):
@@ -393,6 +398,8 @@ class WhereOp(ElementwiseOp):
 
 def where(cond: Operand, x: Operand, y: Operand) -> Tensor:
     """`x` where `cond` holds, and `y` elsewhere."""
+    if isinstance(cond, bool):
+        raise HidetTypeError("the condition of where is a Python bool; `==` on tensors is identity, so use ops.equal")
     near = next((operand for operand in (cond, x, y) if isinstance(operand, Tensor)), None)
     return WhereOp(*as_tensors(cond, near=near), *as_tensors(x, y, near=near)).outputs[0]
 

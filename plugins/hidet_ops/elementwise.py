@@ -1,7 +1,7 @@
 """The base of operators that apply a formula to each element, and the functions that go with them."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Protocol, TypeAlias
 
 import numpy as np
@@ -23,12 +23,16 @@ class ElementwiseOp(Operator):
     formula: ClassVar[Callable[..., Any]]
 
     def __init__(self, *inputs: Tensor, **attributes: Any) -> None:
-        nodes = [input_like(x, f"x{position}") for position, x in enumerate(inputs)]
-        guards, formula = Guards(), type(self).formula
+        nodes = [input_like(x, f"x{position}" if len(inputs) > 1 else "x") for position, x in enumerate(inputs)]
+        guards = Guards()
+        formula = self.choose_formula(inputs, guards)
         shape = guards.broadcast(*(node.shape for node in nodes))
         y = compute("y", shape, lambda *i: formula(*(broadcast_load(node, i) for node in nodes), **attributes))
         task = Task(_snake_name(type(self)), nodes, [y], attributes=attributes, guards=guards)
         super().__init__(inputs, attributes, task)
+
+    def choose_formula(self, inputs: Sequence[Tensor], guards: Guards) -> Callable[..., Any]:
+        return type(self).formula
 
 
 class UnaryOp(ElementwiseOp):

@@ -2,7 +2,7 @@
 
 from hidet_core import Guards, HidetValueError, Operator, Task, Tensor, TensorNode, compute, input_like
 from hidet_core.ir import Dim, Expr, as_dim, cast, primitives, volume
-from hidet_ops._arguments import axis_of, float_input, integer
+from hidet_ops._arguments import axis_of, float_input, integer, real
 from hidet_ops._precision import widen
 from hidet_ops.create import assume
 from hidet_ops.reduce import Reduction
@@ -38,7 +38,7 @@ class LayerNormOp(Operator):
         node, count = float_input(x, "layer_norm"), integer(num_last_dims, "num_last_dims")
         if not 1 <= count <= node.ndim:
             raise HidetValueError(f"num_last_dims must be from 1 to {node.ndim} for {x.signature()}, not {count}")
-        task = NormalizeTask(node, count, float(epsilon))
+        task = NormalizeTask(node, count, real(epsilon, "epsilon"))
         super().__init__([x], task.attrs, task)
 
 
@@ -73,7 +73,7 @@ def instance_norm(x: Tensor, epsilon: float = 1e-5) -> Tensor:
 class BatchNormInferOp(Operator):
     def __init__(self, x: Tensor, mean: Tensor, var: Tensor, epsilon: float = 1e-5, axis: int = 1) -> None:
         node, centre, spread = float_input(x, "batch_norm_infer"), input_like(mean, "mean"), input_like(var, "var")
-        axis, epsilon, guards = axis_of(axis, node.ndim), float(epsilon), Guards()
+        axis, epsilon, guards = axis_of(axis, node.ndim), real(epsilon, "epsilon"), Guards()
         for statistic in centre, spread:
             reason = (
                 f"batch_norm_infer needs a {statistic.name} of shape {[node.shape[axis]]}, not {list(statistic.shape)}"

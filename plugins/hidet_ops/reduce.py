@@ -15,7 +15,7 @@ from hidet_core import (
     reduce,
     scan,
 )
-from hidet_core.ir import Dim, Expr, GridCompute, as_expr, cast, int64, primitives, volume
+from hidet_core.ir import Dim, Expr, GridCompute, as_expr, cast, float64, int64, primitives, provable, volume
 from hidet_ops._arguments import Axes, axes_of, axis_of, integer
 from hidet_ops._precision import float_type, widen
 
@@ -47,6 +47,9 @@ __all__ = [
     "var",
 ]
 
+# A float32 total loses a digit of each term for every tenfold in their number, so longer sums are kept in float64.
+_LONGEST_NARROW_SUM = 1 << 14
+
 Element = Callable[[Sequence[Dim]], Any]
 
 
@@ -56,7 +59,7 @@ class Reduction:
     def __init__(self, shape: Sequence[Dim], dims: Axes | None, keep_dim: bool = False) -> None:
         self.dims, self.keep_dim = tuple(sorted(axes_of(dims, len(shape)))), bool(keep_dim)
         self.extents = [shape[axis] for axis in self.dims]
-        self.shape = self.project(shape, 1)
+        self.rank, self.shape = len(shape), self.project(shape, 1)
 
     def project(self, indices: Sequence[Dim], kept: int = 0) -> tuple[Dim, ...]:
         """The element of the result to which the input's element at `indices` contributes."""
@@ -73,9 +76,14 @@ class Reduction:
 
     def define(self, name: str, element: Element, kind: str, finish: Callable[[Expr], Any] = as_expr) -> GridCompute:
         """`finish` of the reduction of `element(indices)`."""
-        return compute(
-            name, self.shape, lambda *i: finish(reduce(self.extents, lambda *k: element(self.source(i, k)), kind))
-        )
+        long_sum = kind in ("sum", "avg") and not provable(volume(self.extents) <= _LONGEST_NARROW_SUM)
+
+        def total(outer: Sequence[Dim]) -> Expr:
+            if long_sum and (dtype := as_expr(element([0] * self.rank)).dtype).is_float():
+                return cast(reduce(self.extents, lambda *k: cast(element(self.source(outer, k)), float64), kind), dtype)
+            return reduce(self.extents, lambda *k: element(self.source(outer, k)), kind)
+
+        return compute(name, self.shape, lambda *i: finish(total(i)))
 
     def moments(self, x: TensorNode, finish: Callable[[Expr], Any], correction: int = 0) -> tuple[TensorNode, ...]:
         """The mean, and `finish` of the variance. That is centred: a large mean would cancel in E[x^2] - E[x]^2."""

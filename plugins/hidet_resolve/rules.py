@@ -20,15 +20,14 @@ def _as_output(result: Tensor, op: Operator) -> list[Tensor]:
 
 
 class ResolveBatchNorm(ResolveRule):
-    """`x * scale + shift`. The two coefficients depend on weights alone, so they are computed once."""
+    """`(x - mean) * scale`. The subtraction comes first, as a large mean would hide the digits of `x * scale`."""
 
     def resolve(self, op: BatchNormInferOp) -> list[Tensor]:
         x, mean, var = op.inputs
         axis, wide = op.attrs["axis"], promote(x.dtype, float32)
         scale = ops.rsqrt(var.astype(wide) + op.attrs["epsilon"])
-        shift = -(mean.astype(wide) * scale)
         column = [x.shape[axis]] + [1] * (x.ndim - axis - 1)
-        return _as_output(x * scale.reshape(column) + shift.reshape(column), op)
+        return _as_output((x - mean.astype(wide).reshape(column)) * scale.reshape(column), op)
 
 
 class ResolveAttention(ResolveRule):

@@ -1,6 +1,7 @@
 import numpy as np
+import pytest
 
-from hidet_core import arg_reduce, compute, reduce, scan, symbol, trace_from
+from hidet_core import HidetIndexError, arg_reduce, compute, reduce, scan, symbol, trace_from
 from hidet_core.ir import if_then_else
 from hidet_core.ir.evaluate import evaluate_task
 from tests.support.kernels import defined
@@ -30,3 +31,20 @@ def test_definitions_that_no_bundled_operator_has():
         expected = evaluate_task(outputs[0].op.task, [array], dict(zip(x.shape, shape, strict=True)))
         for found, wanted in zip(compiled(array), expected, strict=True):
             np.testing.assert_allclose(found.numpy(), wanted, rtol=1e-5, atol=1e-5, strict=True)
+
+
+def test_any_definition_that_gathers_is_checked():
+    table, ids = symbol([4]), symbol([2], "int32")
+    gathered = defined(lambda a, b: [compute("y", b.shape, lambda i: a[b[i]])], table, ids)
+    compiled, values = trace_from(gathered, [table, ids]).build(), np.arange(4, dtype=np.float32)
+    assert compiled(values, np.int32([3, 0])).tolist() == [3, 0]
+    for bad in 4, -1, 2**31 - 1:
+        with pytest.raises(HidetIndexError, match="out of range"):
+            compiled(values, np.int32([0, bad]))
+
+
+@pytest.mark.parametrize("size", [4, "n"])
+@pytest.mark.parametrize("index", [lambda i: i + 1, lambda i: i - 1, lambda i: -1])
+def test_a_definition_that_is_sure_to_stray_is_refused(size, index):
+    with pytest.raises(HidetIndexError, match="guard it with if_then_else"):
+        defined(lambda a: [compute("y", a.shape, lambda i: a[index(i)])], symbol([size]))

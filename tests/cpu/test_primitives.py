@@ -129,3 +129,10 @@ def test_vector_maths_is_accurate_over_all_of_float32(arch):
             exact = np.where(np.isinf(exact.astype(np.float32)), exact.astype(np.float32), exact)
         np.testing.assert_allclose(found, exact, rtol=5e-7, atol=2**-149, err_msg=op)
         assert op in ("exp", "log") or np.nanmax(np.abs(found)) == 1
+
+
+def test_float64_is_rounded_to_float16_only_once():
+    ties = 1 + np.arange(1, 40, 2) * 2.0**-11
+    x = np.concatenate([ties + 2.0**-30, ties - 2.0**-30, -ties - 2.0**-40, [65519.999999999, 1e300, 1e-300]])
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(both_ways([lambda x: cast(x, "float16")], x)[0][0], x.astype(np.float16))

@@ -50,3 +50,22 @@ def test_formulas(against_generic):
         ]
 
     against_generic(formulas, [["m", "n"], ["m", 3, "n"]], LENGTHS)
+
+
+def test_guarded_loads_touch_nothing_beyond_their_tensor(against_generic):
+    def copies(a, b, c, d):
+        return [ops.pad(a, [1, 1]), ops.concat([b, b], 0), ops.concat([b, c[1:]], 0), ops.concat([d, c], 0)]
+
+    against_generic(copies, [[6], [4], [5], [3]], [{}] * 3)
+
+
+def test_long_rows_and_long_sums_do_not_drift():
+    x = symbol([2, "n"])
+    outputs = [ops.layer_norm(x), ops.softmax(x, 1), ops.mean(ops.barrier(ops.transpose(x)), [0])]
+    array = (np.random.rand(2, 1 << 21) * 0.1 + 10).astype(np.float32)
+    exact = array.astype(np.float64)
+    normalized, shares, means = (y.numpy() for y in trace_from(outputs, x).build()(array))
+    centred = exact - exact.mean(1, keepdims=True)
+    np.testing.assert_allclose(normalized, centred / np.sqrt(exact.var(1, keepdims=True) + 1e-5), atol=1e-4)
+    np.testing.assert_allclose(shares, np.exp(centred) / np.exp(centred).sum(1, keepdims=True), rtol=1e-6)
+    np.testing.assert_allclose(means, exact.mean(1), rtol=1e-7)

@@ -14,10 +14,15 @@ def resolved(y, *inputs):
     return [op.name for op in nodes if not op.outputs[0].is_const and not op.task.is_view]
 
 
-def test_batch_norm_leaves_one_multiply_and_one_add():
+def test_batch_norm_keeps_the_digits_that_a_large_mean_hides():
+    mean, var, x = np.full(16, 1e4, np.float32), np.full(16, 1e-2, np.float32), np.full((1, 16), 10000.01, np.float32)
+    check_operator(lambda x: ops.batch_norm_infer(x, asarray(mean), asarray(var), 0), lambda x: (x - mean) * 10, x)
+
+
+def test_batch_norm_leaves_one_subtract_and_one_multiply():
     x = symbol(["n", 16, 4, 4])
     y = ops.batch_norm_infer(x, asarray(randn(16)), asarray(randn(16) ** 2))
-    assert resolved(y, x) == ["Multiply", "Add"]
+    assert resolved(y, x) == ["Subtract", "Multiply"]
 
 
 def test_float16_batch_norm_is_resolved_in_float32():

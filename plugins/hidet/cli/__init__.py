@@ -20,7 +20,14 @@ def _commands(wanted: str | None) -> dict[str, Command]:
     commands = dict(_BUILT_IN)
     if wanted in commands:  # `doctor` has to start even when the plugins cannot be loaded
         return commands
-    for found in COMMANDS.contributions():
+    try:
+        offered = COMMANDS.contributions()
+    except HidetError as error:
+        if wanted is not None and not wanted.startswith("-"):
+            raise
+        warnings.warn(f"the plugins' commands are not listed: {error}", PluginWarning, stacklevel=1)
+        offered = []
+    for found in offered:
         if found.record.name in _BUILT_IN:
             message = f"the plugin {found.plugin!r} cannot replace the built-in command {found.record.name!r}"
             warnings.warn(message, PluginWarning, stacklevel=1)

@@ -44,6 +44,9 @@ def _run(arguments: Namespace) -> int:
             raise HidetValueError(f"--shape gives {name!r} two shapes: {list(shapes[name])} and {list(shape)}")
     feeds = read_npz(arguments.inputs)
     check_writable(arguments.output)
+    for role, source in ("model", Path(arguments.model)), ("inputs", arguments.inputs):
+        if source.exists() and arguments.output.exists() and source.samefile(arguments.output):
+            raise HidetValueError(f"the outputs would overwrite the {role}, {source}; give -o another file")
     compiled = hidet.compile(arguments.model, device=arguments.device, arch=arguments.arch, shapes=shapes)
 
     # The file format has no bfloat16, so float32 carries it in both directions.

@@ -14,6 +14,7 @@ from hidet_core.ir import (
     Var,
     as_expr,
     int64,
+    loads,
     provable,
     ravel,
     simplify,
@@ -23,7 +24,7 @@ from hidet_core.ir import (
 from hidet_cpu.codegen import scalars
 from hidet_cpu.codegen.scope import Body, Names
 from hidet_cpu.codegen.vectors import Vectors
-from hidet_lang.ir import ACROSS, Buffer, is_arithmetic
+from hidet_lang.ir import ACROSS, Buffer, always_evaluated, is_arithmetic
 
 # The run's `hidet_context`, as something that a function can use or capture.
 CONTEXT = "cx"
@@ -122,6 +123,10 @@ class Expressions:
                 return f"__builtin_prefetch({self.text(pointer)}, 0, 2)"
             case Call("fail", (status,)):
                 return f"(({self.type(dtype)})hidet_fail({self.use(CONTEXT)}, {self.text(status)}))"
+            case Call("data", (x,)):
+                return self.text(x)
+            case Call("fma", operands):
+                return vectors.fma(dtype, *map(self.text, operands))
             case Call("splat", (x,)):
                 return vectors.splat(dtype, self.text(x))
             case Call("ramp"):
@@ -184,11 +189,17 @@ class Expressions:
         return lines, value
 
     def _branches(self, test: Expr, a: Expr, b: Expr) -> str:
-        condition = self.text(test)
+        condition, shared = self.text(test), always_evaluated(a) & always_evaluated(b)
+        for node in walk(a):  # or a chain of choices would double in size at each link
+            if node in shared and self._uses[node] > 1 and not is_arithmetic(node) and isinstance(node, Call):
+                self.text(node)
         (first_lines, first), (second_lines, second) = (
             self._aside(lambda: self.text(a)),
             self._aside(lambda: self.text(b)),
         )
+        for lines, side in (first_lines, a), (second_lines, b):
+            if side.dtype.lanes == 1 and loads(side):
+                lines.insert(0, "HIDET_KEEP_BRANCH;")
         if not first_lines and not second_lines:
             return f"({condition} ? {first} : {second})"
         name = self.names.fresh("t")

@@ -3,7 +3,7 @@
 import math
 
 from hidet_core import DataType
-from hidet_core.ir import Const, float32, float64, int64, uint64
+from hidet_core.ir import Const, float16, float32, float64, int64, uint64
 
 INFIX = {
     "add": "+",
@@ -75,6 +75,8 @@ def _rounded(dtype: DataType, text: str) -> str:
 def conversion(source: DataType, dtype: DataType, x: str) -> str:
     if source.is_float() and dtype.is_integer():
         x = f"hidet_wrap({x})" if dtype is uint64 else f"(int64_t){x}"
+    if source is float64 and dtype is float16:
+        x = f"hidet_round_to_odd({x})"
     converted = f"(({value_type(dtype)}){x})"
     return _rounded(dtype, converted) if is_half(dtype) else converted
 

@@ -93,6 +93,9 @@ class Vectors:
         text = f"({a} {INFIX.get(op, '/')} {b})"
         return self._mask(text, operand) if op in _COMPARISONS else text
 
+    def fma(self, dtype: DataType, a: str, b: str, c: str) -> str:
+        return f"hidet_fma({a}, {b}, {c})" if dtype is float32.vector(self.lanes) else f"({a} * {b} + {c})"
+
     def _fills_register(self, dtype: DataType) -> bool:
         return dtype.scalar.nbytes == 4 and dtype.lanes == self.lanes
 

@@ -6,6 +6,9 @@
 
 #define HIDET_INLINE static inline __attribute__((always_inline))
 
+/* Stops a conditional load from being vectorised: GCC 12 may turn the masked load into a whole one and a blend. */
+#define HIDET_KEEP_BRANCH __asm__ volatile("")
+
 /* Below about this many operations, waking the other threads costs more than they save. */
 #define HIDET_PARALLEL_WORK 8000
 
@@ -73,6 +76,13 @@ static inline double hidet_floordiv_float(double a, double b) {
 
 HIDET_INLINE uint32_t hidet_bits(float x) { return ((union { float f; uint32_t u; }){.f = x}).u; }
 HIDET_INLINE float hidet_float(uint32_t bits) { return ((union { float f; uint32_t u; }){.u = bits}).f; }
+
+/* A float that rounds to 16 bits as `x` itself would: truncated, with its last bit set if anything was lost. */
+static inline float hidet_round_to_odd(double x) {
+    float nearest = (float)x;
+    if (nearest == x || x != x) return nearest;
+    return hidet_float((hidet_bits(nearest) - (__builtin_fabs(nearest) > __builtin_fabs(x))) | 1);
+}
 
 HIDET_INLINE float hidet_widen_bf16(uint16_t h) { return hidet_float((uint32_t)h << 16); }
 

@@ -28,6 +28,23 @@
 HIDET_VECTOR(vfloat, float, HIDET_LANES);
 HIDET_VECTOR(vint, int32_t, HIDET_LANES);
 
+/* a * b + c, in one instruction where there is one. Contraction is off everywhere else, as it would cross from one
+ * operator into the next and make a * a - b * b negative for equal a and b. */
+HIDET_INLINE vfloat hidet_fma(vfloat a, vfloat b, vfloat c) {
+#if defined(__clang__)
+#pragma clang fp contract(on)
+    return a * b + c;
+#elif HIDET_LANES == 16 && defined(__AVX512F__)
+    return __builtin_ia32_vfmaddps512_mask(a, b, c, (uint16_t)-1, 4 /* the current rounding mode */);
+#elif HIDET_LANES == 8 && defined(__FMA__)
+    return __builtin_ia32_vfmaddps256(a, b, c);
+#elif HIDET_LANES == 4 && defined(__aarch64__)
+    return __builtin_aarch64_fmav4sf(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+
 /* The first `count` lanes only, for the tail of a loop; the memory after them may not exist. C cannot say this in
  * one instruction, so registers of 32-bit lanes use the compilers' own built-ins, which need no header. */
 

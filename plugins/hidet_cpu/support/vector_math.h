@@ -10,20 +10,29 @@ HIDET_INLINE vfloat hidet_where(vint mask, vfloat a, vfloat b) { return HIDET_SE
 HIDET_INLINE vfloat hidet_magnitude(vfloat x) { return (vfloat)((vint)x & INT32_MAX); }
 HIDET_INLINE vfloat hidet_unit(vfloat sign) { return (vfloat)(((vint)sign & INT32_MIN) | (vint)hidet_all(1)); }
 
+/* The polynomial with these coefficients, highest first. */
+#define HIDET_POLYNOMIAL(x, ...) hidet_horner(x, (const float[]){__VA_ARGS__}, sizeof((float[]){__VA_ARGS__}) / 4)
+
+HIDET_INLINE vfloat hidet_horner(vfloat x, const float *coefficients, int count) {
+    vfloat y = hidet_all(coefficients[0]);
+#pragma GCC unroll 8
+    for (int i = 1; i < count; i++) y = hidet_fma(y, x, hidet_all(coefficients[i]));
+    return y;
+}
+
 /* ln 2 in two parts. The first has few bits, so its product with an exponent is exact. */
 #define HIDET_LN2_HIGH 0.693359375f
-#define HIDET_LN2_LOW -2.12194440e-4f
+#define HIDET_LN2_LOW (-2.12194440e-4f)
 
 /* e^x = 2^n e^r, with n the integer nearest to x / ln 2. */
 HIDET_INLINE vfloat hidet_exp(vfloat x) {
     /* A masked softmax is full of such lanes, and a product that underflows is slow on some processors. */
     vint vanishes = x < -104.0f;
     x = hidet_where(x > 89.0f, hidet_all(89.0f), (vfloat)((vint)x & ~vanishes));
-    vfloat shifted = x * 1.44269504f + 0x1.8p23f; /* leaves n in the low bits */
+    vfloat shifted = hidet_fma(x, hidet_all(1.44269504f), hidet_all(0x1.8p23f)); /* leaves n in the low bits */
     vfloat n = shifted - 0x1.8p23f;
-    vfloat r = x - n * HIDET_LN2_HIGH - n * HIDET_LN2_LOW;
-    vfloat p = (((0.00138145592f * r + 0.00836873613f) * r + 0.041668389f) * r + 0.166665211f) * r + 0.49999994f;
-    p = p * r * r + r + 1.0f;
+    vfloat r = hidet_fma(n, hidet_all(-HIDET_LN2_LOW), hidet_fma(n, hidet_all(-HIDET_LN2_HIGH), x));
+    vfloat p = HIDET_POLYNOMIAL(r, 0.00138145592f, 0.00836873613f, 0.041668389f, 0.166665211f, 0.49999994f, 1, 1);
     /* 2^n itself may be out of range where the result is not, so scale twice. */
     vint whole = (vint)shifted - (vint)hidet_all(0x1.8p23f), half = whole >> 1;
     p = p * (vfloat)((half + 127) << 23) * (vfloat)((whole - half + 127) << 23);
@@ -38,7 +47,7 @@ HIDET_INLINE vfloat hidet_log(vfloat x) {
     vfloat m = (vfloat)(bits - (exponent << 23));
     vfloat n = __builtin_convertvector(exponent - (subnormal & 24), vfloat);
     vfloat s = (m - 1.0f) / (m + 1.0f), t = s * s;
-    vfloat series = (((2.0f / 9 * t + 2.0f / 7) * t + 2.0f / 5) * t + 2.0f / 3) * t * s;
+    vfloat series = HIDET_POLYNOMIAL(t, 2.0f / 9, 2.0f / 7, 2.0f / 5, 2.0f / 3) * t * s;
     vfloat result = n * HIDET_LN2_HIGH + (2.0f * s + (series + n * HIDET_LN2_LOW));
     result = hidet_where(x < __builtin_inff(), result, x);
     result = hidet_where(x == 0.0f, hidet_all(-__builtin_inff()), result);
@@ -52,16 +61,17 @@ HIDET_INLINE vfloat hidet_saturate(vfloat x, float limit, vfloat y) {
 
 HIDET_INLINE vfloat hidet_erf(vfloat x) {
     vfloat t = x * x;
-    vfloat p = (((2.05008746e-6f * t + 0.000284883223f) * t + 0.00376563054f) * t + 0.0527487658f) * t + 0.190406755f;
-    vfloat q = (((3.80917409e-5f * t + 0.00116253912f) * t + 0.0149692437f) * t + 0.114109233f) * t + 0.502076328f;
-    return hidet_saturate(x, 3.92f, x * (p * t + 1.12837911f) / (q * t + 1.0f));
+    vfloat p = HIDET_POLYNOMIAL(t, 2.05008746e-6f, 2.84883223e-4f, 0.00376563054f, 0.0527487658f, 0.190406755f,
+                                1.12837911f);
+    vfloat q = HIDET_POLYNOMIAL(t, 3.80917409e-5f, 0.00116253912f, 0.0149692437f, 0.114109233f, 0.502076328f, 1);
+    return hidet_saturate(x, 3.92f, x * p / q);
 }
 
 HIDET_INLINE vfloat hidet_tanh(vfloat x) {
     vfloat t = x * x;
-    vfloat p = ((1.33191298e-8f * t + 2.05835277e-5f) * t + 0.00349403755f) * t + 0.133797213f;
-    vfloat q = ((7.76204502e-7f * t + 0.000328309776f) * t + 0.025871085f) * t + 0.467130363f;
-    return hidet_saturate(x, 9.02f, x * (p * t + 1.0f) / (q * t + 1.0f));
+    vfloat p = HIDET_POLYNOMIAL(t, 1.33191298e-8f, 2.05835277e-5f, 0.00349403755f, 0.133797213f, 1);
+    vfloat q = HIDET_POLYNOMIAL(t, 7.76204502e-7f, 3.28309776e-4f, 0.025871085f, 0.467130363f, 1);
+    return hidet_saturate(x, 9.02f, x * p / q);
 }
 
 #endif

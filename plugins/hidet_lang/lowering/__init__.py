@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from attrs import evolve, frozen
 
-from hidet_core import DataType, PluginError
+from hidet_core import DataType
 from hidet_core.ir import Dim, Fusion, simplify
 from hidet_lang.lowering.reductions import expand_reductions
 from hidet_lang.lowering.splice import bind_parameters, splice
@@ -33,7 +33,7 @@ def lower(fusion: Fusion, function: Function, unit: VectorUnit) -> tuple[Functio
     """The fused kernel, and its bytes of workspace. It takes the fusion's inputs, outputs and any workspace."""
     task = fusion.task
     if not isinstance(function, Function):
-        raise PluginError(f"the schedule for {task.name!r} must return a @script function, not {function!r}")
+        raise TypeError(f"a schedule must return a @script function, not {function!r}")  # the core names which
     function = bind_parameters(function, task)
     verify(function, task.inputs, task.outputs)
     body = splice(function.body, fusion)

@@ -29,7 +29,6 @@ from hidet_core.ir import (
     int64,
     linear_in,
     logical_and,
-    logical_not,
     ravel,
     select,
     simplify,
@@ -39,7 +38,7 @@ from hidet_core.ir import (
 )
 from hidet_core.ir.expr import call
 from hidet_core.ir.simplifier import divisible
-from hidet_core.ir.traverse import is_arithmetic, with_children
+from hidet_core.ir.traverse import children, is_arithmetic, with_children
 from hidet_lang.intrinsics import across, address, lane, ramp, vload, vstore
 from hidet_lang.statements import (
     Assign,
@@ -124,10 +123,13 @@ class _Step:
                 return ramp(self._lanes) if expr is self._lane else self._vectors[expr]
             case Load() if (start := self._start(expr)) is not None:
                 return vload(start, self._lanes, self._count)
+            case Call("data", (value,)):
+                return Call("data", (vector := self._vector(value),), vector.dtype)
             case Call("cond" | "select", (test, a, b)) if not self._varies(test):
-                return if_then_else(test, self._vector(a), self._vector(b))
-            case Call("cond", (test, a, b)) if not (is_arithmetic(a) and is_arithmetic(b)):
-                return self._guarded(expr, test, a, b)
+                return with_children(expr, (test, self._vector(a), self._vector(b)))
+            case Call("cond") if self._diverges(expr):
+                together, value = self._one_way(expr)
+                return if_then_else(together, value, self._lane_by_lane(lambda i: self._at(expr, i)))
             case Call("cond" | "select", args):
                 return select(*map(self._vector, args))
             case Call(op, args) if self._native(op, args[0].dtype):
@@ -136,16 +138,29 @@ class _Step:
                 return self._lane_by_lane(lambda i: with_children(expr, tuple(lane(self._vector(x), i) for x in args)))
         return self._lane_by_lane(lambda i: self._at(expr, i))
 
-    def _guarded(self, expr: Expr, test: Expr, a: Expr, b: Expr) -> Expr:
-        """Padding and concatenation: nearly every vector lies wholly on one side of the boundary."""
-        result = self._lane_by_lane(lambda i: self._at(expr, i))
+    def _diverges(self, expr: Expr) -> bool:
+        """Whether `expr` is a choice that lanes may make differently, between sides that not all may evaluate."""
+        lazy = isinstance(expr, Call) and expr.op == "cond"
+        return lazy and self._varies(children(expr)[0]) and not all(map(is_arithmetic, children(expr)[1:]))
+
+    def _one_way(self, expr: Expr) -> tuple[Expr, Expr]:
+        """Whether all lanes go the same way through a tree of choices, and the vector if they do.
+
+        In padding and concatenation, nearly every vector lies wholly on one side of each boundary.
+        """
+        if not self._diverges(expr):
+            return as_expr(True), self._vector(expr)
+        test, a, b = children(expr)
         bounds = list(_conjuncts(test))
-        if all(map(self._is_threshold, bounds)):
-            first, last = self._at(test, 0), self._at(test, self._count - 1)
-            if len(bounds) == 1:
-                result = if_then_else(logical_and(logical_not(first), logical_not(last)), self._vector(b), result)
-            result = if_then_else(logical_and(first, last), self._vector(a), result)
-        return result
+        if not all(map(self._is_threshold, bounds)):
+            return as_expr(False), self._vector(cast(0, expr.dtype))
+        first, last = self._at(test, 0), self._at(test, self._count - 1)
+        all_true, then = self._one_way(a)
+        if len(bounds) > 1:  # false at both ends may still be true between them
+            return if_then_else(logical_and(first, last), all_true, False), then
+        all_false, otherwise = self._one_way(b)
+        together = if_then_else(call("eq", first, last), if_then_else(first, all_true, all_false), False)
+        return together, if_then_else(first, then, otherwise)
 
     def _is_threshold(self, test: Expr) -> bool:
         """Whether `test` changes at most once from the first lane to the last."""

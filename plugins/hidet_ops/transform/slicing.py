@@ -18,7 +18,7 @@ from hidet_core import (
 )
 from hidet_core.ir import Dim, Expr, as_dim, as_shape, logical_not, provable, select
 from hidet_ops._arguments import axes_of, axis_of, integer, listed, replaced
-from hidet_ops._indexing import checked_load, from_front, in_range, slice_range
+from hidet_ops._indexing import from_front, gathered, in_range, slice_range
 from hidet_ops.create import assume
 from hidet_ops.transform.rearrange import reshape
 
@@ -116,7 +116,7 @@ class TakeOp(Operator):
         y = compute(
             "y",
             replaced(node.shape, axis, *chosen.shape),
-            lambda *i: checked_load(node, (*i[:axis], 0, *i[end:]), axis, chosen[i[axis:end]]),
+            lambda *i: gathered(node, (*i[:axis], 0, *i[end:]), axis, chosen[i[axis:end]]),
         )
         super().__init__([data, indices], {"axis": axis}, Task("take", [node, chosen], [y]))
 
@@ -134,7 +134,7 @@ class GatherElementsOp(Operator):
         guards.require(chosen.ndim == node.ndim, reason)
         for wanted, size in zip(replaced(chosen.shape, axis), replaced(node.shape, axis), strict=True):
             guards.require(wanted <= size, reason)
-        y = compute("y", chosen.shape, lambda *i: checked_load(node, i, axis, chosen[i]))
+        y = compute("y", chosen.shape, lambda *i: gathered(node, i, axis, chosen[i]))
         super().__init__([data, indices], {"axis": axis}, Task("gather_elements", [node, chosen], [y], guards=guards))
 
 

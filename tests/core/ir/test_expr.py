@@ -49,7 +49,7 @@ def test_every_spelling_of_a_dtype_is_one_object(dtype):
 
 
 def test_unknown_dtypes():
-    with pytest.raises(HidetTypeError, match="did you mean 'float32'"):
+    with pytest.raises(HidetTypeError, match=r"'flaot32'; expected one of: .*float32"):
         data_type("flaot32")
     for unsupported in (np.complex64, str, None, 4):
         with pytest.raises(HidetTypeError, match="not supported"):
@@ -101,9 +101,10 @@ def test_equal_expressions_are_one_object():
 
 def test_python_can_branch_on_identity_alone():
     assert a + 1 == a + 1
-    assert a != b
-    with pytest.raises(HidetTypeError, match="cannot branch"):
-        bool(a < b)
+    assert Symbol("m") != Symbol("n") + 1
+    for undecided in a < b, a != b, a == 0, tensor_input("x", "int64", [1])[0] == 0:
+        with pytest.raises(HidetTypeError, match="cannot branch"):
+            bool(undecided)
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import functools
 import random
 
 import numpy as np
@@ -5,6 +6,7 @@ import pytest
 
 import hidet_ops as ops
 from hidet_core import asarray, compute, optimize, recording, symbol, trace_from
+from hidet_core.ir import if_then_else, primitives
 from tests.support.fenced import fenced
 from tests.support.kernels import defined
 
@@ -147,3 +149,47 @@ def test_random_graphs(seed):
 @pytest.mark.parametrize("seed", range(12, 200))
 def test_many_random_graphs(seed):
     check_random_graph(seed)
+
+
+def test_fusion_does_not_change_how_integers_overflow():
+    def fn(x):
+        hashed = (ops.arange(x.shape[0], dtype="int64") * 6364136223846793005 + 1442695040888963407) % 1000
+        squared = total = ops.sum(x, [1])
+        for _ in range(12):
+            squared = squared * squared + squared
+        return [total * 4 // 4, total // -2, hashed, squared]
+
+    x, array = symbol(["n", 2], "int64"), np.array([[2**62, 1], [0, 3], [-(2**63), 0], [5, 6], [7, 8]])
+    for found, wanted in zip(trace_from(fn(x), x).build()(array), fn(asarray(array)), strict=True):
+        assert found.tolist() == wanted.tolist()
+
+
+def test_a_product_is_rounded_before_the_next_operator_sees_it():
+    a, b, array = symbol([37]), symbol([37]), weight(37)
+    assert not trace_from(ops.sqrt(a * a - b * b), [a, b]).build()(array, array).numpy().any()
+
+
+def source_size(fn, *inputs):
+    compiled = trace_from(fn(*inputs), list(inputs)).build()
+    return sum(len(file.read_text().split()) for file in compiled.source_dir.glob("*.c"))
+
+
+def test_source_grows_linearly_with_chains_of_choices_and_with_wide_concatenations():
+    def lazily(c, y):
+        def define(c, y):
+            return [compute("z", y.shape, lambda i, j: if_then_else(c[i, 0], primitives.tanh(y[i, j]), y[i, j]))]
+
+        return defined(define, c, y)[0]
+
+    for step in lazily, lambda c, y: ops.where(c, ops.tanh(y), y):
+        sizes = [
+            source_size(
+                lambda x, c, n=n, step=step: functools.reduce(lambda y, _: step(c, y), range(n), x @ W),
+                symbol([4, 8]),
+                symbol([4, 1], "bool"),
+            )
+            for n in (6, 12)
+        ]
+        assert sizes[1] < 2 * sizes[0]
+    sizes = [source_size(lambda *x: ops.concat(x, 1), *(symbol([2, 3]) for _ in range(n))) for n in (16, 64)]
+    assert sizes[1] < 5 * sizes[0]

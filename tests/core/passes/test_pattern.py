@@ -105,7 +105,7 @@ def test_malformed_patterns():
         TensorPattern.tensor(is_const=True, is_symbolic=True)
     with pytest.raises(HidetTypeError, match="subclass of Operator"):
         op_pattern(ops.add, [a, b])
-    with pytest.raises(HidetTypeError, match="must be TensorPatterns"):
+    with pytest.raises(HidetTypeError, match="must be a list of TensorPatterns"):
         op_pattern(AddOp, [a, 1])
     for outputs, message in ([a], "outputs of operator patterns"), ([], "outputs of"), ([-a, -b], "must be connected"):
         with pytest.raises(PluginError, match=f"rule 'test'.*{message}"):

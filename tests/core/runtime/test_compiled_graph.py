@@ -82,8 +82,8 @@ def test_what_is_remembered_of_shapes_is_bounded(compiled):
 
 
 def test_shapes_pin_and_rename_sizes():
-    pinned = hidet_core.compile(graph(), shapes={"ids": (2, 3), "odd": (5,), "scale": ("m", 1)})
-    assert [str(spec) for spec in pinned.inputs] == ["ids: int64[2, 3]", "scale: float32[m, 1]", "odd: float32[5]"]
+    pinned = hidet_core.compile(graph(), shapes={"ids": ("b", 3), "odd": (5,), "scale": ("m", 1)})
+    assert [str(spec) for spec in pinned.inputs] == ["ids: int64[b, 3]", "scale: float32[m, 1]", "odd: float32[5]"]
     assert pinned.run(feeds())["a"] == 5
     with pytest.raises(ValueError, match="m = 4"):
         pinned.run(feeds(scale=np.ones((4, 1), np.float32)))
@@ -99,6 +99,9 @@ def test_shapes_pin_and_rename_sizes():
         ({"libraries": ["cudnn"]}, NotImplementedError, "cudnn"),
         ({"device": "tpu"}, ValueError, "back end for the device 'tpu'"),
         ({"shapes": {"idz": (1, 3)}}, ValueError, "did you mean 'ids'"),
+        ({"shapes": {"ids": (2, 3), "scale": ("m", 1)}}, ValueError, "'m' cannot be free: the node '/scale/Mul'"),
+        ({"example_inputs": ()}, ValueError, "takes no example_inputs"),
+        ({"device": "cpu:3"}, ValueError, "no 'cpu:3'"),
         ({"shapes": [(1, 3)]}, TypeError, "shapes must be a dict"),
     ],
 )
