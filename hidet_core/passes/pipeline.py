@@ -9,7 +9,7 @@ from hidet_core.build.schedule import describe, find_schedule
 from hidet_core.build.target import Target
 from hidet_core.errors import HidetValueError, UnsupportedError, blame, suggest
 from hidet_core.graph.flow_graph import FlowGraph
-from hidet_core.graph.lowering import Kernel, lower
+from hidet_core.graph.lowering import Group, Kernel, lower
 from hidet_core.graph.operator import Operator
 from hidet_core.graph.pipeline import Pipeline
 from hidet_core.graph.prepare import split_weights
@@ -81,7 +81,8 @@ def build(graph: FlowGraph, arch: str | None = None, donate: Mapping[str, str] |
     main_parts, prepare_parts = fuse(split.main, target), fuse(split.prepare, target)
 
     kernels = _Kernels(backend, target)
-    with progress("generating", len(main_parts) + len(prepare_parts), "steps") as advance:
+    groups = sum(isinstance(part, Group) for part in main_parts + prepare_parts)
+    with progress("generating", groups, "steps") as advance:
 
         def kernel_for(fusion: Fusion) -> Kernel:
             advance(1)

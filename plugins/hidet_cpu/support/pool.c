@@ -84,7 +84,8 @@ static int64_t claim(member *from, bool front) {
     uint64_t share = atomic_load_explicit(&from->share, memory_order_relaxed);
     while (share >> 32 < (uint32_t)share) {
         uint64_t rest = front ? share + (1ull << 32) : share - 1;
-        if (atomic_compare_exchange_weak_explicit(&from->share, &share, rest, memory_order_acquire, memory_order_relaxed))
+        if (atomic_compare_exchange_weak_explicit(&from->share, &share, rest, memory_order_acquire,
+                                                  memory_order_relaxed))
             return front ? share >> 32 : (uint32_t)rest;
     }
     return -1;
