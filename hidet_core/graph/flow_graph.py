@@ -127,8 +127,9 @@ class FlowGraph:
             return self._built.run_async(inputs)
         outputs = self._replay(inputs, sizes)
         # The caller makes the next graph, so guards that have outlived their operators must travel on the outputs.
-        held = {guard for op in operators_behind(outputs, set(inputs)) for guard in op.guards}
-        lost = [guard for guard in self._open_guards(sizes) if guard not in held]
+        if lost := self._open_guards(sizes):
+            held = {guard for op in operators_behind(outputs, set(inputs)) for guard in op.guards}
+            lost = tuple(guard for guard in lost if guard not in held)
         return [find_operator("assume").function(y, lost) for y in outputs] if lost else outputs
 
     def _replay(self, inputs: Sequence[Tensor], sizes: Mapping[Symbol, Dim]) -> list[Tensor]:

@@ -6,16 +6,16 @@ such as Shape, Gather, Mul, Concat folds to `[batch * tokens, 384]`.
 
 import itertools
 import weakref
-from functools import reduce
+from functools import partial, reduce
 from typing import TypeAlias
 
 import numpy as np
 
 from hidet_core.errors import HidetError
 from hidet_core.graph.operator import Operator
-from hidet_core.ir.compute import COMBINERS, GridCompute, identity
+from hidet_core.ir.compute import COMBINERS, GridCompute, combine, identity
 from hidet_core.ir.evaluate import evaluate_task
-from hidet_core.ir.expr import Const, Expr, Load, Readable, Reduce, call, cast
+from hidet_core.ir.expr import Const, Expr, Load, Readable, Reduce, cast
 from hidet_core.ir.semantics import Array
 from hidet_core.ir.shapes import ravel
 from hidet_core.ir.simplifier import simplify
@@ -109,9 +109,7 @@ def _evaluate_symbolically(task: Task, inputs: list[Values]) -> list[Values | No
             case Reduce(kind, axes, body) if kind in COMBINERS:
                 points = _points([axis.extent for axis in axes])
                 terms = [rewrite(substitute(body, dict(zip(axes, point, strict=True))), fold) for point in points]
-                return reduce(
-                    lambda a, b: call(COMBINERS[kind], a, b), terms, cast(identity(kind, node.dtype), node.dtype)
-                )
+                return reduce(partial(combine, kind), terms, cast(identity(kind, node.dtype), node.dtype))
         return None
 
     for node, stage in task.stages.items():

@@ -147,4 +147,4 @@ def lower(
         )
         for group, kernel, keys in zip(groups, kernels, arguments, strict=True)
     )
-    return Plan(signature, len(weights), tuple(slots), steps, dict(donated)), weights
+    return Plan(signature, tuple(slots), steps, dict(donated)), weights

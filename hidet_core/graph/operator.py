@@ -120,6 +120,12 @@ class Operator:
         twin.outputs = twin._trace()
         return twin
 
+    def retrace(self, new: dict[Tensor, Tensor]) -> Operator:
+        """`with_inputs`, on the replacements that `new` has for any inputs. The twin's outputs are added to `new`."""
+        twin = self.with_inputs([new.get(x, x) for x in self.inputs])
+        new.update(zip(self.outputs, twin.outputs, strict=True))
+        return twin
+
     def _check_inputs(self) -> None:
         for x in self.inputs:
             if not isinstance(x, Tensor):

@@ -49,7 +49,7 @@ def split_weights(graph: FlowGraph) -> Split:
 
     def retrace(ops: list[Operator], new: dict[Tensor, Tensor], outputs: list[Tensor]) -> list[Tensor]:
         for op in reversed(ops):
-            new.update(zip(op.outputs, op.with_inputs([new.get(x, x) for x in op.inputs]).outputs, strict=True))
+            op.retrace(new)
         return [new.get(y, y) for y in outputs]
 
     symbols = [Tensor(w.shape, w.dtype, w.device) for w in weights]

@@ -59,7 +59,16 @@ from hidet_core.ir.shapes import (
     volume,
 )
 from hidet_core.ir.simplifier import linear_in, provable, simplify
-from hidet_core.ir.traverse import loads, replace_loads, rewrite, substitute, variables, walk
+from hidet_core.ir.traverse import (
+    always_evaluated,
+    is_arithmetic,
+    loads,
+    replace_loads,
+    rewrite,
+    substitute,
+    variables,
+    walk,
+)
 
 __all__ = [
     "COMBINERS",
@@ -81,6 +90,7 @@ __all__ = [
     "Symbol",
     "Var",
     "accumulator_type",
+    "always_evaluated",
     "as_dim",
     "as_expr",
     "as_shape",
@@ -101,6 +111,7 @@ __all__ = [
     "int16",
     "int32",
     "int64",
+    "is_arithmetic",
     "is_static",
     "linear_in",
     "loads",

@@ -20,9 +20,7 @@ class GraphEditor:
         self._inputs = {stand_in: x for x, stand_in in copies.items()}
         self._defined = set(self._inputs)
         for op in graph.nodes:
-            twin = op.with_inputs([copies.get(x, x) for x in op.inputs])
-            copies.update(zip(op.outputs, twin.outputs, strict=True))
-            self._adopt(twin)
+            self._adopt(op.retrace(copies))
         self._outputs = [copies.get(y, y) for y in graph.outputs]
         self._output_set = set(self._outputs)
 
@@ -61,7 +59,7 @@ class GraphEditor:
         # Traced once more, since a tensor may have become constant when an operator above it did.
         final = dict(self._inputs)
         for op in self.operators():
-            final.update(zip(op.outputs, op.with_inputs([final.get(x, x) for x in op.inputs]).outputs, strict=True))
+            op.retrace(final)
         return self._graph.with_outputs([final.get(y, y) for y in self._outputs])
 
     def _adopt(self, op: Operator) -> None:

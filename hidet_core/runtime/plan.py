@@ -39,7 +39,6 @@ class Plan:
     """
 
     signature: Signature
-    num_weights: int
     slots: tuple[tuple[Dim, ...], ...]
     steps: tuple[Step, ...]
     donated: Mapping[int, int]

@@ -88,15 +88,15 @@ def has_fast_form(op: Operator) -> bool:
     return computes_in_float32(op) and is_static([x.shape[1], *w.shape]) and w.size != 0
 
 
-def convolve_channels_last(op: Operator, x: Tensor, target: Target) -> Tensor:
-    """The result of a `ConvOp`, channels last, given its input `x` in that layout."""
-    w, (y,), groups, padding = op.inputs[1].astype(float32), op.outputs, op.attrs["groups"], op.attrs["padding"]
+def convolve_channels_last(op: Operator, x: Tensor, w: Tensor, target: Target) -> Tensor:
+    """The result of a `ConvOp`, channels last, given its input `x` in that layout and its weight `w`."""
+    (y,), groups, padding = op.outputs, op.attrs["groups"], op.attrs["padding"]
     filters, channels, *kernel = (int(size) for size in w.shape if isinstance(size, int))
     rank = len(kernel)
     geometry = Geometry(
         (y.shape[0], *y.shape[2:], filters), tuple(kernel), op.attrs["stride"], op.attrs["dilations"], groups
     )
-    x = x.astype(float32)
+    x, w = x.astype(float32), w.astype(float32)
     if any(amount != 0 for amount in padding):
         x = ops.pad(x, [0, *padding[:rank], 0, 0, *padding[rank:], 0])
 

@@ -81,8 +81,8 @@ def _carry_layout(graph: FlowGraph, context: PassContext) -> FlowGraph:
         ranks = {x.ndim for x in op.inputs if x in native}
         with recording(op.sources):
             if isinstance(op, ConvOp) and has_fast_form(op):
-                twin = op.with_inputs([op.inputs[0], as_given(op.inputs[1])])
-                result = convolve_channels_last(twin, channels_last(op.inputs[0]), context.configs["target"])
+                x, w = channels_last(op.inputs[0]), as_given(op.inputs[1])
+                result = convolve_channels_last(op, x, w, context.configs["target"])
             elif _is_transpose(op, _first):  # the model itself had the tensor channels last
                 result = as_given(op.inputs[0])
             elif ranks and _is_transpose(op, _last):

@@ -12,6 +12,7 @@ from hidet_core.ir import (
     GridCompute,
     Reduce,
     Var,
+    always_evaluated,
     ceil_div,
     combine,
     identity,
@@ -29,12 +30,8 @@ def _window(task: Task) -> tuple[Computed, Reduce] | None:
     """The task's only stage and its only reduction, unless that is conditional."""
     match list(task.stages.values()):
         case [GridCompute(axes=[_, *_]) as stage]:
-            nodes = list(walk(stage.value))
-            inner = [node for node in nodes if isinstance(node, Reduce)]
-            conditional = any(
-                inner[0] in set(walk(node)) for node in nodes if inner and getattr(node, "op", "") == "cond"
-            )
-            if len(inner) == 1 and not conditional and not inner[0].kind.startswith("arg"):
+            inner = [node for node in walk(stage.value) if isinstance(node, Reduce)]
+            if len(inner) == 1 and inner[0] in always_evaluated(stage.value) and not inner[0].kind.startswith("arg"):
                 return stage, inner[0]
     return None
 

@@ -1,7 +1,6 @@
 """What a back end needs of the kernel language: its statements, and the lowering that it prints the result of."""
 
-from hidet_core.ir.traverse import always_evaluated, is_arithmetic
-from hidet_lang.intrinsics import ACROSS
+from hidet_lang.intrinsics import ACROSS, has_effect
 from hidet_lang.lowering import VectorUnit, lower, lower_body
 from hidet_lang.lowering.workspace import WORKER
 from hidet_lang.printer import function_text
@@ -46,11 +45,10 @@ __all__ = [
     "Store",
     "VectorUnit",
     "While",
-    "always_evaluated",
     "blocks",
     "expressions",
     "function_text",
-    "is_arithmetic",
+    "has_effect",
     "lower",
     "lower_body",
     "reassigned",

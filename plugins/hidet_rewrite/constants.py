@@ -31,6 +31,6 @@ def fold_constants(graph: FlowGraph, context: PassContext) -> FlowGraph:
     for op in graph.nodes:
         folded = {y: value for y in op.outputs if (value := _folded(op, y)) is not None}
         if len(folded) < len(op.outputs) and any(x in new for x in op.inputs):
-            new.update(zip(op.outputs, op.with_inputs([new.get(x, x) for x in op.inputs]).outputs, strict=True))
+            op.retrace(new)
         new.update(folded)
     return graph.with_outputs([new.get(y, y) for y in graph.outputs]) if new else graph

@@ -12,8 +12,10 @@ from hidet_core.ir import (
     Load,
     Symbol,
     Var,
+    always_evaluated,
     as_expr,
     int64,
+    is_arithmetic,
     loads,
     provable,
     ravel,
@@ -24,7 +26,7 @@ from hidet_core.ir import (
 from hidet_cpu.codegen import scalars
 from hidet_cpu.codegen.scope import Body, Names
 from hidet_cpu.codegen.vectors import Vectors
-from hidet_lang.ir import ACROSS, Buffer, always_evaluated, is_arithmetic
+from hidet_lang.ir import ACROSS, Buffer, has_effect
 
 # The run's `hidet_context`, as something that a function can use or capture.
 CONTEXT = "cx"
@@ -74,9 +76,7 @@ class Expressions:
         if expr not in self._written:
             text = self._spell(expr)
             worth_naming = self._uses[expr] > 1 and not self._is_invariant(expr)
-            nameable = expr.dtype.kind != "address" and not (
-                isinstance(expr, Call) and expr.op in ("vstore", "prefetch")
-            )
+            nameable = expr.dtype.kind != "address" and not has_effect(expr)
             self._written[expr] = (
                 self._named(expr.dtype, text) if nameable and (worth_naming or len(text) > _LONGEST) else text
             )

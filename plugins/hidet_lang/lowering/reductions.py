@@ -10,8 +10,19 @@ The innermost loop is marked for vectorising, unless a loop around the statement
 
 from attrs import evolve
 
-from hidet_core.ir import COMBINERS, Call, Expr, Reduce, Var, cast, identity, logical_and, logical_or, primitives, walk
-from hidet_core.ir.expr import call
+from hidet_core.ir import (
+    Call,
+    Expr,
+    Reduce,
+    Var,
+    cast,
+    combine,
+    identity,
+    logical_and,
+    logical_or,
+    primitives,
+    walk,
+)
 from hidet_core.ir.traverse import children, with_children
 from hidet_lang.statements import (
     Assign,
@@ -57,7 +68,7 @@ class _Expander:
                 total = self._variable("total", cast(identity(kind, dtype), dtype))
                 vector = not self._vectorized and not _reduces(body)
                 inner = _Expander(self._vectorized or vector)
-                update = Assign(total, call(COMBINERS[kind], total, inner.value(body)))
+                update = Assign(total, combine(kind, total, inner.value(body)))
                 block: Block = (For(axes[-1], "vector" if vector else "serial", (*inner.statements, update)),)
                 for axis in reversed(axes[:-1]):
                     block = (For(axis, "serial", block),)
