@@ -42,6 +42,24 @@ class PassContext:
         self.configs["precision"] = None if dtype is None else str(dtype)
         return self
 
+    def set_use_attention(self, flag: bool = False) -> Self:
+        """Allow or forbid a fused kernel for attention. It is allowed until this is called."""
+        self.configs["use_attention"] = bool(flag)
+        return self
+
+    def set_parallel_k(
+        self, disabled: bool = False, default: bool = False, search: bool = False, nparts: int | None = None
+    ) -> Self:
+        """Split the long sums of matrix products among threads: never, by a heuristic, by tuning, or in `nparts`."""
+        modes = {"disabled": disabled, "default": default, "search": search, nparts: nparts is not None}
+        chosen = [mode for mode, wanted in modes.items() if wanted]
+        if len(chosen) != 1:
+            raise HidetValueError("set_parallel_k takes exactly one of disabled, default, search and nparts")
+        if nparts is not None and (type(nparts) is not int or nparts < 1):
+            raise HidetValueError(f"nparts must be a positive whole number, not {nparts!r}")
+        self.configs["parallel_k"] = chosen[0]
+        return self
+
     def set_verbose(self) -> Self:
         """Print each rewrite: the rule, its plugin, and the nodes that it replaced."""
         self.configs["verbose"] = True

@@ -31,7 +31,10 @@ class ResolveBatchNorm(ResolveRule):
 
 
 class ResolveAttention(ResolveRule):
-    """Two matmuls around a softmax."""
+    """Two matmuls around a softmax. It waits for the build, and comes after any back end's rule for a fused kernel."""
+
+    phase = "algorithm"
+    priority = -10
 
     def resolve(self, op: AttentionOp) -> list[Tensor]:
         wide = accumulator_type(op.outputs[0].dtype)
@@ -42,7 +45,12 @@ class ResolveAttention(ResolveRule):
         if op.attrs["is_causal"]:
             seen = ops.tril(ops.full(scores.shape[-2:], True, device=op.device))
             scores = ops.where(seen, scores, -math.inf)
-        return _as_output(ops.softmax(scores, -1) @ v, op)
+        weights = ops.softmax(scores, -1)
+        if op.attrs["zero_rows"] == "nan":
+            weights = ops.where(ops.isnan(weights), 0.0, weights)
+        elif op.attrs["zero_rows"] == "masked":
+            weights = ops.where(ops.all(ops.equal(scores, -math.inf), axis=-1, keepdims=True), 0.0, weights)
+        return _as_output(weights @ v, op)
 
 
 def _root(x: Tensor) -> Tensor:

@@ -87,6 +87,19 @@ def test_attention():
     check_operator(fn, on_torch(reference), *operands(5, 7), shapes=shapes, more=[operands(1, 1)])
 
 
+def test_attention_can_give_zeros_to_a_query_that_sees_no_key():
+    def fn(q, k, v, mask):
+        return [ops.attention(q, k, v, mask, zero_rows=rows) for rows in (None, "masked", "nan")]
+
+    def reference(q, k, v, mask):
+        plain = torch.softmax((q @ k).masked_fill(~mask, -np.inf), -1) @ v
+        return [plain, plain.masked_fill(~mask.any(-1, keepdim=True), 0), plain.nan_to_num(0)]
+
+    q, mask = randn(4, 8), np.tril(np.ones((4, 5), bool), -1)
+    q[2, 0] = np.nan
+    check_operator(fn, on_torch(reference), q, randn(8, 5), randn(5, 3), mask)
+
+
 def test_float16_attention_survives_scores_beyond_its_range():
     def reference(q, v):
         return (torch.softmax(q.float() @ q.float().T, -1) @ v.float()).half()

@@ -6,6 +6,7 @@ import pytest
 import hidet_ops as ops
 from hidet_core import asarray, optimize, symbol, trace_from
 from tests.support.operators import check_operator, randn
+from tests.support.schedules import generic_only
 
 
 def resolved(y, *inputs):
@@ -31,9 +32,12 @@ def test_float16_batch_norm_is_resolved_in_float32():
     check_operator(lambda x: ops.batch_norm_infer(x, mean, var), lambda x: ((x - 1000) / np.sqrt(3)).astype(x.dtype), x)
 
 
-def test_attention_becomes_two_matmuls_and_a_softmax():
+def test_attention_stays_whole_until_the_build_and_then_becomes_two_matmuls_and_a_softmax():
     q, k, v = symbol(["s", 4]), symbol([4, "t"]), symbol(["u", 4])
-    assert resolved(ops.attention(q, k, v), q, k, v) == ["Matmul", "Softmax", "Matmul"]
+    assert resolved(ops.attention(q, k, v), q, k, v) == ["Attention"]
+    with generic_only():
+        kernels = trace_from(ops.attention(q, k, v), [q, k, v]).build().kernels
+    assert [step.name for step in kernels] == ["matmul", "softmax", "matmul"]
 
 
 @pytest.mark.parametrize(
