@@ -24,11 +24,13 @@ from hidet_core.graph.frontend import Frontend, ImportOptions
 from hidet_core.graph.literals import known_values
 from hidet_core.graph.module import Module
 from hidet_core.graph.operator import Operator, input_like, recording
+from hidet_core.graph.parameters import parameter
 from hidet_core.ir.compute import TensorNode, arg_reduce, compute, reduce, scan, tensor_input
 from hidet_core.ir.dtypes import DataType, data_type
 from hidet_core.ir.guards import Guard, Guards
 from hidet_core.ir.task import Task
 from hidet_core.passes.context import PassContext
+from hidet_core.passes.fingerprint import build_fingerprint
 from hidet_core.passes.graph_pass import GraphPass
 from hidet_core.passes.instruments import GraphPassInstrument
 from hidet_core.passes.manager import optimize
@@ -40,7 +42,8 @@ from hidet_core.plugin.command import Command
 from hidet_core.plugin.cores import usable_cores
 from hidet_core.plugin.hooks import hookimpl, hookspec
 from hidet_core.plugin.registry import Hook
-from hidet_core.runtime.compiled_graph import CompiledGraph
+from hidet_core.runtime.binary import Binary
+from hidet_core.runtime.compiled_graph import CompiledGraph, load_compiled_graph, save_compiled_graph
 from hidet_core.runtime.plan import THREADS, Plan
 from hidet_core.runtime.signature import TensorSpec
 from hidet_core.tensor.creation import asarray, from_numpy, symbol
@@ -51,6 +54,7 @@ from hidet_core.tensor.tensor import Tensor
 __all__ = [
     "THREADS",
     "Backend",
+    "Binary",
     "BuildError",
     "Command",
     "CompiledGraph",
@@ -91,6 +95,7 @@ __all__ = [
     "UnsupportedError",
     "arg_reduce",
     "asarray",
+    "build_fingerprint",
     "cached",
     "compile",
     "compute",
@@ -100,11 +105,14 @@ __all__ = [
     "hookspec",
     "input_like",
     "known_values",
+    "load_compiled_graph",
     "op_pattern",
     "optimize",
     "option",
+    "parameter",
     "recording",
     "reduce",
+    "save_compiled_graph",
     "scan",
     "symbol",
     "tensor_input",

@@ -15,7 +15,7 @@ from hidet_core.ir.simplifier import polynomial
 from hidet_core.ir.traverse import symbols_in
 from hidet_core.passes.context import derived_context
 from hidet_core.passes.manager import optimize
-from hidet_core.passes.pipeline import build
+from hidet_core.passes.pipeline import Archs, build, find_targets
 from hidet_core.plugin.config import checked
 from hidet_core.plugin.option import get_search_space
 from hidet_core.plugin.registry import registry
@@ -68,7 +68,7 @@ def compile(
     example_inputs: Any = None,
     *,
     device: DeviceLike = "cpu",
-    arch: str | None = None,
+    arch: Archs = None,
     shapes: Mapping[str, Sequence[Dim | str]] | None = None,
     precision: str | None = None,
     space: int | None = None,
@@ -78,11 +78,11 @@ def compile(
     """Optimise and build an ONNX model (a path or a ModelProto), a `FlowGraph`, or whatever a frontend accepts.
 
     A model's dynamic sizes stay symbolic, so one build serves them all. `shapes={"ids": ("batch", 128)}` pins sizes
-    by number and frees them by name. `arch` defaults to this machine. `donate={"input": "output"}` writes that
-    output over that input.
+    by number and frees them by name. `arch` defaults to this machine; it may name others, and several.
+    `donate={"input": "output"}` writes that output over that input.
     """
     place = as_device(device)
-    find_backend(place.kind).target(arch)  # refuse a missing back end before the model is read
+    find_targets(find_backend(place.kind), arch)  # refuse a missing back end before the model is read
     checked("search_space", get_search_space() if space is None else space, "compile")
     if libraries:
         raise UnsupportedError(f"no enabled plugin offloads to the libraries {libraries!r}")

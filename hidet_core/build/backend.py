@@ -10,8 +10,9 @@ from hidet_core.build.target import Target
 from hidet_core.errors import PluginError
 from hidet_core.ir.expr import Dim, Symbol
 from hidet_core.ir.fusion import Fusion
+from hidet_core.runtime.binary import Loader
 from hidet_core.runtime.plan import Library
-from hidet_core.tensor.storage import DeviceDriver, find_driver
+from hidet_core.tensor.storage import find_driver
 
 
 @frozen
@@ -27,7 +28,7 @@ class KernelCode:
     workspace_bytes: Dim = 0
 
 
-class Backend(DeviceDriver, ABC):
+class Backend(Loader, ABC):
     """A kind of device. Its plugin also registers a generic schedule, of low priority, that runs any task."""
 
     @abstractmethod
@@ -41,6 +42,10 @@ class Backend(DeviceDriver, ABC):
     @abstractmethod
     def compile(self, kernels: Sequence[KernelCode], target: Target, advance: Callable[[int], object]) -> Library:
         """Compile all the kernels of a graph, calling `advance(n)` as each `n` of them are done."""
+
+    def can_run(self, target: Target) -> bool:
+        """Whether this machine is such hardware. If not, the host prepares the weights, and the graph is for saving."""
+        return True
 
     def diagnose(self) -> dict[str, str]:
         """Findings for `hidet doctor`, by topic. Raise `HidetError` if the back end cannot work here."""

@@ -1,6 +1,6 @@
 """Schedules, and the choice of one for a task."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from attrs import field, frozen
@@ -18,14 +18,20 @@ class Schedule:
     `implement` returns a function of the kernel language that reads the task's inputs and stores each element of
     its outputs once, never reading them back. `prologues` gives the positions of the inputs into whose loads other
     operators may be fused: those that it reads about once, and only element by element.
+
+    `candidates(task, target, space)` lists what the tuner may try at search space 1 or 2, besides the default: each is
+    keyword arguments for `implement`, with numbers, booleans or strings as values.
     """
 
     name: str
     backend: str
-    implement: Callable[[Any, Target], Any]
+    implement: Callable[..., Any]
     task: type[Task] = field(default=Task, kw_only=True)
     applies: Callable[[Any, Target], bool] = field(default=lambda task, target: True, kw_only=True)
     prologues: Callable[[Any], Collection[int]] = field(default=lambda task: (), kw_only=True)
+    candidates: Callable[[Any, Target, int], Sequence[Mapping[str, Any]]] = field(
+        default=lambda task, target, space: (), kw_only=True
+    )
     priority: int = field(default=0, kw_only=True)
 
 

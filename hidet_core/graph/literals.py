@@ -13,6 +13,7 @@ import numpy as np
 
 from hidet_core.errors import HidetError
 from hidet_core.graph.operator import Operator
+from hidet_core.graph.parameters import has_values
 from hidet_core.ir.compute import COMBINERS, GridCompute, combine, identity
 from hidet_core.ir.evaluate import evaluate_task
 from hidet_core.ir.expr import Const, Expr, Load, Readable, Reduce, cast
@@ -21,8 +22,6 @@ from hidet_core.ir.shapes import ravel
 from hidet_core.ir.simplifier import simplify
 from hidet_core.ir.task import Task
 from hidet_core.ir.traverse import height, is_arithmetic, rewrite, substitute
-from hidet_core.tensor.device import HOST
-from hidet_core.tensor.storage import Storage
 from hidet_core.tensor.tensor import Tensor
 
 Values: TypeAlias = tuple[Expr, ...]
@@ -33,7 +32,6 @@ _MAX_INTEGERS = 256
 _MAX_WORK = 4096
 _MAX_HEIGHT = 40
 
-_UNREADABLE = Storage(HOST, 0, 0, None)
 _known: weakref.WeakKeyDictionary[Tensor, Values | None] = weakref.WeakKeyDictionary()
 
 
@@ -41,12 +39,7 @@ def is_literal(tensor: Tensor) -> bool:
     """Whether a concrete tensor is part of the program, as against a weight that may be replaced."""
     size = tensor.size
     limit = _MAX_FLOATS if tensor.dtype.is_float() else _MAX_INTEGERS
-    return tensor.storage not in (None, _UNREADABLE) and isinstance(size, int) and size <= limit
-
-
-def opaque_constant(like: Tensor) -> Tensor:
-    """A weight whose values are not there yet, and which is no literal however small."""
-    return Tensor(like.shape, like.dtype, like.device, _UNREADABLE)
+    return has_values(tensor) and isinstance(size, int) and size <= limit
 
 
 def known_values(tensor: Tensor) -> Values | None:

@@ -14,6 +14,7 @@ from hidet_core.ir.shapes import ravel
 from hidet_core.ir.task import Task
 from hidet_core.ir.traverse import loads
 from hidet_core.runtime.plan import THREADS, Plan, Step
+from hidet_core.runtime.signature import specs_of
 from hidet_core.tensor.tensor import Tensor
 
 
@@ -144,6 +145,9 @@ def lower(
             kernel.index,
             tuple(buffers[key] for key in keys),
             tuple(positions[symbol] for symbol in kernel.code.symbols),
+            specs_of(group.inputs, "input"),
+            specs_of(group.outputs, "output"),
+            group.fusion.task.flops,
         )
         for group, kernel, keys in zip(groups, kernels, arguments, strict=True)
     )

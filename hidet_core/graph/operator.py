@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 from attrs import Factory, define, evolve
 
 from hidet_core.errors import HidetTypeError, HidetValueError
+from hidet_core.graph.parameters import has_values
 from hidet_core.graph.pipeline import pipeline
 from hidet_core.ir.compute import TensorInput
 from hidet_core.ir.dtypes import DataType
@@ -83,7 +84,7 @@ class Operator:
         self.outputs = self._trace()
         if scope is not None:
             scope.operators.append(self)
-        elif self.outputs and self._is_closed() and all(x.storage is not None for x in self.inputs):
+        elif self.outputs and self._is_closed() and all(map(has_values, self.inputs)):
             self.outputs = self._compute()
 
     def __repr__(self) -> str:

@@ -1,10 +1,14 @@
 """Split a graph in two: the work on weights alone, done once, and the work of each run."""
 
+from collections import Counter
+
 from attrs import frozen
 
+from hidet_core.errors import HidetValueError
 from hidet_core.graph.flow_graph import FlowGraph
-from hidet_core.graph.literals import is_literal, opaque_constant
+from hidet_core.graph.literals import is_literal
 from hidet_core.graph.operator import Operator
+from hidet_core.graph.parameters import opaque_constant, parameter_name
 from hidet_core.ir.expr import Load
 from hidet_core.tensor.tensor import Tensor
 
@@ -54,6 +58,9 @@ def split_weights(graph: FlowGraph) -> Split:
 
     symbols = [Tensor(w.shape, w.dtype, w.device) for w in weights]
     prepare = FlowGraph(retrace(prepare_ops, dict(zip(weights, symbols, strict=True)), prepared), symbols)
+    prepare.input_names = [parameter_name(weight) or "" for weight in weights]
+    if twice := [name for name, count in Counter(prepare.input_names).items() if name and count > 1]:
+        raise HidetValueError(f"the graph has two parameters named {twice[0]!r}")
     stand_ins = [opaque_constant(x) for x in weights + prepared]
     main = graph.with_outputs(retrace(main_ops, dict(zip(weights + prepared, stand_ins, strict=True)), graph.outputs))
     return Split(weights, prepare, main, stand_ins)

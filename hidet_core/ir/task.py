@@ -11,7 +11,7 @@ from hidet_core.ir.compute import Computed, GridCompute, TensorInput, TensorNode
 from hidet_core.ir.expr import Dim, Expr, Load, Readable, Reduce, Symbol
 from hidet_core.ir.guards import Guard
 from hidet_core.ir.shapes import ravel, volume
-from hidet_core.ir.traverse import replace_loads, symbols_in, tensors_read, walk
+from hidet_core.ir.traverse import loads, replace_loads, symbols_in, tensors_read, walk
 
 
 def reductions(expr: Expr) -> list[Reduce]:
@@ -108,3 +108,9 @@ class Task:
             inner = [volume(k.extent for k in r.axes if k.extent is not None) for r in reductions(stage.value)]
             total = total + volume([*stage.shape, sum(inner) if inner else 1])
         return volume([total])
+
+    @property
+    def flops(self) -> Dim:
+        """`work`, counted twice in a sum of products."""
+        sums = [r.body for stage in self.stages.values() for r in reductions(stage.value) if r.kind == "sum"]
+        return volume([self.work, 2 if any(len(loads(body)) > 1 for body in sums) else 1])

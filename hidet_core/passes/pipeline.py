@@ -1,29 +1,37 @@
 """Building a graph, from top to bottom. This module is also the core's own plugin."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+
+from attrs import evolve
 
 from hidet_core.build.backend import Backend, find_backend
 from hidet_core.build.progress import progress
 from hidet_core.build.schedule import describe, find_schedule
 from hidet_core.build.target import Target
-from hidet_core.errors import HidetValueError, UnsupportedError, blame, suggest
+from hidet_core.errors import HidetTypeError, HidetValueError, UnsupportedError, blame, suggest
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.lowering import Group, Kernel, lower
 from hidet_core.graph.operator import Operator
+from hidet_core.graph.parameters import has_values
 from hidet_core.graph.pipeline import Pipeline
 from hidet_core.graph.prepare import split_weights
 from hidet_core.ir.fusion import Fusion, structure
-from hidet_core.passes.context import PassContext
+from hidet_core.passes.context import PassContext, derived_context
 from hidet_core.passes.fuse import fuse
 from hidet_core.passes.manager import specialize
 from hidet_core.plugin.hooks import hookimpl
 from hidet_core.plugin.option import get_num_threads
 from hidet_core.runtime.compiled_graph import CompiledGraph
-from hidet_core.runtime.plan import THREADS
+from hidet_core.runtime.plan import THREADS, Library, Plan
+from hidet_core.runtime.signature import specs_of
+from hidet_core.runtime.variant import Variant
 from hidet_core.runtime.weights import Preparation
 from hidet_core.tensor.device import HOST, Device
 from hidet_core.tensor.tensor import Tensor
+
+Archs: TypeAlias = str | Sequence[str] | None
 
 _REMEMBERED_OPERATORS = 256
 
@@ -69,34 +77,71 @@ def _donations(graph: FlowGraph, donate: Mapping[str, str]) -> dict[int, int]:
     return donated
 
 
-def build(graph: FlowGraph, arch: str | None = None, donate: Mapping[str, str] | None = None) -> CompiledGraph:
-    device = _device(graph)
-    backend = find_backend(device.kind)
-    target = backend.target(arch)
-    donated = _donations(graph, donate or {})
-    if THREADS in set(graph.signature().symbols):
-        raise HidetValueError(f"the size name {THREADS.name!r} is reserved")
-
-    split = split_weights(specialize(graph, target))
-    main_parts, prepare_parts = fuse(split.main, target), fuse(split.prepare, target)
-
+def _compile(
+    graphs: Sequence[tuple[FlowGraph, Mapping[int, int]]], backend: Backend, target: Target
+) -> tuple[list[tuple[Plan, list[Tensor]]], Library]:
+    """For each graph and its donations, a plan and the constants that it reads; and one library for them all."""
+    fused = [fuse(graph, target) for graph, _ in graphs]
     kernels = _Kernels(backend, target)
-    groups = sum(isinstance(part, Group) for part in main_parts + prepare_parts)
-    with progress("generating", groups, "steps") as advance:
+    with progress("generating", sum(isinstance(part, Group) for parts in fused for part in parts), "steps") as advance:
 
         def kernel_for(fusion: Fusion) -> Kernel:
             advance(1)
             return kernels(fusion)
 
-        plan, needed = lower(split.main, main_parts, kernel_for, donated)
-        prepare_plan, literals = lower(split.prepare, prepare_parts, kernel_for, {})
+        plans = [
+            lower(graph, parts, kernel_for, donated) for (graph, donated), parts in zip(graphs, fused, strict=True)
+        ]
     with progress("compiling", len(kernels.distinct), "kernels") as advance:
-        library = backend.compile([kernel.code for kernel in kernels.distinct.values()], target, advance)
+        return plans, backend.compile([kernel.code for kernel in kernels.distinct.values()], target, advance)
+
+
+def _build_variant(graph: FlowGraph, backend: Backend, target: Target, donated: Mapping[int, int]) -> Variant:
+    split = split_weights(specialize(graph, target))
+    given = tuple(weight if has_values(weight) else None for weight in split.weights)
+    awaits_parameters, runs_here = any(weight is None for weight in given), backend.can_run(target)
+    main, prepare = (split.main, donated), (split.prepare, dict[int, int]())
+
+    with derived_context(graph.configs | {"target": target}):
+        if runs_here or awaits_parameters:
+            [(plan, needed), (prepare_plan, literals)], library = _compile([main, prepare], backend, target)
+            preparer, place = library, _device(graph)
+        else:  # a definition means the same on every back end, so the host can pack weights for any
+            host = find_backend(HOST.kind)
+            [(plan, needed)], library = _compile([main], backend, target)
+            [(prepare_plan, literals)], preparer = _compile([prepare], host, host.target(None))
+            place = HOST
 
     position = {stand_in: i for i, stand_in in enumerate(split.stand_ins)}
     picks = tuple(position.get(weight, weight) for weight in needed)
-    preparation = Preparation(prepare_plan, tuple(literals), picks)
-    return CompiledGraph(plan, library, preparation, split.weights, backend.memory, device, get_num_threads())
+    preparation = Preparation(prepare_plan, given, tuple(literals), picks)
+    variant = Variant(target.arch, plan, library, None, specs_of(needed, "weight"), None, None)
+    if not runs_here:
+        variant.lacking = backend.lacking(variant.binary()) or "the hardware"
+    if awaits_parameters:
+        variant.preparation = evolve(preparation, given=tuple(x if x is None else x.copy() for x in given))
+    else:
+        variant.weights = tuple(preparation.run({}, preparer, place, get_num_threads()))
+    return variant
+
+
+def find_targets(backend: Backend, arch: Archs) -> list[Target]:
+    """One for each name. Several are given as a sequence, or with commas between them."""
+    names = arch.split(",") if isinstance(arch, str) else [arch] if arch is None else arch
+    if not isinstance(names, list | tuple) or not names:
+        raise HidetTypeError(f"arch must be a name or a list of names, not {arch!r}")
+    return list(dict.fromkeys(backend.target(name.strip() if isinstance(name, str) else name) for name in names))
+
+
+def build(graph: FlowGraph, arch: Archs = None, donate: Mapping[str, str] | None = None) -> CompiledGraph:
+    device = _device(graph)
+    backend = find_backend(device.kind)
+    targets = find_targets(backend, arch)
+    donated = _donations(graph, donate or {})
+    if THREADS in set(graph.signature().symbols):
+        raise HidetValueError(f"the size name {THREADS.name!r} is reserved")
+    variants = [_build_variant(graph, backend, target, donated) for target in targets]
+    return CompiledGraph(variants, device, get_num_threads(), str(graph))
 
 
 _eager: dict[object, CompiledGraph] = {}

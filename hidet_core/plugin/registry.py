@@ -1,5 +1,6 @@
 """The records that plugins contribute, in their declared order."""
 
+import inspect
 import threading
 from collections import defaultdict
 from collections.abc import Callable
@@ -50,6 +51,7 @@ class Registry:
 
     def __init__(self) -> None:
         self._manager, self.plugins = discover()
+        self.is_altered = False
         self._core = Plugin(CORE, DISTRIBUTION, "")
         self._collected: dict[str, list[Contribution[Any]]] = {}
         self._direct: defaultdict[str, list[Contribution[Any]]] = defaultdict(list)
@@ -65,10 +67,18 @@ class Registry:
 
     def add(self, hook: Hook[T], record: T) -> None:
         self._direct[hook.name].append(Contribution(record, DIRECT))
+        self.is_altered = True
 
     def clear(self, hook: Hook[T]) -> None:
         """Forget every record of a hook, the plugins' too."""
         self._collected[hook.name], self._direct[hook.name] = [], []
+        self.is_altered = True
+
+    def packages(self) -> dict[str, str]:
+        """The top-level module of each active plugin."""
+        active = [name for name, plugin in self.plugins.items() if plugin.state == "active"]
+        entries = {name: inspect.getmodule(self._manager.get_plugin(name)) for name in active}
+        return {name: module.__name__.partition(".")[0] for name, module in entries.items() if module}
 
     def hooks_of(self, plugin: str) -> list[str]:
         """The names of the hooks that a plugin implements."""

@@ -1,47 +1,64 @@
 """A model, built and ready to run."""
 
+from __future__ import annotations
+
 import statistics
+import tempfile
 from collections.abc import Mapping, Sequence
 from ctypes import c_double
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from hidet_core.errors import HidetTypeError, HidetValueError, suggest
+from hidet_core.errors import HidetTypeError, HidetValueError, UnsupportedError, suggest
 from hidet_core.ir.semantics import Array
+from hidet_core.plugin.config import checked
+from hidet_core.plugin.option import get_num_threads
+from hidet_core.runtime.archive import ArchiveReader, ArchiveWriter, Kind, reading, writing
+from hidet_core.runtime.binary import Binary
 from hidet_core.runtime.executor import Executor
-from hidet_core.runtime.plan import Library, Plan, Step
+from hidet_core.runtime.plan import Plan, Step
+from hidet_core.runtime.replace import PathLike
 from hidet_core.runtime.signature import TensorSpec
-from hidet_core.runtime.weights import Preparation
+from hidet_core.runtime.variant import Variant, read_variant, write_variant
 from hidet_core.tensor.creation import asarray, from_numpy
-from hidet_core.tensor.device import Device
-from hidet_core.tensor.storage import Memory
+from hidet_core.tensor.device import Device, as_device
+from hidet_core.tensor.storage import memory_of
 from hidet_core.tensor.tensor import Tensor
+
+GRAPH_FILE = Kind("compiled graph", 1, "load_compiled_graph")
 
 
 class CompiledGraph:
-    """Made by `compile` and `FlowGraph.build`. Threads may share one; the outputs belong to the caller."""
+    """Made by `compile`, `FlowGraph.build` and `load_compiled_graph`.
 
-    def __init__(
-        self,
-        plan: Plan,
-        library: Library,
-        preparation: Preparation,
-        weights: Sequence[Tensor],
-        memory: Memory,
-        device: Device,
-        threads: int,
-    ) -> None:
-        self._plan, self._library, self._preparation = plan, library, preparation
-        self._memory, self._device, self._threads = memory, device, threads
-        self._input_names = [spec.name for spec in plan.signature.inputs]
-        self._prepare(weights)
+    Threads may share one, and the outputs belong to the caller. It may hold builds for several architectures: it runs
+    the best that this machine can, and saves them all. `graph_string` is the text of the graph that was built.
+    """
 
-    def _prepare(self, weights: Sequence[Tensor]) -> None:
-        """Fold and pack the model's weights, without compiling. Calls in flight finish on the old ones."""
-        prepared = self._preparation.run(weights, self._library, self._memory, self._device, self._threads)
-        self._executor = Executor(self._plan, self._library.launcher(self._plan), prepared, self._memory, self._device)
+    def __init__(self, variants: Sequence[Variant], device: Device, threads: int, graph_string: str) -> None:
+        self._variants, self._device, self._threads, self.graph_string = list(variants), device, threads, graph_string
+        ranked = sorted(variants, key=lambda each: -each.binary().rank) if len(variants) > 1 else variants
+        self._variant = next((each for each in ranked if each.lacking is None), ranked[-1])
+        self._plan = self._variant.plan
+        self._input_names = [spec.name for spec in self._plan.signature.inputs]
+        self._executor: Executor | None = None
+        if self._variant.lacking is None and self._variant.weights is not None:
+            self.set_weights(self._variant.weights)
+
+    def _check_hardware(self) -> None:
+        if self._variant.lacking is not None:
+            built = ", ".join(self.archs)
+            raise UnsupportedError(f"the graph was built for {built}, and this machine lacks {self._variant.lacking}")
+
+    def _ready(self) -> Executor:
+        if self._executor is None:
+            self._check_hardware()
+            remedy = "bind its parameters" if self.parameters else "call set_weights with those of the original"
+            raise HidetValueError(f"the graph has no weights; {remedy}")
+        return self._executor
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, specs)) for specs in (self.inputs, self.outputs))
@@ -71,14 +88,83 @@ class CompiledGraph:
         return list(self._plan.steps)
 
     @property
-    def weights(self) -> list[Tensor]:
-        """The constants that the kernels read, after folding and packing."""
-        return list(self._executor.weights)
+    def graph_execution(self) -> Plan:
+        """All that one run does, as plain data."""
+        return self._plan
+
+    @property
+    def device(self) -> Device:
+        return self._device
+
+    @property
+    def archs(self) -> list[str]:
+        """The architectures that it was built for."""
+        return [variant.arch for variant in self._variants]
+
+    @property
+    def arch(self) -> str:
+        """The one of `archs` that runs here."""
+        return self._variant.arch
+
+    @property
+    def binary(self) -> Binary:
+        """The code for `arch`, and its source."""
+        return self._variant.binary()
 
     @property
     def source_dir(self) -> Path:
-        """The cache folder with the kernels' source and the commands that compiled it."""
-        return self._library.folder
+        """A folder with the kernels' source and the commands that compiled it: temporary, if the graph was loaded."""
+        code = self._variant.code
+        return Path(self._unpacked_source.name) if isinstance(code, Binary) else code.folder
+
+    @cached_property
+    def _unpacked_source(self) -> tempfile.TemporaryDirectory[str]:
+        if not self.binary.sources:
+            raise HidetValueError("the graph was saved without its source")
+        folder = tempfile.TemporaryDirectory(prefix="hidet-source-")
+        for name, data in self.binary.sources.items():
+            Path(folder.name, name).write_bytes(data)
+        return folder
+
+    @property
+    def weights(self) -> list[Tensor]:
+        """The constants that the kernels read, after folding and packing. Empty until it has been given them."""
+        return list(self._variant.weights or ())
+
+    def set_weights(self, weights: Sequence[Tensor]) -> None:
+        """Take the `weights` of another graph from the same build. Calls in flight finish on the old ones."""
+        self._check_hardware()
+        variant, given = self._variant, list(weights)
+        if len(given) != len(variant.weight_specs):
+            raise HidetValueError(f"the graph has {len(variant.weight_specs)} weights, not {len(given)}")
+        _check_fit(variant.weight_specs, given)
+        placed = tuple(weight.to(device=self._device) for weight in given)
+        launch = variant.library().launcher(self._plan)
+        self._executor = Executor(self._plan, launch, placed, memory_of(self._device), self._device)
+        variant.weights = placed
+
+    @property
+    def parameters(self) -> list[TensorSpec]:
+        """The tensors made by `parameter` that the graph reads."""
+        return self._variant.preparation.parameters if self._variant.preparation else []
+
+    def bind(self, values: Mapping[str, Any]) -> CompiledGraph:
+        """A graph with the same code, and these values for `parameters`; it ignores any others.
+
+        They are folded and packed with no compiling, and the result keeps no hold on them.
+        """
+        if not isinstance(values, Mapping):
+            raise HidetTypeError(f"bind takes a dict of tensors by name, not {type(values).__name__}")
+        if missing := [spec.name for spec in self.parameters if spec.name not in values]:
+            raise HidetValueError(f"no value is given for the parameter {missing[0]!r}")
+        tensors = {spec.name: asarray(values[spec.name]) for spec in self.parameters}
+        _check_fit(self.parameters, list(tensors.values()))
+        variants = [variant.bound(tensors, self._device, self._threads) for variant in self._variants]
+        return CompiledGraph(variants, self._device, self._threads, self.graph_string)
+
+    def save(self, path: PathLike, save_dispatch_table: bool = False, *, save_source: bool = True) -> None:
+        """Write one file, which `load_compiled_graph` opens with no compiler; see `save_compiled_graph`."""
+        save_compiled_graph(self, path, save_dispatch_table, save_source=save_source)
 
     def __call__(self, *inputs: Any) -> Any:
         """Run on tensors, by position. One output comes back alone, and several as a list."""
@@ -87,12 +173,12 @@ class CompiledGraph:
 
     def run_async(self, inputs: Sequence[Any], output_to_torch_tensor: bool = False) -> list[Any]:
         """Run on tensors, by position. On a CPU the work is done when this returns."""
-        outputs = self._executor.run(self._tensors(inputs), self._threads)
+        outputs = (self._executor or self._ready()).run(self._tensors(inputs), self._threads)
         return [output.torch() for output in outputs] if output_to_torch_tensor else outputs
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
         """Run on arrays, by name. The outputs are NumPy arrays, in the model's order."""
-        outputs = self._executor.run(self._ordered(feeds), self._threads)
+        outputs = (self._executor or self._ready()).run(self._ordered(feeds), self._threads)
         specs = self._plan.signature.outputs
         return {spec.name: output.cpu().numpy() for spec, output in zip(specs, outputs, strict=True)}
 
@@ -102,7 +188,7 @@ class CompiledGraph:
             raise HidetValueError(f"repeat must be at least 1, not {repeat}")
         inputs, runs = self._ordered(feeds), [(c_double * len(self._plan.steps))() for _ in range(repeat)]
         for seconds in runs:
-            self._executor.run(inputs, self._threads, seconds=seconds)
+            self._ready().run(inputs, self._threads, seconds=seconds)
         return [1e3 * statistics.median(samples) for samples in zip(*runs, strict=True)]
 
     def _ordered(self, feeds: Mapping[str, Any]) -> list[Tensor]:
@@ -131,3 +217,56 @@ class CompiledGraph:
         if position in self._plan.donated.values() and not np.may_share_memory(tensor.numpy(), value) and tensor.size:
             raise HidetValueError(f"the input {spec.name!r} is donated, so it must be a contiguous array")
         return tensor
+
+
+def _check_fit(specs: Sequence[TensorSpec], weights: Sequence[Tensor]) -> None:
+    for spec, weight in zip(specs, weights, strict=True):
+        if not isinstance(weight, Tensor) or weight.is_symbolic():
+            raise HidetTypeError(f"{spec.name!r} must be a Tensor with values, not {weight!r}")
+        if (weight.dtype, weight.shape) != (spec.dtype, spec.shape):
+            raise HidetValueError(f"expected {spec}, not {weight.signature()}")
+
+
+def write_graph(archive: ArchiveWriter, graph: CompiledGraph, *, weights: bool, source: bool) -> dict[str, Any]:
+    if not isinstance(graph, CompiledGraph):
+        raise HidetTypeError(f"expected a CompiledGraph, not {type(graph).__name__}")
+    return {
+        "device": str(graph.device),
+        "text": archive.add("graph.txt", graph.graph_string.encode(errors="replace")) if source else None,
+        "variants": [write_variant(archive, variant, weights=weights, source=source) for variant in graph._variants],
+    }
+
+
+def read_graph(archive: ArchiveReader, record: dict[str, Any], threads: int) -> CompiledGraph:
+    """It may be one that this machine cannot run, and then none of its code has been loaded."""
+    variants = [read_variant(archive, variant) for variant in record["variants"]]
+    text = archive.file(record["text"]).decode() if record["text"] else ""
+    return CompiledGraph(variants, as_device(record["device"]), threads, text)
+
+
+def save_compiled_graph(
+    model: CompiledGraph,
+    file: PathLike,
+    save_dispatch_table: bool = False,
+    save_weights: bool = True,
+    *,
+    save_source: bool = True,
+) -> None:
+    """Replace `file` in one step. Without weights, the loaded graph needs `set_weights(model.weights)`.
+
+    Tuned choices are always saved; `save_dispatch_table` adds those made for the shapes seen since.
+    """
+    with writing(file, GRAPH_FILE) as archive:
+        archive.content = write_graph(archive, model, weights=save_weights, source=save_source)
+
+
+def load_compiled_graph(path: PathLike, num_threads: int | None = None) -> CompiledGraph:
+    """Open a saved graph. Its weights are mapped, not copied. It holds native code: trust it as you would a program."""
+    threads = get_num_threads() if num_threads is None else checked("num_threads", num_threads, "load").value
+    with reading(path, GRAPH_FILE) as archive:
+        graph = read_graph(archive, archive.content, threads)
+    try:
+        graph._check_hardware()
+    except UnsupportedError as error:
+        raise UnsupportedError(f"cannot load {path}: {error}; compile it for this machine too, with --arch") from None
+    return graph

@@ -8,7 +8,7 @@ from typing import Protocol
 from attrs import field, frozen
 
 from hidet_core.ir.expr import Dim, Symbol
-from hidet_core.runtime.signature import Signature
+from hidet_core.runtime.signature import Signature, TensorSpec
 
 # The number of threads in the run. Schedules use it to split work and to size per-thread memory.
 THREADS = Symbol("<threads>")
@@ -19,7 +19,8 @@ class Step:
     """One launch of the library's kernel number `kernel`.
 
     `buffers` and `sizes` are its arguments, as positions in the plan's buffers and symbols. `provider` is the
-    plugin whose schedule it runs, and `sources` are the model's nodes in it.
+    plugin whose schedule it runs, and `sources` are the model's nodes in it. `inputs` and `outputs` describe the first
+    of its buffers, and `flops` counts its arithmetic as the operator's definition would do it.
     """
 
     name: str
@@ -28,6 +29,9 @@ class Step:
     kernel: int = field(repr=False)
     buffers: tuple[int, ...] = field(repr=False)
     sizes: tuple[int, ...] = field(repr=False)
+    inputs: tuple[TensorSpec, ...] = field(default=(), repr=False)
+    outputs: tuple[TensorSpec, ...] = field(default=(), repr=False)
+    flops: Dim = field(default=0, repr=False)
 
 
 @frozen
@@ -61,7 +65,10 @@ class Launcher(Protocol):
 
 
 class Library(Protocol):
-    """Compiled kernels, numbered as they were given to the back end. `folder` has their source and build commands."""
+    """Compiled kernels, numbered as they were given to the back end. `folder` has their source and build commands.
+
+    One that can be saved also has a method `binary()`, which gives a `Binary`.
+    """
 
     @property
     def folder(self) -> Path: ...

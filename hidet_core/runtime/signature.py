@@ -27,6 +27,11 @@ class TensorSpec:
         return f"{self.name}: {self.dtype}{list(self.shape)}"
 
 
+def specs_of(tensors: Sequence[Tensor], prefix: str) -> tuple[TensorSpec, ...]:
+    """For tensors that have only positions, and no names."""
+    return tuple(TensorSpec(f"{prefix}_{i}", x.dtype, x.shape) for i, x in enumerate(tensors))
+
+
 def name_sources(sources: Sequence[str], default: str) -> str:
     """A few of the model's node names, for a message."""
     if not sources:

@@ -1,5 +1,5 @@
 """What building gives."""
 
-from hidet_core import CompiledGraph
+from hidet_core import CompiledGraph, load_compiled_graph, save_compiled_graph
 
-__all__ = ["CompiledGraph"]
+__all__ = ["CompiledGraph", "load_compiled_graph", "save_compiled_graph"]

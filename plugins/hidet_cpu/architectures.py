@@ -1,12 +1,14 @@
 """The processors that we build for. Each is a row in a table: nothing else knows an instruction set by name."""
 
 import platform
+import sys
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
 from attrs import frozen
 
-from hidet_core import HidetValueError, Target, UnsupportedError
+from hidet_core import HidetValueError, Target
 
 _USUAL_CACHES = (32 << 10, 512 << 10)
 
@@ -57,21 +59,35 @@ def _caches() -> tuple[int, ...]:
     return tuple(sizes.get(level) or usual for level, usual in enumerate(_USUAL_CACHES, 1))
 
 
-def _lacking(architecture: Architecture) -> str | None:
-    """What this machine lacks to run code for `architecture`."""
+def host_machine() -> str:
     machine = platform.machine().lower()
-    if architecture.machine not in ("", {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)):
-        return f"an {architecture.machine} processor"
-    return ", ".join(sorted(architecture.features - _features())) or None
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+
+
+def requirements(arch: str) -> tuple[str, ...]:
+    """What a machine needs to run code that is built here for `arch`: a system, a kind of processor, and features."""
+    row = ARCHITECTURES[arch]
+    return sys.platform, row.machine or host_machine(), *sorted(row.features)
+
+
+def lacking(requires: Sequence[str]) -> str | None:
+    """Which of some `requirements` this machine lacks."""
+    system, machine, *features = requires
+    if machine != host_machine():
+        return f"an {machine} processor"
+    if system != sys.platform:
+        return f"the operating system {system}"
+    missing = sorted(set(features) - _features())
+    return f"the CPU feature{'s' * (len(missing) > 1)} {', '.join(missing)}" if missing else None
 
 
 def find_target(arch: str | None) -> Target:
-    name = next(name for name, row in ARCHITECTURES.items() if not _lacking(row)) if arch is None else arch
-    if name not in ARCHITECTURES:
+    name = next(name for name in ARCHITECTURES if not lacking(requirements(name))) if arch is None else arch
+    if not isinstance(name, str) or name not in ARCHITECTURES:
         raise HidetValueError(f"unknown CPU architecture {arch!r}; expected one of: {', '.join(ARCHITECTURES)}")
     row = ARCHITECTURES[name]
-    if lacking := _lacking(row):
-        raise UnsupportedError(f"a graph runs where it is built, and for {name} this machine lacks {lacking}")
+    # A build for another level of processor is meant for other machines, whose caches are not known.
+    caches = _caches() if arch is None or name == find_target(None).arch else _USUAL_CACHES
     return Target(
-        backend="cpu", arch=name, vector_bytes=row.vector_bytes, vector_registers=row.vector_registers, caches=_caches()
+        backend="cpu", arch=name, vector_bytes=row.vector_bytes, vector_registers=row.vector_registers, caches=caches
     )

@@ -1,15 +1,14 @@
-"""The back end, as the core sees it."""
+"""The back end, as the core sees it. A saved file needs none of the code generator, so that is loaded on demand."""
+
+# ruff: noqa: PLC0415
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from hidet_core import Backend, KernelCode, Target
+from hidet_core import Backend, Binary, KernelCode, Target
 from hidet_core.ir import Fusion, float32
-from hidet_cpu.architectures import find_target
-from hidet_cpu.codegen.kernel import write_kernel
-from hidet_cpu.codegen.vectors import is_native
+from hidet_cpu.architectures import find_target, lacking, requirements
 from hidet_cpu.library import CpuLibrary
-from hidet_cpu.toolchain import find_compiler, run
-from hidet_lang.ir import Function, VectorUnit, lower
 
 
 class CpuBackend(Backend):
@@ -18,18 +17,30 @@ class CpuBackend(Backend):
     def target(self, arch: str | None) -> Target:
         return find_target(arch)
 
-    def generate(self, fusion: Fusion, function: Function, target: Target) -> KernelCode:
-        unit = VectorUnit(target.lanes(float32), is_native)
-        kernel, workspace_bytes = lower(fusion, function, unit)
-        source, symbols = write_kernel(kernel, unit)
-        return KernelCode(source, symbols, workspace_bytes)
+    def can_run(self, target: Target) -> bool:
+        return lacking(requirements(target.arch)) is None
+
+    def generate(self, fusion: Fusion, function: Any, target: Target) -> KernelCode:
+        from hidet_cpu.codegen.kernel import generate
+
+        return generate(fusion, function, target)
 
     def compile(self, kernels: Sequence[KernelCode], target: Target, advance: Callable[[int], object]) -> CpuLibrary:
-        return CpuLibrary([kernel.code for kernel in kernels], target, advance)
+        from hidet_cpu.units import compile_kernels
+
+        return compile_kernels([kernel.code for kernel in kernels], target, advance)
+
+    def lacking(self, binary: Binary) -> str | None:
+        return lacking(binary.requires)
+
+    def load(self, binary: Binary) -> CpuLibrary:
+        return CpuLibrary(binary)
 
     def diagnose(self) -> dict[str, str]:
+        from hidet_cpu.toolchain import find_compiler, run
+
         target, compiler = self.target(None), find_compiler()
-        self.compile([], target, lambda done: None)  # shows that the compiler takes our flags, and its output loads
+        self.compile([], target, lambda done: None).open()  # the compiler takes our flags, and its output loads
         version = run([*compiler, "--version"]).partition("\n")[0]
         return {
             "compiler": f"{compiler[0]} ({version})",

@@ -1,78 +1,99 @@
-"""Gather a graph's kernels into one shared library, load it, and launch plans on it."""
+"""Load a graph's kernels, from the cache or from memory, and launch plans on them."""
 
 import ctypes
+import itertools
+import os
+import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from ctypes import Array, c_double, c_int64, c_void_p
 from pathlib import Path
 
-from hidet_core import BuildError, Plan, Target, usable_cores
-from hidet_core.ir import float32
-from hidet_cpu.architectures import ARCHITECTURES
-from hidet_cpu.codegen.kernel import Source
-from hidet_cpu.toolchain import LIBRARY, build_library, support_files
+from hidet_core import Binary, BuildError, Plan, UnsupportedError, usable_cores
+from hidet_cpu.architectures import lacking
 
-_HEADERS = ("abi.h", "scalar.h", "vector.h", "vector_math.h")
+KERNELS, RUNTIME = "kernels.so", "runtime.so"
+# The version of abi.h and of the table that run.c reads. Saved code brings its own runtime, and keeps its version.
+ABI = 1
 
-# A unit costs a compiler start and its own copy of the helpers; many units keep every core busy to the end.
-_BYTES_PER_UNIT = 60_000
-
-_runtime: ctypes.CDLL | None = None
-_runtime_lock = threading.Lock()
-
-
-def _load(folder: Path) -> ctypes.CDLL:
-    try:
-        return ctypes.CDLL(str(folder / LIBRARY))
-    except OSError as error:
-        raise BuildError(f"cannot load compiled code: {error}; HIDET_CACHE_DIR must allow execution") from None
+# Code is never unloaded, so equal code is loaded once.
+_loaded: dict[bytes, ctypes.CDLL] = {}
+_runtimes: dict[int, ctypes.CDLL] = {}
+_lock = threading.Lock()
+_serial = itertools.count()
 
 
-def runtime() -> ctypes.CDLL:
-    """The plan runner and its thread pool. There is one in the process, whatever the number of graphs."""
-    global _runtime
-    with _runtime_lock:
-        if _runtime is None:
-            loaded = _load(build_library("runtime", support_files("abi.h", "pool.h", "pool.c", "run.c"), ["-pthread"]))
-            loaded.hidet_run.argtypes = [c_void_p, c_int64, c_void_p, c_void_p, c_void_p]
-            loaded.hidet_run.restype = c_int64
-            loaded.hidet_start(c_int64(usable_cores()))
-            _runtime = loaded
-    return _runtime
+def _unlock_in_child() -> None:
+    global _lock
+    _lock = threading.Lock()
 
 
-def _units(sources: Sequence[Source]) -> list[list[Source]]:
-    units: list[list[Source]] = [[]]
-    for source in {source.name: source for source in sources}.values():
-        if sum(len(other.text) for other in units[-1]) > _BYTES_PER_UNIT:
-            units.append([])
-        units[-1].append(source)
-    return units
+os.register_at_fork(after_in_child=_unlock_in_child)
 
 
-def _unit_text(sources: Sequence[Source], target: Target) -> str:
-    shared = dict.fromkeys(definition for source in sources for definition in source.shared)
-    head = f'#define HIDET_LANES {target.lanes(float32)}\n#include "vector_math.h"'
-    return "\n\n".join([head, *shared, *(source.text for source in sources)]) + "\n"
+def _from_memory(code: bytes) -> ctypes.CDLL:
+    if not hasattr(os, "memfd_create") or not os.path.isdir("/proc/self/fd"):
+        with tempfile.NamedTemporaryFile(suffix=".so") as file:
+            file.write(code)
+            file.flush()
+            return ctypes.CDLL(file.name)
+    with open(os.memfd_create("hidet"), "wb") as memory:
+        memory.write(code)
+        memory.flush()
+        # The loader takes an equal path for the same library, and descriptors are reused. So count in the path.
+        detour = f"{next(_serial):b}".replace("0", "/").replace("1", "./")
+        return ctypes.CDLL(f"/proc/self/./fd/{detour}{memory.fileno()}")
 
 
 class CpuLibrary:
-    def __init__(self, sources: Sequence[Source], target: Target, advance: Callable[[int], object]) -> None:
-        units = {f"kernels{i}.c": unit for i, unit in enumerate(_units(sources))}
-        files = support_files(*_HEADERS) | {name: _unit_text(unit, target) for name, unit in units.items()}
-        self._run = runtime().hidet_run
-        flags = ARCHITECTURES[target.arch].flags
-        self.folder = build_library("kernels", files, flags, lambda name: advance(len(units[name])))
-        library = _load(self.folder)
-        self._addresses = [ctypes.cast(library[source.name], c_void_p).value or 0 for source in sources]
+    """`paths` says where the binary's files lie, if they were just built. Nothing is loaded until it is needed."""
+
+    def __init__(self, binary: Binary, paths: Mapping[str, Path] = {}) -> None:
+        if binary.details["abi"] > ABI:
+            raise UnsupportedError("the code was saved by a newer CPU back end; upgrade hidet-core")
+        self._binary, self._paths = binary, paths
+
+    @property
+    def folder(self) -> Path:
+        return self._paths[KERNELS].parent
+
+    def binary(self) -> Binary:
+        return self._binary
+
+    def _load(self, name: str) -> ctypes.CDLL:
+        code, path = self._binary.files[name], self._paths.get(name)
+        if code not in _loaded:
+            try:
+                _loaded[code] = ctypes.CDLL(str(path)) if path and path.exists() else _from_memory(code)
+            except OSError as error:
+                remedy = (
+                    "HIDET_CACHE_DIR must allow execution" if path else "build it with a C library no newer than this"
+                )
+                raise BuildError(f"cannot load compiled code: {error}; {remedy}") from None
+        return _loaded[code]
+
+    def open(self) -> tuple[ctypes.CDLL, ctypes.CDLL]:
+        """The kernels; and the plan runner with its thread pool, of which the process has one for all its graphs."""
+        if missing := lacking(self._binary.requires):
+            raise UnsupportedError(f"the code is for {self._binary.arch}, and this machine lacks {missing}")
+        with _lock:
+            if (abi := self._binary.details["abi"]) not in _runtimes:
+                runtime = self._load(RUNTIME)
+                runtime.hidet_run.argtypes = [c_void_p, c_int64, c_void_p, c_void_p, c_void_p]
+                runtime.hidet_run.restype = c_int64
+                runtime.hidet_start(c_int64(usable_cores()))
+                _runtimes[abi] = runtime
+            return self._load(KERNELS), _runtimes[abi]
 
     def launcher(self, plan: Plan) -> Callable[..., tuple[int, int] | None]:
+        library, runtime = self.open()
+        kernels = [ctypes.cast(library[name], c_void_p).value or 0 for name in self._binary.details["kernels"]]
         words = [
             word
             for step in plan.steps
-            for word in (self._addresses[step.kernel], len(step.buffers), len(step.sizes), *step.buffers, *step.sizes)
+            for word in (kernels[step.kernel], len(step.buffers), len(step.sizes), *step.buffers, *step.sizes)
         ]
-        table, steps, run = (c_int64 * len(words))(*words), len(plan.steps), self._run
+        table, steps, run = (c_int64 * len(words))(*words), len(plan.steps), runtime.hidet_run
 
         def launch(
             addresses: "Array[c_void_p]", sizes: "Array[c_int64]", seconds: "Array[c_double] | None"

@@ -11,6 +11,7 @@ from importlib import resources
 from pathlib import Path
 
 from hidet_core import BuildError, cached, option, usable_cores
+from hidet_cpu.architectures import host_machine
 
 LIBRARY = "library.so"
 
@@ -24,8 +25,13 @@ _FLAGS = ("-std=gnu11", "-O2", "-fPIC", "-fvisibility=hidden", "-fwrapv", "-ffp-
 _QUIET = ("-fno-strict-aliasing", "-Wno-psabi")
 
 
-def find_compiler() -> list[str]:
-    """The command that compiles C."""
+def find_compiler(machine: str = "") -> list[str]:
+    """The command that compiles C for a kind of processor; by default, for this one."""
+    if machine not in ("", host_machine()):
+        if found := shutil.which(cross := f"{machine}-linux-gnu-gcc"):
+            return [found]
+        package = f"gcc-{machine.replace('_', '-')}-linux-gnu"
+        raise BuildError(f"building for {machine} needs {cross} on PATH (Debian and Ubuntu: apt install {package})")
     if (chosen := option.get_cc()) is None:
         if found := next(filter(None, map(shutil.which, ("gcc", "clang", "cc"))), None):
             return [found]
@@ -60,10 +66,14 @@ def run(command: Sequence[str], folder: Path | None = None) -> str:
 
 
 def build_library(
-    kind: str, files: Mapping[str, str], flags: Sequence[str], compiled: Callable[[str], object] = lambda name: None
+    kind: str,
+    files: Mapping[str, str],
+    flags: Sequence[str],
+    compiled: Callable[[str], object] = lambda name: None,
+    machine: str = "",
 ) -> Path:
     """A cache folder with `files`, `build.sh`, and the `LIBRARY` that the script makes of the .c files among them."""
-    compiler = find_compiler()
+    compiler = find_compiler(machine)
     units = [name for name in files if name.endswith(".c")]
     objects = [name.removesuffix(".c") + ".o" for name in units]
     commands = [[*compiler, *_FLAGS, *_QUIET, *flags, "-c", unit] for unit in units]

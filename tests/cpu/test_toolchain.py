@@ -65,7 +65,9 @@ def test_a_failing_compiler_is_quoted_and_its_input_kept(own_cache):
 
 def test_every_architecture_that_this_machine_has_gives_the_answer():
     x = np.linspace(-3, 3, 37, dtype=np.float32)
-    usable = [name for name, row in architectures.ARCHITECTURES.items() if not architectures._lacking(row)]
+    usable = [
+        name for name in architectures.ARCHITECTURES if not architectures.lacking(architectures.requirements(name))
+    ]
     assert usable[0] == architectures.find_target(None).arch
     for arch in usable:
         np.testing.assert_allclose(hidet_core.compile(graph(), arch=arch)(x).numpy(), np.exp(x) + 1, rtol=1e-6)
@@ -79,5 +81,6 @@ def test_other_architectures_are_refused():
         mock.patch.object(architectures, "_features", lambda: architectures.ARCHITECTURES["x86-64-v3"].features),
     ):
         assert architectures.find_target(None).arch == "x86-64-v3"
-        with pytest.raises(UnsupportedError, match="lacks avx512bw"):
-            hidet_core.compile(graph(), arch="x86-64-v4")
+        compiled = hidet_core.compile(graph(), arch="x86-64-v4")
+        with pytest.raises(UnsupportedError, match="lacks the CPU features avx512bw"):
+            compiled(np.zeros(37, np.float32))

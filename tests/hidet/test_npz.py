@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from hidet import HidetValueError
-from hidet.cli.npz import check_writable, read_npz, write_npz
+from hidet.cli.npz import read_npz, write_npz
+from hidet_core.runtime.replace import check_writable
 
 NAMES = ["file", "allow_pickle", "/model/Add:0", "../up", "a\\b", "y", "y.npy", "na\xefve output", "0"]
 

@@ -4,8 +4,6 @@
 directly, and never pickle.
 """
 
-import os
-import secrets
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,6 +13,7 @@ from numpy.lib.format import read_array, write_array
 from numpy.typing import NDArray
 
 from hidet_core import HidetValueError
+from hidet_core.runtime.replace import replacing
 
 _SUFFIX = ".npy"
 
@@ -40,29 +39,12 @@ def read_npz(path: Path) -> dict[str, NDArray[Any]]:
         raise HidetValueError(f"cannot read {path}: {error.strerror or error}") from None
 
 
-def check_writable(path: Path) -> None:
-    """Refuse a hopeless destination before time is spent on compiling."""
-    if not path.parent.is_dir():
-        raise HidetValueError(f"cannot write {path}: there is no folder {path.parent}")
-    if path.exists() and not path.is_file():  # a rename would put a file in the place of a device
-        raise HidetValueError(f"cannot write {path}: it is not a regular file")
-
-
 def write_npz(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
-    """Replace `path` in one step, so that a reader never sees half a file and a failure keeps the old one."""
-    final = path.resolve()
-    draft = final.with_name(f".hidet-{secrets.token_hex(8)}.npz")
-    try:
-        with zipfile.ZipFile(draft, "x") as archive:
-            for name, array in arrays.items():
-                if "\0" in name:
-                    raise HidetValueError(f"the name {name!r} holds a NUL character, which a .npz file cannot store")
-                # NumPy would take the member "y.npy" for the array named "y.npy", and it reads bare members too.
-                member = name if name + _SUFFIX in arrays else name + _SUFFIX
-                with archive.open(member, "w", force_zip64=True) as stream:
-                    write_array(stream, array, allow_pickle=False)
-        os.replace(draft, final)
-    except OSError as error:
-        raise HidetValueError(f"cannot write {path}: {error.strerror or error}") from None
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            if "\0" in name:
+                raise HidetValueError(f"the name {name!r} holds a NUL character, which a .npz file cannot store")
+            # NumPy would take the member "y.npy" for the array named "y.npy", and it reads bare members too.
+            member = name if name + _SUFFIX in arrays else name + _SUFFIX
+            with archive.open(member, "w", force_zip64=True) as stream:
+                write_array(stream, array, allow_pickle=False)

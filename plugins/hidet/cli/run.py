@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 
 import hidet
-from hidet.cli.npz import check_writable, read_npz, write_npz
+from hidet.cli.npz import read_npz, write_npz
 from hidet_core import Command, HidetValueError
+from hidet_core.runtime.replace import check_writable
 
 
 def parse_shape(text: str) -> tuple[str, tuple[int | str, ...]]:

@@ -14,13 +14,13 @@ from typing import Any
 
 from attrs import frozen
 
-from hidet_core import TensorNode
-from hidet_core.ir import Const, Expr, Symbol, volume
+from hidet_core import KernelCode, Target, TensorNode
+from hidet_core.ir import Const, Expr, Fusion, Symbol, float32, volume
 from hidet_cpu.codegen import scalars
 from hidet_cpu.codegen.cost import cost
 from hidet_cpu.codegen.expressions import CONTEXT, Expressions, bare
 from hidet_cpu.codegen.scope import Names, braced
-from hidet_cpu.codegen.vectors import Vectors
+from hidet_cpu.codegen.vectors import Vectors, is_native
 from hidet_lang.ir import (
     WORKER,
     Allocate,
@@ -38,6 +38,7 @@ from hidet_lang.ir import (
     VectorUnit,
     While,
     expressions,
+    lower,
     lower_body,
     reassigned,
 )
@@ -185,3 +186,10 @@ def write_kernel(kernel: Function, unit: VectorUnit) -> tuple[Source, tuple[Symb
     arguments += [f"{writer.declaration(symbol)} = sizes[{i}];" for i, symbol in enumerate(symbols)]
     head = f"HIDET_EXPORT void {_SELF}(hidet_context *{CONTEXT}, void *const *buffers, const int64_t *sizes)"
     return common.finish("kernel", braced(head, arguments + writer.body.scopes[0].lines)), symbols
+
+
+def generate(fusion: Fusion, function: Function, target: Target) -> KernelCode:
+    unit = VectorUnit(target.lanes(float32), is_native)
+    kernel, workspace_bytes = lower(fusion, function, unit)
+    source, symbols = write_kernel(kernel, unit)
+    return KernelCode(source, symbols, workspace_bytes)

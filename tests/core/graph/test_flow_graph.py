@@ -19,7 +19,7 @@ from hidet_core import (
     symbol,
     trace_from,
 )
-from hidet_core.graph.literals import opaque_constant
+from hidet_core.graph.parameters import opaque_constant
 from hidet_core.ir import Symbol
 from tests.support.graphs import assert_same_results, trace, weight
 

@@ -4,7 +4,7 @@ import pytest
 
 import hidet_ops as ops
 from hidet_core import asarray, known_values, recording, symbol
-from hidet_core.graph.literals import opaque_constant
+from hidet_core.graph.parameters import opaque_constant
 from hidet_core.ir import Symbol, const
 from tests.support.graphs import weight
 

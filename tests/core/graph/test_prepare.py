@@ -4,10 +4,11 @@ import weakref
 from unittest import mock
 
 import numpy as np
+import pytest
 
 import hidet_core
 import hidet_ops as ops
-from hidet_core import asarray, recording, symbol, trace_from
+from hidet_core import HidetValueError, asarray, parameter, recording, symbol, trace_from
 from hidet_core.graph import operator
 
 
@@ -29,11 +30,34 @@ def test_work_on_weights_is_compiled_and_done_once():
     np.testing.assert_allclose(compiled(x).numpy(), x @ np.tanh(w).T + np.exp(gain), rtol=1e-4, atol=1e-5)
 
 
-def test_new_weights_are_prepared_without_compiling():
-    compiled, w, gain, x = hidet_core.compile(layer(randn(40, 24), randn(40))), randn(40, 24), randn(40), randn(3, 24)
+def test_parameters_are_bound_without_compiling():
+    compiled, x = hidet_core.compile(layer(parameter("w", [40, 24]), parameter("gain", [1]))), randn(3, 24)
+    assert sorted(map(str, compiled.parameters)) == ["gain: float32[1]", "w: float32[40, 24]"]
+    with pytest.raises(HidetValueError, match="no weights; bind its parameters"):
+        compiled(x)
+    values = [{"w": randn(40, 24), "gain": randn(1)} for _ in range(2)]
+    expected = [x @ np.tanh(each["w"]).T + np.exp(each["gain"]) for each in values]
     with mock.patch.object(subprocess, "run", side_effect=AssertionError):
-        compiled._prepare([asarray(w), asarray(gain)])
-    np.testing.assert_allclose(compiled(x).numpy(), x @ np.tanh(w).T + np.exp(gain), rtol=1e-4, atol=1e-5)
+        first = compiled.bind(values[0])
+        second = first.bind(values[1])
+    values[0]["w"][:] = 0
+    for bound, wanted in zip([first, second], expected, strict=True):
+        np.testing.assert_allclose(bound(x).numpy(), wanted, rtol=1e-4, atol=1e-5)
+
+
+def test_mistakes_with_parameters():
+    w = parameter("w", [40, 24])
+    compiled = hidet_core.compile(layer(w, randn(40)))
+    with pytest.raises(HidetValueError, match="no value is given for the parameter 'w'"):
+        compiled.bind({"v": randn(40, 24)})
+    with pytest.raises(HidetValueError, match=r"expected w: float32\[40, 24\], not float32\[24, 40\]"):
+        compiled.bind({"w": randn(24, 40)})
+    with pytest.raises(HidetValueError, match="two parameters named 'w'"):
+        hidet_core.compile(layer(w, parameter("w", [40])))
+    with pytest.raises(HidetValueError, match="'w' has no values"):
+        w.numpy()
+    with pytest.raises(HidetValueError, match="a fixed shape"):
+        parameter("w", ["n"])
 
 
 def test_packing_does_not_depend_on_the_batch():

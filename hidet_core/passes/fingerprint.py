@@ -1,0 +1,51 @@
+"""All that decides a build besides the graph, for frontends that keep whole builds in the cache."""
+
+import hashlib
+import os
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from pkgutil import iter_modules
+
+from hidet_core.build.backend import find_backend
+from hidet_core.passes.context import PassContext
+from hidet_core.plugin.option import get_cc, get_search_space
+from hidet_core.plugin.registry import registry
+from hidet_core.tensor.device import DeviceLike, as_device
+
+
+@cache
+def _stamps(package: str) -> list[tuple[str, int, int]]:
+    """The size and time of each of a top-level module's files."""
+    spec = find_spec(package)
+    assert spec is not None
+    roots = spec.submodule_search_locations
+    files = [path for root in roots for path in Path(root).rglob("*")] if roots else [Path(spec.origin or "")]
+    kept = sorted(path for path in files if path.suffix != ".pyc" and path.is_file())
+    return [(str(path), (status := path.stat()).st_size, status.st_mtime_ns) for path in kept]
+
+
+@cache
+def _own_packages() -> set[str]:
+    """Those that plugins build on, and that have no entry point, are among them."""
+    return {"hidet_core", *(module.name for module in iter_modules() if module.name.startswith("hidet_"))}
+
+
+def build_fingerprint(device: DeviceLike = "cpu") -> str:
+    """Text that changes with the hardware, the settings, and the code of the core and of every active plugin.
+
+    Where a rule has been registered by a direct call, or the passes are being watched, it is new every time.
+    """
+    context = PassContext.current()
+    if registry().is_altered or context.instruments or context.configs.get("verbose"):
+        return os.urandom(32).hex()
+    packages = registry().packages()
+    parts = [
+        sorted(packages.items()),
+        [_stamps(package) for package in sorted({*packages.values(), *_own_packages()})],
+        find_backend(as_device(device).kind).target(None),
+        sorted(context.configs.items()),
+        get_cc(),
+        get_search_space(),
+    ]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()

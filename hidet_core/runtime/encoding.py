@@ -1,0 +1,114 @@
+"""Sizes, signatures and plans as JSON."""
+
+from typing import Any
+
+from hidet_core.ir.dtypes import data_type
+from hidet_core.ir.expr import Call, Const, Dim, Expr, Symbol
+from hidet_core.ir.guards import Guard
+from hidet_core.ir.shapes import as_dim
+from hidet_core.ir.traverse import walk
+from hidet_core.runtime.plan import Plan, Step
+from hidet_core.runtime.signature import Signature, TensorSpec
+
+
+class Encoder:
+    """Expressions share their parts, so each is a row of the table `expressions`, which refers to earlier rows."""
+
+    def __init__(self) -> None:
+        self.expressions: list[list[Any]] = []
+        self._rows: dict[Expr, int] = {}
+
+    def expression(self, expr: Expr) -> int:
+        for node in () if expr in self._rows else walk(expr):
+            if node not in self._rows:
+                self.expressions.append(self._row(node))
+                self._rows[node] = len(self._rows)
+        return self._rows[expr]
+
+    def _row(self, node: Expr) -> list[Any]:
+        match node:
+            case Symbol(name):
+                return ["symbol", name]
+            case Const(value, dtype):
+                return ["const", dtype.name, repr(value) if dtype.is_float() else value]  # JSON has no infinity
+        assert isinstance(node, Call), "a size reads no tensor"
+        return [node.op, node.dtype.name, *(self._rows[arg] for arg in node.args)]
+
+    def size(self, size: Dim) -> Any:
+        return size if isinstance(size, int) else {"row": self.expression(size)}
+
+    def spec(self, spec: TensorSpec) -> dict[str, Any]:
+        return {"name": spec.name, "dtype": spec.dtype.name, "shape": list(map(self.size, spec.shape))}
+
+    def guard(self, guard: Guard) -> dict[str, Any]:
+        return {"condition": self.expression(guard.condition), "reason": guard.reason, "sources": guard.sources}
+
+    def step(self, step: Step) -> dict[str, Any]:
+        return {
+            "kind": "kernel",
+            **{key: getattr(step, key) for key in ("name", "provider", "sources", "kernel", "buffers", "sizes")},
+            "inputs": list(map(self.spec, step.inputs)),
+            "outputs": list(map(self.spec, step.outputs)),
+            "flops": self.size(step.flops),
+        }
+
+    def plan(self, plan: Plan) -> dict[str, Any]:
+        return {
+            "inputs": list(map(self.spec, plan.signature.inputs)),
+            "outputs": list(map(self.spec, plan.signature.outputs)),
+            "guards": list(map(self.guard, plan.signature.guards)),
+            "symbols": [symbol.name for symbol in plan.symbols],
+            "slots": [list(map(self.size, slot)) for slot in plan.slots],
+            "steps": list(map(self.step, plan.steps)),
+            "donated": sorted(plan.donated.items()),
+        }
+
+
+class Decoder:
+    """The inverse of `Encoder`, given its table."""
+
+    def __init__(self, expressions: list[list[Any]]) -> None:
+        self._rows: list[Expr] = []
+        for op, first, *rest in expressions:
+            if op == "symbol":
+                self._rows.append(Symbol(first))
+            elif op == "const":
+                dtype = data_type(first)
+                self._rows.append(Const(float(rest[0]) if dtype.is_float() else rest[0], dtype))
+            else:
+                self._rows.append(Call(op, tuple(self._rows[row] for row in rest), data_type(first)))
+
+    def expression(self, row: int) -> Expr:
+        return self._rows[row]
+
+    def size(self, record: Any) -> Dim:
+        return record if isinstance(record, int) else as_dim(self._rows[record["row"]])
+
+    def spec(self, record: dict[str, Any]) -> TensorSpec:
+        return TensorSpec(record["name"], data_type(record["dtype"]), tuple(map(self.size, record["shape"])))
+
+    def guard(self, record: dict[str, Any]) -> Guard:
+        return Guard(self._rows[record["condition"]], record["reason"], tuple(record["sources"]))
+
+    def step(self, record: dict[str, Any], positions: list[int]) -> Step:
+        """`positions` has the place in the new plan of each of the saved plan's symbols."""
+        return Step(
+            record["name"],
+            record["provider"],
+            tuple(record["sources"]),
+            record["kernel"],
+            tuple(record["buffers"]),
+            tuple(positions[size] for size in record["sizes"]),
+            tuple(map(self.spec, record["inputs"])),
+            tuple(map(self.spec, record["outputs"])),
+            self.size(record["flops"]),
+        )
+
+    def plan(self, record: dict[str, Any]) -> Plan:
+        inputs, outputs = (tuple(map(self.spec, record[key])) for key in ("inputs", "outputs"))
+        signature = Signature(inputs, outputs, tuple(map(self.guard, record["guards"])))
+        names = [symbol.name for symbol in Plan(signature, (), (), {}).symbols]
+        positions = [names.index(name) for name in record["symbols"]]
+        slots = tuple(tuple(map(self.size, slot)) for slot in record["slots"])
+        steps = tuple(self.step(step, positions) for step in record["steps"])
+        return Plan(signature, slots, steps, dict(record["donated"]))

@@ -1,0 +1,47 @@
+"""Replace a file in one step, so that a reader never sees half of it and a failure keeps the old one."""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, TypeAlias
+
+from hidet_core.errors import HidetTypeError, HidetValueError
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+def as_path(path: PathLike) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise HidetTypeError(f"expected a path, not {type(path).__name__}")
+    return Path(path)
+
+
+def check_writable(path: Path) -> None:
+    """Refuse a hopeless destination, before time is spent on what is to go there."""
+    if not os.path.isdir(path.parent):
+        raise HidetValueError(f"cannot write {path}: there is no folder {path.parent}")
+    if os.path.exists(path) and not path.is_file():  # a rename would put a file in the place of a device
+        raise HidetValueError(f"cannot write {path}: it is not a regular file")
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[BinaryIO]:
+    """A new file, which takes the place and the permissions of `path` once the block has ended well."""
+    check_writable(given := as_path(path))
+    final = given.resolve()
+    draft = final.with_name(f".hidet-{os.urandom(8).hex()}.draft")
+    try:
+        with draft.open("xb") as file:
+            with suppress(FileNotFoundError):
+                draft.chmod(stat.S_IMODE(final.stat().st_mode))
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(final)
+    except OSError as error:
+        raise HidetValueError(f"cannot write {given}: {error.strerror or error}") from None
+    finally:
+        with suppress(OSError):
+            draft.unlink()
