@@ -1,5 +1,8 @@
-"""What a back end needs of the kernel language: its statements, and the lowering that it prints the result of."""
+"""What a back end needs of the kernel language: its statements, their lowering, and a printer of C to extend."""
 
+from hidet_lang.c.scalars import INFIX, Scalars, is_half
+from hidet_lang.c.scope import Names, bare, braced
+from hidet_lang.c.writer import CWriter
 from hidet_lang.intrinsics import ACROSS, has_effect
 from hidet_lang.lowering import VectorUnit, lower, lower_body
 from hidet_lang.lowering.workspace import WORKER
@@ -28,6 +31,7 @@ from hidet_lang.verifier import verify
 
 __all__ = [
     "ACROSS",
+    "INFIX",
     "WORKER",
     "Allocate",
     "Assign",
@@ -35,20 +39,26 @@ __all__ = [
     "Block",
     "Break",
     "Buffer",
+    "CWriter",
     "Declare",
     "Evaluate",
     "For",
     "Function",
     "If",
     "Invoke",
+    "Names",
+    "Scalars",
     "Statement",
     "Store",
     "VectorUnit",
     "While",
+    "bare",
     "blocks",
+    "braced",
     "expressions",
     "function_text",
     "has_effect",
+    "is_half",
     "lower",
     "lower_body",
     "reassigned",

@@ -14,30 +14,22 @@ from typing import Any
 
 from attrs import frozen
 
-from hidet_core import KernelCode, Target, TensorNode
-from hidet_core.ir import Const, Expr, Fusion, Symbol, float32, volume
-from hidet_cpu.codegen import scalars
+from hidet_core import KernelCode, Target
+from hidet_core.ir import Const, Fusion, Symbol, float32, volume
 from hidet_cpu.codegen.cost import cost
-from hidet_cpu.codegen.expressions import CONTEXT, Expressions, bare
-from hidet_cpu.codegen.scope import Names, braced
+from hidet_cpu.codegen.expressions import CONTEXT, Expressions
 from hidet_cpu.codegen.vectors import Vectors, is_native
 from hidet_lang.ir import (
     WORKER,
     Allocate,
-    Assign,
-    Bind,
     Block,
-    Declare,
-    Evaluate,
     For,
     Function,
-    If,
     Invoke,
+    Names,
     Statement,
-    Store,
     VectorUnit,
-    While,
-    expressions,
+    braced,
     lower,
     lower_body,
     reassigned,
@@ -76,74 +68,28 @@ class _Writer(Expressions):
         self._function = function
 
     def declaration(self, thing: Any) -> str:
-        if isinstance(thing, TensorNode):
-            return f"{self.element_type(thing.dtype)} *{self.name(thing)}"
-        return f"hidet_context *{CONTEXT}" if thing is CONTEXT else f"{self.type(thing.dtype)} {self.name(thing)}"
+        return f"hidet_context *{CONTEXT}" if thing is CONTEXT else super().declaration(thing)
 
-    def block(self, block: Block, *defined: object) -> list[str]:
-        with self.body.detached() as lines:
-            self.body.scopes[-1].defined.update(defined)
-            self.statements(block)
-        return lines
+    def pragma(self, loop: For) -> str | None:
+        times = min(loop.extent.value, _MOST_UNROLLED) if isinstance(loop.extent, Const) else 4
+        return f"#pragma GCC unroll {max(1, times)}" if loop.kind == "unroll" else None
 
-    def statements(self, block: Block) -> None:
-        for statement in block:
-            self.begin(expressions(statement))
-            self._statement(statement)
-
-    def _value(self, expr: Expr) -> str:
-        return bare(self.text(expr))
-
-    def _statement(self, statement: Statement) -> None:
+    def statement(self, statement: Statement) -> None:
         body = self.body
         match statement:
-            case Declare(var, value):
-                body.line(f"{self.declaration(var)} = {self._value(value)};")
-                body.define(var)
-            case Assign(var, value):
-                body.line(f"{self.use(var)} = {self._value(value)};")
             case Allocate(buffer):
                 count = volume(buffer.shape) or 1
                 element = self.type(buffer.dtype) if buffer.dtype.lanes > 1 else self.element_type(buffer.dtype)
                 body.line(f"{element} {self.name(buffer)}[{count}] __attribute__((aligned(64)));")
                 body.define(buffer)
-            case Bind(buffer, pointer):
-                body.line(f"{self.declaration(buffer)} = (void *){self.text(pointer)};")
-                body.define(buffer)
-            case Store(place, value):
-                stored = self._value(value)
-                body.line(f"{self.element(place)} = {scalars.to_memory(place.dtype, stored)};")
-            case Evaluate(value):
-                body.line(f"{self.text(value)};")
             case Invoke(callee, args):
                 source = _internal(callee, self._function.unit)
                 self._function.callees += [*source.shared, source.text]
-                body.line(f"{source.name}({', '.join(map(self._value, args))});")
-            case If(Const(taken), then, otherwise):
-                if lines := self.block(then if taken else otherwise):
-                    body.attach("", lines)
-            case If(condition, then, otherwise):
-                head, lines, other_lines = f"if ({self._value(condition)})", self.block(then), self.block(otherwise)
-                body.attach(head, lines)
-                if other_lines:
-                    body.attach("else", other_lines)
-            case While(condition, inner):
-                with body.detached() as lines:
-                    body.line(f"if (!{self.text(condition)}) break;")
-                    self.statements(inner)
-                body.attach("for (;;)", lines)
+                body.line(f"{source.name}({', '.join(map(self.value, args))});")
             case For(_, "parallel"):
                 self._parallel(statement)
-            case For(var, kind, inner):
-                extent, index = statement.extent, self.name(var)
-                head = f"for (int64_t {index} = 0; {index} < {self.text(extent)}; {index}++)"
-                lines = self.block(inner, var)
-                if kind == "unroll":
-                    times = min(extent.value, _MOST_UNROLLED) if isinstance(extent, Const) else 4
-                    body.line(f"#pragma GCC unroll {max(1, times)}")
-                body.attach(head, lines)
             case _:
-                body.line("break;")
+                super().statement(statement)
 
     def _parallel(self, loop: For) -> None:
         part, function = _Writer(self._function), self._function
@@ -161,7 +107,7 @@ class _Writer(Expressions):
         ]
 
         frame = f"&(struct {_SELF}_{name}){{{', '.join(map(self.use, captured))}}}"
-        sizes = f"{self._value(loop.extent)}, {self._value(cost(loop.body))}"
+        sizes = f"{self.value(loop.extent)}, {self.value(cost(loop.body))}"
         self.body.line(f"hidet_parallel({self.use(CONTEXT)}, {_SELF}_{name}, ({frame}), {sizes});")
 
 

@@ -2,7 +2,7 @@
 
 from hidet_core import DataType, UnsupportedError, data_type
 from hidet_core.ir import float32, int32, int64, uint8, uint64
-from hidet_cpu.codegen.scalars import INFIX, is_half, value_type
+from hidet_lang.ir import INFIX, Scalars, is_half
 
 _COMPARISONS = frozenset({"eq", "ne", "lt", "le"})
 _ON_BOOLEANS = frozenset({"splat", "cast", "and", "or", "not"})
@@ -31,7 +31,7 @@ class Vectors:
             raise UnsupportedError(f"the CPU has no vector type {dtype}")
         element = int32 if dtype.is_boolean() else dtype.scalar
         name = f"{element.short_name}x{dtype.lanes}"
-        self.typedefs[f"HIDET_VECTOR({name}, {value_type(element)}, {dtype.lanes});"] = None
+        self.typedefs[f"HIDET_VECTOR({name}, {Scalars().value_type(element)}, {dtype.lanes});"] = None
         return name
 
     def can(self, op: str, dtype: DataType) -> bool:

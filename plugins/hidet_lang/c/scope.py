@@ -68,3 +68,13 @@ class Body:
 
 def braced(head: str, lines: list[str]) -> list[str]:
     return [f"{head} {{".lstrip(), *(f"    {line}" for line in lines), "}"]
+
+
+def bare(text: str) -> str:
+    """`text` without the parentheses around the whole of it."""
+    depth = 0
+    for position, letter in enumerate(text):
+        depth += (letter == "(") - (letter == ")")
+        if depth == 0:
+            return text[1:-1] if 0 < position == len(text) - 1 else text
+    return text

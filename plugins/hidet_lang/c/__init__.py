@@ -1,0 +1,1 @@
+"""What C and its dialects print alike. Identifiers are numbered: no text from a model reaches the source."""
