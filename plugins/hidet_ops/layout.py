@@ -1,0 +1,106 @@
+"""Carry the channels-last layout through a network, from one convolution to the next.
+
+    x -> conv -> relu -> pool -> conv -> y       becomes       x -> T -> conv' -> relu' -> pool' -> conv' -> T -> y
+
+An operator between convolutions needs no rule of its own: its definition is rewritten to index the other layout.
+Each remaining transpose fuses into a neighbour.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from hidet_core import FlowGraph, Operator, Task, Tensor, compute, input_like, recording
+from hidet_core.ir import Expr, GridCompute, Load, replace_loads
+from hidet_ops.conv import ConvOp, ConvTransposeOp
+from hidet_ops.matmul import MatmulOp
+from hidet_ops.transform import TransposeOp, transpose
+
+__all__ = ["carry_channels_last"]
+
+T = TypeVar("T")
+
+
+def _last(axes: Sequence[T]) -> list[T]:
+    return [axes[0], *axes[2:], axes[1]]
+
+
+def _first(axes: Sequence[T]) -> list[T]:
+    return [axes[0], axes[-1], *axes[1:-1]]
+
+
+class ChannelsLastOp(Operator):
+    """The one-stage `task`, with its output and the `moved` ones among its inputs laid out channels last."""
+
+    def __init__(self, *inputs: Tensor, task: Task, moved: tuple[bool, ...]) -> None:
+        (stage,), nodes = task.stages.values(), [input_like(x, "x") for x in inputs]
+
+        def read(load: Load) -> Expr:
+            position = task.inputs.index(load.tensor)  # type: ignore[arg-type]
+            return nodes[position][_last(load.indices) if moved[position] else load.indices]
+
+        y = compute("y", _last(stage.shape), lambda *indices: replace_loads(stage.at(_first(indices)), read))
+        super().__init__(inputs, {"task": task, "moved": moved}, Task(task.name, nodes, [y]))
+
+
+def _is_transpose(op: Operator, order: Callable[[Sequence[int]], list[int]]) -> bool:
+    rank = op.outputs[0].ndim if isinstance(op, TransposeOp) else 0
+    return rank > 2 and list(op.attrs["axes"]) == order(range(rank))
+
+
+def _can_carry(op: Operator, rank: int) -> bool:
+    task = op.task
+    # A subclass of Task is there for some schedule or rule to recognise, and so are the matrix products.
+    if type(task) is not Task or op.effectful or isinstance(op, MatmulOp | ConvOp | ConvTransposeOp | TransposeOp):
+        return False
+    match list(task.stages.values()):
+        case [GridCompute() as stage]:
+            return stage.ndim == rank and not task.is_view
+    return False
+
+
+def carry_channels_last(
+    graph: FlowGraph, has_fast_form: Callable[[Operator], bool], convolve: Callable[[Operator, Tensor, Tensor], Tensor]
+) -> FlowGraph:
+    """For a back end's layout pass: `convolve(op, x, w)` replaces each `ConvOp` that `has_fast_form`.
+
+    It is given `x` channels last, and must give its result so too.
+    """
+    if not any(isinstance(op, ConvOp) and has_fast_form(op) for op in graph.nodes):
+        return graph
+    # The new graph's version of each old tensor. One that is `native` was computed channels last.
+    plain: dict[Tensor, Tensor] = {}
+    moved: dict[Tensor, Tensor] = {}
+    native: set[Tensor] = set()
+
+    def as_given(x: Tensor) -> Tensor:
+        if x in native and x not in plain:
+            with recording(x.op.sources):
+                plain[x] = transpose(moved[x], _first(range(x.ndim)))
+        return plain.get(x, x)
+
+    def channels_last(x: Tensor) -> Tensor:
+        if x not in moved:
+            moved[x] = transpose(as_given(x), _last(range(x.ndim)))
+        return moved[x]
+
+    for op in graph.nodes:
+        ranks = {x.ndim for x in op.inputs if x in native}
+        with recording(op.sources):
+            if isinstance(op, ConvOp) and has_fast_form(op):
+                x, w = channels_last(op.inputs[0]), as_given(op.inputs[1])
+                result = convolve(op, x, w)
+            elif _is_transpose(op, _first):  # the model itself had the tensor channels last
+                result = as_given(op.inputs[0])
+            elif ranks and _is_transpose(op, _last):
+                plain[op.outputs[0]] = moved[op.inputs[0]]
+                continue
+            elif len(ranks) == 1 and op.task is not None and _can_carry(op, *ranks):
+                flags = tuple(x.ndim in ranks for x in op.inputs)
+                inputs = [channels_last(x) if x.ndim in ranks else as_given(x) for x in op.inputs]
+                result = ChannelsLastOp(*inputs, task=op.task, moved=flags).outputs[0]
+            else:
+                plain.update(zip(op.outputs, op.with_inputs(list(map(as_given, op.inputs))).outputs, strict=True))
+                continue
+        moved[op.outputs[0]] = result
+        native.add(op.outputs[0])
+    return graph.with_outputs(list(map(as_given, graph.outputs)))
