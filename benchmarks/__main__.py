@@ -45,7 +45,7 @@ def main() -> None:
     results = []
     for name in arguments.models:
         model = MODELS.get(name) or from_file(Path(name), dict(arguments.shape))
-        for result in race(model.name, model.locate(), model.cases(), engines, settings):
+        for result in race(model.name, model.locate(), model.cases(1), engines, settings):
             print(f"\n{as_text(result)}", file=text, flush=True)
             results.append(result)
     if arguments.json:

@@ -2,29 +2,39 @@
 
 # ruff: noqa: PLC0415
 
-import contextlib
 import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import numpy as np
 import platformdirs
-from attrs import frozen
+from attrs import evolve, frozen
 
 from benchmarks.engines import Arrays
 from benchmarks.errors import BenchmarkError, DownloadError
 
 _PROBE_SECONDS = 5
 
+Cases: TypeAlias = Callable[[int], dict[str, Arrays]]
+
 
 @frozen
 class Model:
-    """`locate` gives the .onnx file, making it if need be. Every one of `cases` runs on the same build."""
+    """`locate` gives the .onnx file, making it if need be. `inputs(batch)` gives the feeds of each case, by its name.
+
+    `module` makes the same model as a `torch_models.Plain`. It is sent to the workers, so it cannot be a lambda.
+    """
 
     name: str
     locate: Callable[[], Path]
-    cases: Callable[[], dict[str, Arrays]]
+    inputs: Cases
+    module: Callable[[], Any] | None = None
+
+    def cases(self, batch: int = 1) -> dict[str, Arrays]:
+        return self.inputs(batch)
 
 
 def fetch(repository: str, file: str) -> Path:
@@ -50,48 +60,106 @@ def tokens(lengths: Sequence[int], vocabulary: int = 30522) -> Arrays:
     return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(mask)}
 
 
-def _image() -> Arrays:
-    return {"pixel_values": np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)}
+def _text(batch: int, lengths: Sequence[int], inputs: Sequence[str]) -> dict[str, Arrays]:
+    return {f"{batch}x{n} tokens": {name: tokens([n] * batch)[name] for name in inputs} for n in lengths}
 
 
-def _export_resnet50(path: Path) -> None:
+def _noise(batch: int, name: str, shape: Sequence[int]) -> dict[str, Arrays]:
+    array = np.random.default_rng(0).standard_normal((batch, *shape), np.float32)
+    return {"x".join(map(str, array.shape)): {name: array}}
+
+
+def _torch_models() -> Any:
     try:
-        import torch
-        import transformers
+        from benchmarks import torch_models
     except ImportError as error:
-        raise BenchmarkError(f"exporting ResNet-50 needs {error.name}; `make bench` installs it") from None
-    fetch("microsoft/resnet-50", "config.json")
-    folder = fetch("microsoft/resnet-50", "model.safetensors").parent
-    model = transformers.AutoModelForImageClassification.from_pretrained(folder, dtype=torch.float32).eval()
-    example = tuple(map(torch.from_numpy, _image().values()))
-    print("Exporting ResNet-50, once", file=sys.stderr)
-    with contextlib.redirect_stdout(sys.stderr):
-        torch.onnx.export(
-            model, example, path, input_names=list(_image()), output_names=["logits"], external_data=True, verbose=False
-        )
+        raise BenchmarkError(f"this model needs {error.name}; `make bench` installs it") from None
+    return torch_models
 
 
-def _exported(name: str, export: Callable[[Path], None]) -> Path:
+def _pretrained(repository: str, kind: str, part: str = "", **options: object) -> Any:
+    fetch(repository, "config.json")
+    folder = fetch(repository, "model.safetensors").parent
+    return _torch_models().pretrained(kind, folder, **options).get_submodule(part)
+
+
+def _seeded(kind: str, **options: object) -> Any:
+    return _torch_models().seeded(kind, **options)
+
+
+def _plain(make: Callable[[], Any], inputs: Sequence[str], output: str) -> Any:
+    return _torch_models().Plain(make(), inputs, output)
+
+
+def _exported(name: str, module: Callable[[], Any], cases: Cases) -> Path:
     """The model and its side file appear together, by renaming their folder, so an interrupted export is redone."""
     path = platformdirs.user_cache_path("hidet-benchmarks") / name / "model.onnx"
     if not path.exists():
         path.parents[1].mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parents[1]) as scratch:
             (draft := Path(scratch, name)).mkdir()
-            export(draft / path.name)
+            print(f"Exporting {name}, once", file=sys.stderr)
+            _torch_models().export(module(), next(iter(cases(2).values())), draft / path.name)
             if not path.exists():  # another process may have finished first
                 draft.rename(path.parent)
     return path
 
 
-MINILM = Model(
-    "minilm",
-    lambda: fetch("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
-    lambda: {f"{length} tokens": tokens([length]) for length in (16, 128)},
-)
-RESNET50 = Model("resnet50", lambda: _exported("resnet50", _export_resnet50), lambda: {"1x3x224x224": _image()})
+def _model(name: str, make: Callable[[], Any], inputs: Sequence[str], output: str, cases: Cases) -> Model:
+    module = partial(_plain, make, inputs, output)
+    return Model(name, partial(_exported, name, module, cases), cases, module)
 
-MODELS = {model.name: model for model in (MINILM, RESNET50)}
+
+def _image_model(name: str, make: Callable[[], Any], output: str = "logits") -> Model:
+    return _model(name, make, ["pixel_values"], output, partial(_noise, name="pixel_values", shape=(3, 224, 224)))
+
+
+def _text_model(name: str, make: Callable[[], Any], inputs: Sequence[str], output: str, *lengths: int) -> Model:
+    return _model(name, make, inputs, output, partial(_text, lengths=lengths, inputs=inputs))
+
+
+def _encoder(name: str, repository: str, *lengths: int) -> Model:
+    make = partial(_pretrained, repository, "BertModel", add_pooling_layer=False)
+    return _text_model(name, make, ["input_ids", "attention_mask", "token_type_ids"], "last_hidden_state", *lengths)
+
+
+_RESNET18 = {"layer_type": "basic", "depths": [2, 2, 2, 2], "hidden_sizes": [64, 128, 256, 512]}
+
+MINILM = evolve(
+    _encoder("minilm", "sentence-transformers/all-MiniLM-L6-v2", 16, 128),
+    locate=partial(fetch, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+)
+RESNET50 = _image_model("resnet50", partial(_pretrained, "microsoft/resnet-50", "ResNetForImageClassification"))
+
+SUITE = (
+    _image_model("resnet18", partial(_seeded, "ResNetForImageClassification", **_RESNET18)),
+    RESNET50,
+    _image_model("mobilenetv2", partial(_seeded, "MobileNetV2ForImageClassification")),
+    MINILM,
+    _encoder("bert", "google-bert/bert-base-uncased", 128),
+    _image_model("vit", partial(_pretrained, "google/vit-base-patch16-224", "ViTForImageClassification")),
+    _text_model(
+        "gpt2",
+        partial(_pretrained, "openai-community/gpt2", "GPT2LMHeadModel", use_cache=False),
+        ["input_ids", "attention_mask"],
+        "logits",
+        128,
+    ),
+)
+
+# Nothing is tuned on these, so they show whether the suite's speed carries over.
+HELD_OUT = (
+    _image_model("dinov2", partial(_pretrained, "facebook/dinov2-small", "Dinov2Model"), "last_hidden_state"),
+    _model(
+        "whisper",
+        partial(_pretrained, "openai/whisper-tiny", "WhisperModel", "encoder"),
+        ["input_features"],
+        "last_hidden_state",
+        partial(_noise, name="input_features", shape=(80, 3000)),
+    ),
+)
+
+MODELS = {model.name: model for model in (*SUITE, *HELD_OUT)}
 
 
 def _random_feeds(path: Path, shapes: Mapping[str, Sequence[int]]) -> Arrays:
@@ -125,7 +193,7 @@ def _random_feeds(path: Path, shapes: Mapping[str, Sequence[int]]) -> Arrays:
 def from_file(path: Path, shapes: Mapping[str, Sequence[int]]) -> Model:
     """Any ONNX model, on made-up inputs. A dynamic size that `shapes` does not give, even by its name, is 1."""
 
-    def cases() -> dict[str, Arrays]:
+    def cases(batch: int) -> dict[str, Arrays]:
         feeds = _random_feeds(path, shapes)
         return {" ".join(f"{name}={'x'.join(map(str, x.shape))}" for name, x in feeds.items()): feeds}
 
