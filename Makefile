@@ -35,9 +35,13 @@ bench: .venv/installed
 .venv/installed: EXTRA := dev
 .venv-demo/installed: EXTRA := bench
 
-.venv/installed .venv-demo/installed: pyproject.toml
+# OpenVINO requires NumPy, which is there, and openvino-telemetry, which reports its use and which it runs without.
+.venv/installed: NO_DEPS := openvino
+
+.venv/installed .venv-demo/installed: pyproject.toml Makefile
 	@test -x $(@D)/bin/pip || $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
 		echo "Python 3.11 or later is needed; name one, as in: make $(MAKECMDGOALS) PYTHON=python3.12" >&2; exit 1; }
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$(EXTRA)]"
+	$(if $(NO_DEPS),$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-deps $(NO_DEPS))
 	@touch $@

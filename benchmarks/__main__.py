@@ -2,14 +2,21 @@
 
 import re
 import sys
-from argparse import ArgumentParser, ArgumentTypeError
+import tempfile
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from benchmarks.engines import ENGINES, HIDET, ONNXRUNTIME
-from benchmarks.models import MODELS, from_file
-from benchmarks.program import add_timing_options, run_program
-from benchmarks.race import Settings, race
-from benchmarks.report import as_json, as_text, heading
+from attrs import evolve
+
+from benchmarks.ceilings import Probe
+from benchmarks.engines import ENGINES, HIDET, ONNXRUNTIME, OPENVINO, Arrays, Engine
+from benchmarks.errors import BenchmarkError
+from benchmarks.flops import count_flops
+from benchmarks.models import MODELS, Case, Model, from_file
+from benchmarks.program import add_timing_options, at_least, run_program
+from benchmarks.race import Result, Settings, race
+from benchmarks.report import as_json, as_text, heading, suite_means, summary
 
 
 def _shape(text: str) -> tuple[str, tuple[int, ...]]:
@@ -18,38 +25,95 @@ def _shape(text: str) -> tuple[str, tuple[int, ...]]:
     return parts[1], tuple(map(int, parts[2].split("x")))
 
 
-def main() -> None:
+def _engines(text: str) -> list[Engine]:
+    names = list(dict.fromkeys(text.split(",")))
+    if len(names) < 2 or not ENGINES.keys() >= set(names):
+        raise ArgumentTypeError(f"expected two or more of {','.join(ENGINES)}, not {text!r}")
+    return [ENGINES[name] for name in names]
+
+
+def _parser() -> ArgumentParser:
     parser = ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument(
-        "models", metavar="MODEL", nargs="*", default=list(MODELS), help=f"{', '.join(MODELS)} (all), or a .onnx file"
+    add = parser.add_argument
+    add("models", metavar="MODEL", nargs="*", help=f"{', '.join(MODELS)} (all); one case, as minilm:128; a .onnx file")
+    add(
+        "--engines",
+        metavar="A,B",
+        type=_engines,
+        default=[HIDET, ONNXRUNTIME, OPENVINO],
+        help=f"of {', '.join(ENGINES)}; the first is compared with the rest (hidet,onnxruntime,openvino)",
     )
     add_timing_options(parser)
-    parser.add_argument(
-        "--shape", metavar="NAME=1x128", type=_shape, action="append", default=[], help="of an input of a .onnx file"
-    )
-    parser.add_argument("--kernels", action="store_true", help="also time each of hidet's kernels")
-    parser.add_argument("--json", action="store_true", help="write JSON, with every round, to standard output")
-    arguments = parser.parse_args()
-    for name in arguments.models:
-        if name not in MODELS and not Path(name).is_file():
-            parser.error(f"{name!r} is neither a file nor one of: {', '.join(MODELS)}")
-    if arguments.shape and all(name in MODELS for name in arguments.models):
-        parser.error("--shape applies only to a .onnx file")
+    add("--batch", type=at_least(1), help="of a named model (1)")
+    add("--shape", metavar="NAME=1x128", type=_shape, action="append", default=[], help="of an input of a .onnx file")
+    add("--no-restarts", action="store_true", help="leave out the starts from a warm cache and from a saved file")
+    add("--cache", metavar="FOLDER", type=Path, help="keep builds there, so that the next run need not start cold")
+    add("--kernels", action="store_true", help="also time each of hidet's kernels")
+    add("--json", action="store_true", help="write JSON, with every round, to standard output")
+    return parser
 
+
+def _chosen(parser: ArgumentParser, arguments: Namespace) -> Iterator[tuple[Model, str, Arrays]]:
+    needs_module = [engine.name for engine in arguments.engines if engine.needs_module]
+    texts = arguments.models or [name for name, model in MODELS.items() if model.module or not needs_module]
+    if arguments.shape and all(text.partition(":")[0] in MODELS for text in texts):
+        parser.error("--shape applies only to a .onnx file")
+    for text in texts:
+        name, _, part = text.partition(":")
+        if name in MODELS:
+            model = MODELS[name]
+        elif not Path(text).is_file():
+            parser.error(f"{text!r} is neither a file nor one of: {', '.join(MODELS)}")
+        elif arguments.batch:
+            parser.error("--batch applies only to a named model; give a file's batch with --shape")
+        else:
+            model, part = from_file(Path(text), dict(arguments.shape)), ""
+        if needs_module and not model.module:
+            parser.error(f"{needs_module[0]} needs a torch module, and {text} has none")
+        cases = model.cases(arguments.batch or 1)
+        if not any(part in case for case in cases):
+            parser.error(f"{name} has no case {part!r}; its cases are: {', '.join(cases)}")
+        yield from ((model, case, feeds) for case, feeds in cases.items() if part in case)
+
+
+def _measure(case: Case, engines: Sequence[Engine], settings: Settings, probe: Probe) -> Result:
+    if not (flops := count_flops(case)):
+        return race(case, engines, settings)
+    before = probe.measure(settings.threads)
+    result = race(case, engines, settings)
+    return evolve(result, flops=flops, ceilings=before.highest(probe.measure(settings.threads)))
+
+
+def main() -> None:
+    parser = _parser()
+    arguments = parser.parse_args()
+    chosen = list(_chosen(parser, arguments))
     settings = Settings(
-        threads=arguments.threads, rounds=arguments.rounds, seconds=arguments.seconds, kernels=arguments.kernels
+        threads=arguments.threads,
+        rounds=arguments.rounds,
+        seconds=arguments.seconds,
+        kernels=arguments.kernels,
+        restarts=not arguments.no_restarts,
+        cache=arguments.cache,
     )
-    engines = list(dict.fromkeys([HIDET, ONNXRUNTIME, *ENGINES.values()]))
     text = sys.stderr if arguments.json else sys.stdout
     print(heading(settings), file=text, flush=True)
-    results = []
-    for name in arguments.models:
-        model = MODELS.get(name) or from_file(Path(name), dict(arguments.shape))
-        for result in race(model.name, model.locate(), model.cases(1), engines, settings):
-            print(f"\n{as_text(result)}", file=text, flush=True)
-            results.append(result)
+    results, failures = [], []
+    with tempfile.TemporaryDirectory(prefix="hidet-benchmark-") as scratch:
+        probe = Probe(Path(scratch))
+        for model, name, feeds in chosen:
+            try:
+                results.append(_measure(model.case(name, feeds), arguments.engines, settings, probe))
+                print(f"\n{as_text(results[-1])}", file=text, flush=True)
+            except BenchmarkError as error:  # the other cases still have their turn
+                failures.append(f"{model.name}, {name}")
+                print(f"\n{failures[-1]}: {error}", file=sys.stderr, flush=True)
+    if lines := summary(results):
+        print(f"\n{lines}", file=text)
     if arguments.json:
-        print(as_json(results, settings))
+        print(as_json(settings, results=results, suite=suite_means(results), failures=failures))
+    if failures:
+        raise BenchmarkError(f"no result for {'; '.join(failures)}")
 
 
 if __name__ == "__main__":

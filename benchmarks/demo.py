@@ -5,10 +5,11 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 import onnx
+from attrs import evolve
 
 from benchmarks.engines import HIDET, ONNXRUNTIME
 from benchmarks.errors import DownloadError
-from benchmarks.models import MINILM, tokens
+from benchmarks.models import MINILM, from_file, tokens
 from benchmarks.program import add_timing_options, run_program
 from benchmarks.race import TOLERANCE, Settings, race
 from benchmarks.report import as_text, heading
@@ -29,7 +30,8 @@ def main() -> None:
             name, path, feeds = "a small transformer", Path(scratch, "model.onnx"), tokens([128], VOCABULARY)
             onnx.save(small_transformer(), path)
         print(f"Compiling {name} from a cold cache, then checking and timing it", flush=True)
-        (result,) = race(name, path, {"128 tokens": feeds}, [HIDET, ONNXRUNTIME], settings)
+        case = evolve(from_file(path, {}), name=name).case("128 tokens", feeds)
+        result = race(case, [HIDET, ONNXRUNTIME], settings)
 
     print(f"The outputs match onnxruntime's to within {TOLERANCE:.0e}.\n\n{heading(settings)}\n\n{as_text(result)}")
 

@@ -11,14 +11,33 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import platformdirs
-from attrs import evolve, frozen
+from attrs import Factory, evolve, frozen
 
-from benchmarks.engines import Arrays
+from benchmarks.engines import Arrays, Job
 from benchmarks.errors import BenchmarkError, DownloadError
 
 _PROBE_SECONDS = 5
 
 Cases: TypeAlias = Callable[[int], dict[str, Arrays]]
+
+
+@frozen
+class Case:
+    """A model on one set of inputs."""
+
+    model: str
+    name: str
+    path: Path
+    feeds: Arrays
+    sizes: Mapping[str, int] = Factory(dict)
+    module: Callable[[], Any] | None = None
+
+    def __str__(self) -> str:
+        return f"{self.model}, {self.name}"
+
+    def job(self, threads: int, scratch: Path) -> Job:
+        shapes = {name: array.shape for name, array in self.feeds.items()}
+        return Job(self.path, threads, scratch, shapes, self.sizes, self.module)
 
 
 @frozen
@@ -35,6 +54,11 @@ class Model:
 
     def cases(self, batch: int = 1) -> dict[str, Arrays]:
         return self.inputs(batch)
+
+    def case(self, name: str, feeds: Arrays) -> Case:
+        path = self.locate()
+        sizes = _named_sizes(_declared_inputs(path), {key: array.shape for key, array in feeds.items()})
+        return Case(self.name, name, path, feeds, sizes, self.module)
 
 
 def fetch(repository: str, file: str) -> Path:
@@ -91,7 +115,7 @@ def _plain(make: Callable[[], Any], inputs: Sequence[str], output: str) -> Any:
     return _torch_models().Plain(make(), inputs, output)
 
 
-def _exported(name: str, module: Callable[[], Any], cases: Cases) -> Path:
+def _written_once(name: str, write: Callable[[Path], None]) -> Path:
     """The model and its side file appear together, by renaming their folder, so an interrupted export is redone."""
     path = platformdirs.user_cache_path("hidet-benchmarks") / name / "model.onnx"
     if not path.exists():
@@ -99,15 +123,27 @@ def _exported(name: str, module: Callable[[], Any], cases: Cases) -> Path:
         with tempfile.TemporaryDirectory(dir=path.parents[1]) as scratch:
             (draft := Path(scratch, name)).mkdir()
             print(f"Exporting {name}, once", file=sys.stderr)
-            _torch_models().export(module(), next(iter(cases(2).values())), draft / path.name)
+            write(draft / path.name)
             if not path.exists():  # another process may have finished first
                 draft.rename(path.parent)
     return path
 
 
+def _write_relu(path: Path) -> None:
+    from onnx import TensorProto, helper, save
+
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", 16]) for name in "xy")
+    graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "relu", [x], [y])
+    save(helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 17)]), path)
+
+
 def _model(name: str, make: Callable[[], Any], inputs: Sequence[str], output: str, cases: Cases) -> Model:
     module = partial(_plain, make, inputs, output)
-    return Model(name, partial(_exported, name, module, cases), cases, module)
+
+    def export(path: Path) -> None:
+        _torch_models().export(module(), next(iter(cases(2).values())), path)
+
+    return Model(name, partial(_written_once, name, export), cases, module)
 
 
 def _image_model(name: str, make: Callable[[], Any], output: str = "logits") -> Model:
@@ -159,10 +195,13 @@ HELD_OUT = (
     ),
 )
 
-MODELS = {model.name: model for model in (*SUITE, *HELD_OUT)}
+# All that it measures is the cost of a call.
+ONE_OPERATOR = Model("relu", partial(_written_once, "relu", _write_relu), partial(_noise, name="x", shape=(16,)))
+
+MODELS = {model.name: model for model in (*SUITE, *HELD_OUT, ONE_OPERATOR)}
 
 
-def _random_feeds(path: Path, shapes: Mapping[str, Sequence[int]]) -> Arrays:
+def _declared_inputs(path: Path) -> dict[str, Any]:
     import onnx
 
     try:
@@ -170,13 +209,22 @@ def _random_feeds(path: Path, shapes: Mapping[str, Sequence[int]]) -> Arrays:
     except Exception as error:  # protobuf's own classes
         raise BenchmarkError(f"cannot read {path}: {error}") from None
     weights = {tensor.name for tensor in graph.initializer}
-    declared = {value.name: value.type.tensor_type for value in graph.input if value.name not in weights}
-    named: dict[str, int] = {}
-    for name, shape in shapes.items():
+    return {value.name: value.type.tensor_type for value in graph.input if value.name not in weights}
+
+
+def _named_sizes(declared: Mapping[str, Any], shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
+    sizes = (pair for name, shape in shapes.items() for pair in zip(declared[name].shape.dim, shape, strict=False))
+    return {dimension.dim_param: size for dimension, size in sizes if dimension.dim_param}
+
+
+def _random_feeds(path: Path, shapes: Mapping[str, Sequence[int]]) -> Arrays:
+    import onnx
+
+    declared = _declared_inputs(path)
+    for name in shapes:
         if name not in declared:
             raise BenchmarkError(f"{path} has no input {name!r}; its inputs are: {', '.join(declared)}")
-        named |= {d.dim_param: size for d, size in zip(declared[name].shape.dim, shape, strict=False) if d.dim_param}
-
+    named = _named_sizes(declared, shapes)
     random, feeds = np.random.default_rng(0), {}
     for name, kind in declared.items():
         if not kind.elem_type:

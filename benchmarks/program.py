@@ -1,4 +1,4 @@
-"""What the benchmark and the demo share as programs: their options, and how they end."""
+"""What the programs here share: their options, and how they end."""
 
 import math
 import signal
@@ -11,7 +11,7 @@ from benchmarks.errors import BenchmarkError
 from benchmarks.race import MIN_ROUNDS, Settings
 
 
-def _at_least(lowest: int) -> Callable[[str], int]:
+def at_least(lowest: int) -> Callable[[str], int]:
     def count(text: str) -> int:
         if int(text) < lowest:
             raise ArgumentTypeError(f"must be at least {lowest}")
@@ -26,11 +26,11 @@ def _seconds(text: str) -> float:
     return float(text)
 
 
-def add_timing_options(parser: ArgumentParser) -> None:
-    default = Settings()
-    parser.add_argument("--threads", type=_at_least(1), default=default.threads, help="for each engine (%(default)s)")
+def add_timing_options(parser: ArgumentParser, seconds: float = Settings().seconds) -> None:
+    default = Settings(seconds=seconds)
+    parser.add_argument("--threads", type=at_least(1), default=default.threads, help="for each engine (%(default)s)")
     parser.add_argument(
-        "--rounds", type=_at_least(MIN_ROUNDS), default=default.rounds, help="the default, %(default)s, is the least"
+        "--rounds", type=at_least(MIN_ROUNDS), default=default.rounds, help="the default, %(default)s, is the least"
     )
     parser.add_argument(
         "--seconds", type=_seconds, default=default.seconds, help="of calls per engine and round (%(default)s)"

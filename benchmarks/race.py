@@ -4,36 +4,44 @@ A machine's speed drifts by more than the differences of interest. So each round
 order turns round each time, and engines are compared within a round.
 """
 
+import hashlib
 import math
 import statistics
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
-from attrs import frozen
+from attrs import evolve, frozen
 
-from benchmarks.engines import Arrays, Engine, KernelTime
+from benchmarks.ceilings import Ceilings
+from benchmarks.engines import PEERS, REFERENCES, Arrays, Engine, KernelTime
 from benchmarks.errors import BenchmarkError
-from benchmarks.worker import Worker
+from benchmarks.models import Case
+from benchmarks.worker import Start, Worker
 
 TOLERANCE = 1e-4
 MIN_ROUNDS = 15
+BETTER_PEER = "the better peer"
+
+_LOADS = 3
 
 
 @frozen(kw_only=True)
 class Settings:
-    """`seconds` is how long each engine is timed in each round."""
+    """`seconds` is how long each engine is timed in each round. `cache` keeps builds from one run to the next."""
 
     threads: int = 2
     rounds: int = MIN_ROUNDS
-    seconds: float = 0.25
+    seconds: float = 0.15
     kernels: bool = False
+    restarts: bool = False
+    cache: Path | None = None
 
 
 @frozen
 class Ratio:
-    """The first engine's speed over a peer's, across the rounds. Above 1, the first engine is the faster."""
+    """An engine's speed over another's, across the rounds. Above 1, the first is the faster."""
 
     median: float
     lower_quartile: float
@@ -48,17 +56,22 @@ class Ratio:
         return Ratio(median, lower, upper, min(ratios), max(ratios))
 
 
+@frozen
+class Comparison:
+    engine: str
+    against: str
+    ratio: Ratio
+
+
 @frozen(kw_only=True)
 class Timing:
-    """One engine on one case. `error` is its distance from the reference; `ratio` is None for the first engine."""
+    """One engine on one case. `error` is its distance from the reference."""
 
     engine: str
     version: str
-    load_seconds: float
     error: float | None
     median_ms: float
     rounds_ms: list[float]
-    ratio: Ratio | None
     kernels: list[KernelTime]
 
 
@@ -67,6 +80,10 @@ class Result:
     model: str
     case: str
     timings: list[Timing]
+    comparisons: list[Comparison]
+    starts: list[Start]
+    flops: int | None = None
+    ceilings: Ceilings | None = None
 
 
 def relative_error(outputs: Arrays, reference: Arrays) -> float:
@@ -88,52 +105,106 @@ def relative_error(outputs: Arrays, reference: Arrays) -> float:
     return worst
 
 
-def _check(workers: Sequence[Worker], reference: Worker, feeds: Arrays, where: str) -> dict[Worker, float]:
-    expected = reference.ask("run", feeds)
-    errors = {each: relative_error(each.ask("run", feeds), expected) for each in workers if each is not reference}
-    for worker, error in errors.items():
-        if error > TOLERANCE:
+def turns(workers: Sequence[Worker], rounds: int) -> Iterator[Worker]:
+    for number in range(rounds):
+        yield from reversed(workers) if number % 2 else workers
+
+
+def better_peer(rounds_ms: Mapping[str, Sequence[float]]) -> list[float]:
+    """The shorter of the peers' times in each round. It is empty unless all of the peers took part."""
+    return [min(times) for times in zip(*(rounds_ms.get(name, []) for name in PEERS), strict=False)]
+
+
+def compare(engines: Sequence[Engine], rounds_ms: Mapping[str, Sequence[float]]) -> list[Comparison]:
+    """The first engine against every other and against the better peer, and each of the rest against its rival."""
+    subject, *others = engines
+    times = {**rounds_ms, BETTER_PEER: better_peer(rounds_ms)}
+    pairs = [(other.name, other.rival) for other in others if other.rival]
+    pairs += [(subject.name, other.name) for other in others if other.rival != subject.name]
+    pairs += [(subject.name, BETTER_PEER)]
+    return [Comparison(a, b, Ratio.of(times[a], times[b])) for a, b in pairs if times.get(b)]
+
+
+class Field:
+    """The engines of a race, each loaded in its own process and checked against the reference."""
+
+    def __init__(self, case: Case, workers: Sequence[Worker], settings: Settings) -> None:
+        self.case, self.workers, self._settings = case, workers, settings
+        self.starts = {
+            worker: worker.ask("start", worker.engine, case.job(settings.threads, self._cache(worker)), case.feeds)
+            for worker in workers
+        }
+        trusted = [worker for name in REFERENCES for worker in workers[1:] if worker.engine.name == name]
+        self.reference = trusted[0] if trusted else workers[1]
+        self._expected = self.reference.ask("run", case.feeds)
+        self.errors = {w: self.check(w, w.ask("run", case.feeds)) for w in workers if w is not self.reference}
+
+    def check(self, worker: Worker, outputs: Arrays) -> float:
+        if (error := relative_error(outputs, self._expected)) > TOLERANCE:
             raise BenchmarkError(
-                f"{worker.engine.name} disagrees with {reference.engine.name} on {where}: "
+                f"{worker.engine.name} disagrees with {self.reference.engine.name} on {self.case}: "
                 f"the relative error is {error:.2g}, and at most {TOLERANCE:g} is allowed"
             )
-    return errors
+        return error
+
+    def restarts(self) -> list[Start]:
+        """New processes on the caches that the first ones filled."""
+        return [self._start(w.engine, self.case, self._cache(w)) for w in self.workers if w.engine.caches]
+
+    def loads(self) -> list[Start]:
+        """New processes that open a file: the subject the one that it saves, and the reference the model itself."""
+        subject = self.workers[0]
+        if subject.engine.saved is None or self.reference.engine.needs_module:
+            return []
+        subject.ask("save", path := subject.scratch / "saved")
+        jobs = {subject: (subject.engine.saved, evolve(self.case, path=path))}
+        jobs[self.reference] = self.reference.engine, self.case
+        starts: dict[Worker, list[Start]] = {worker: [] for worker in jobs}
+        for worker in turns(list(jobs), _LOADS):
+            starts[worker].append(evolve(self._start(*jobs[worker]), kind="file"))
+        return [sorted(own, key=lambda start: start.load_seconds)[_LOADS // 2] for own in starts.values()]
+
+    def _cache(self, worker: Worker) -> Path:
+        if self._settings.cache is None:
+            return worker.scratch
+        case = hashlib.sha256(self.case.name.encode()).hexdigest()[:8]  # its name may hold anything
+        folder = self._settings.cache.resolve() / worker.engine.name / f"{self.case.model}-{case}"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise BenchmarkError(f"cannot keep builds in {folder}: {error.strerror}") from None
+        return folder
+
+    def _start(self, engine: Engine, case: Case, cache: Path | None = None) -> Start:
+        with Worker(engine) as worker:
+            job = case.job(self._settings.threads, cache or worker.scratch)
+            start: Start = worker.ask("start", engine, job, case.feeds)
+            self.check(worker, worker.ask("run", case.feeds))
+        return start
 
 
-def _interleave(workers: Sequence[Worker], feeds: Arrays, settings: Settings) -> dict[Worker, list[float]]:
-    rounds: dict[Worker, list[float]] = {worker: [] for worker in workers}
-    for number in range(settings.rounds):
-        for worker in reversed(workers) if number % 2 else workers:
-            rounds[worker].append(worker.ask("time", feeds, settings.seconds))
-    return rounds
-
-
-def race(
-    name: str, model: Path, cases: Mapping[str, Arrays], engines: Sequence[Engine], settings: Settings
-) -> list[Result]:
-    """A result for each case. The first engine is the subject and the second the reference; each loads once."""
-    results = []
+@contextmanager
+def line_up(case: Case, engines: Sequence[Engine], settings: Settings) -> Iterator[Field]:
     with ExitStack() as stack:
-        workers, loads = [], {}
-        for engine in engines:
-            workers.append(worker := stack.enter_context(Worker(engine)))
-            loads[worker] = worker.ask("load", engine, model, settings.threads, worker.scratch)
-        subject, reference = workers[:2]
-        errors = {case: _check(workers, reference, feeds, f"{name}, {case}") for case, feeds in cases.items()}
-        for case, feeds in cases.items():
-            rounds = _interleave(workers, feeds, settings)
-            timings = [
-                Timing(
-                    engine=worker.engine.name,
-                    version=loads[worker][0],
-                    load_seconds=loads[worker][1],
-                    error=errors[case].get(worker),
-                    median_ms=statistics.median(rounds[worker]),
-                    rounds_ms=rounds[worker],
-                    ratio=None if worker is subject else Ratio.of(rounds[subject], rounds[worker]),
-                    kernels=worker.ask("kernels", feeds) if settings.kernels else [],
-                )
-                for worker in workers
-            ]
-            results.append(Result(name, case, timings))
-    return results
+        yield Field(case, [stack.enter_context(Worker(engine)) for engine in engines], settings)
+
+
+def race(case: Case, engines: Sequence[Engine], settings: Settings) -> Result:
+    """The first engine is the subject. The reference is the first of `REFERENCES` among the rest, or the second."""
+    with line_up(case, engines, settings) as field:
+        rounds: dict[str, list[float]] = {engine.name: [] for engine in engines}
+        for worker in turns(field.workers, settings.rounds):
+            rounds[worker.engine.name].append(worker.ask("time", case.feeds, settings.seconds))
+        timings = [
+            Timing(
+                engine=worker.engine.name,
+                version=field.starts[worker].version,
+                error=field.errors.get(worker),
+                median_ms=statistics.median(rounds[worker.engine.name]),
+                rounds_ms=rounds[worker.engine.name],
+                kernels=worker.ask("kernels", case.feeds) if settings.kernels else [],
+            )
+            for worker in field.workers
+        ]
+        starts = [*field.starts.values(), *(field.restarts() + field.loads() if settings.restarts else [])]
+    return Result(case.model, case.name, timings, compare(engines, rounds), starts)

@@ -2,12 +2,52 @@
 
 import json
 import platform
+import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from attrs import asdict
+from attrs import asdict, frozen
 
-from benchmarks.race import Result, Settings, Timing
+from benchmarks.models import SUITE
+from benchmarks.race import Ratio, Result, Settings, Timing
+from benchmarks.worker import Start
+
+FORMAT = 1
+
+
+@frozen
+class Mean:
+    """One comparison over those of the suite's cases that were run."""
+
+    engine: str
+    against: str
+    cases: int
+    geometric_mean: float
+    lowest: float
+
+
+def suite_means(results: Sequence[Result]) -> list[Mean]:
+    ratios = defaultdict[tuple[str, str], list[float]](list)
+    for result in results:
+        if any(result.model == model.name for model in SUITE):
+            for comparison in result.comparisons:
+                ratios[comparison.engine, comparison.against].append(comparison.ratio.median)
+    return [Mean(*pair, len(own), statistics.geometric_mean(own), min(own)) for pair, own in ratios.items()]
+
+
+def suite_share(cases: int) -> str:
+    whole = sum(len(model.cases()) for model in SUITE)
+    return f"the suite's {whole} cases" if cases == whole else f"{cases} of the suite's {whole} cases"
+
+
+def duration(ms: float) -> str:
+    return f"{1e3 * ms:.2f} µs" if ms < 0.1 else f"{ms:.2f} ms"
+
+
+def spread(ratio: Ratio) -> str:
+    quartiles = f"quartiles {ratio.lower_quartile:.2f} to {ratio.upper_quartile:.2f}"
+    return f"({quartiles}, range {ratio.lowest:.2f} to {ratio.highest:.2f})"
 
 
 def processor() -> str:
@@ -31,24 +71,57 @@ def _kernel_lines(timing: Timing) -> list[str]:
     return lines
 
 
+def _title(result: Result) -> str:
+    parts = [f"{result.model}, {result.case}"]
+    if result.flops:
+        parts.append(f"{result.flops / 1e9:.3g} GFLOP")
+    if ceilings := result.ceilings:
+        parts.append(f"FMA peak {ceilings.gflops:.0f} GFLOP/s, read bandwidth {ceilings.gigabytes_per_second:.0f} GB/s")
+    return "; ".join(parts)
+
+
+def share_of_peak(result: Result, timing: Timing) -> float | None:
+    if not result.flops or result.ceilings is None:
+        return None
+    return result.flops / (1e6 * timing.median_ms * result.ceilings.gflops)
+
+
+def _start_lines(starts: Sequence[Start]) -> list[str]:
+    width = max(len(start.engine) for start in starts)
+    lines = [f"  {'start':<{width + 5}}     setup      load  first call  peak memory  ran programs"]
+    for start in starts:
+        lines.append(
+            f"  {start.engine:<{width}} {start.kind:<4} {start.setup_seconds:7.2f} s {start.load_seconds:7.3f} s "
+            f"{start.first_call_seconds:9.3f} s {start.peak_bytes / 2**20:8.0f} MiB  "
+            + ("yes" if start.ran_programs else "no")
+        )
+    return lines
+
+
 def as_text(result: Result) -> str:
-    lines = [f"{result.model}, {result.case}"]
+    lines = [_title(result)]
     labels = [f"{timing.engine} {timing.version}" for timing in result.timings]
     for label, timing in zip(labels, result.timings, strict=True):
         error = "the reference" if timing.error is None else f"relative error {timing.error:.1e}"
-        cold = f"cold start {timing.load_seconds:5.1f} s"
-        lines.append(f"  {label:<{max(map(len, labels))}} {timing.median_ms:9.3f} ms   {cold}   {error}")
-    for timing in result.timings:
-        if ratio := timing.ratio:
-            lines.append(
-                f"  {result.timings[0].engine} runs at {ratio.median:.2f} times {timing.engine}'s speed (quartiles "
-                f"{ratio.lower_quartile:.2f} to {ratio.upper_quartile:.2f}, "
-                f"range {ratio.lowest:.2f} to {ratio.highest:.2f})"
-            )
+        peak = "" if (share := share_of_peak(result, timing)) is None else f"{share:4.0%} of peak   "
+        lines.append(f"  {label:<{max(map(len, labels))}} {duration(timing.median_ms):>10}   {peak}{error}")
+    for each in result.comparisons:
+        lines.append(
+            f"  {each.engine} runs at {each.ratio.median:.2f} times {each.against}'s speed {spread(each.ratio)}"
+        )
+    lines += _start_lines(result.starts)
     lines += [line for timing in result.timings if timing.kernels for line in _kernel_lines(timing)]
     return "\n".join(lines)
 
 
-def as_json(results: Sequence[Result], settings: Settings) -> str:
-    document = {"processor": processor(), "settings": asdict(settings), "results": list(map(asdict, results))}
-    return json.dumps(document, indent=1)
+def summary(results: Sequence[Result]) -> str:
+    return "\n".join(
+        f"{mean.engine} over {mean.against}, on {suite_share(mean.cases)}: "
+        f"geometric mean {mean.geometric_mean:.2f}, lowest {mean.lowest:.2f}"
+        for mean in suite_means(results)
+    )
+
+
+def as_json(settings: Settings, **parts: object) -> str:
+    document = {"format": FORMAT, "processor": processor(), "settings": settings, **parts}
+    return json.dumps(document, indent=1, default=lambda x: str(x) if isinstance(x, Path) else asdict(x, recurse=False))

@@ -15,7 +15,7 @@ transformers.logging.disable_progress_bar()
 
 
 class Plain(torch.nn.Module):  # type: ignore[misc]
-    """A transformers model with the signature of its ONNX file: tensors in the order of `inputs`, and one tensor out."""
+    """A transformers model with its ONNX file's signature: tensors in the order of `inputs`, and one tensor out."""
 
     def __init__(self, model: Any, inputs: Sequence[str], output: str) -> None:
         super().__init__()

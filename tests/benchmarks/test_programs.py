@@ -3,7 +3,12 @@ import socket
 
 import onnx
 import pytest
+from attrs import evolve
 
+from benchmarks.__main__ import main
+from benchmarks.engines import ENGINES, ONNXRUNTIME
+from benchmarks.errors import BenchmarkError, DownloadError
+from benchmarks.models import MODELS
 from benchmarks.small_transformer import small_transformer
 from tests.support.processes import ROOT, Sandbox
 
@@ -16,7 +21,8 @@ def sandbox(tmp_path):
 
 def test_a_file_is_built_cold_checked_and_timed(sandbox):
     arguments = "tiny.onnx", "--shape", "input_ids=2x5", "--seconds", 0, "--rounds", 16, "--threads", 1
-    done = sandbox.run("-m", "benchmarks", *arguments, "--kernels", "--json", HIDET_CACHE_DIR="warm")
+    options = "--engines", "hidet,onnxruntime", "--kernels", "--json"
+    done = sandbox.run("-m", "benchmarks", *arguments, *options, HIDET_CACHE_DIR="warm")
     assert not (sandbox.folder / "warm").exists()
     (result,) = json.loads(done.stdout)["results"]
     assert result["case"] == "input_ids=2x5 attention_mask=2x5 token_type_ids=2x5"
@@ -24,24 +30,56 @@ def test_a_file_is_built_cold_checked_and_timed(sandbox):
     assert (own["engine"], peer["engine"]) == ("hidet", "onnxruntime")
     assert own["error"] <= 1e-4
     assert len(own["rounds_ms"]) == len(peer["rounds_ms"]) == 16
-    assert f"hidet runs at {peer['ratio']['median']:.2f} times onnxruntime's speed" in done.stderr
+    (comparison,) = result["comparisons"]
+    assert f"hidet runs at {comparison['ratio']['median']:.2f} times onnxruntime's speed" in done.stderr
+    share = result["flops"] / (own["median_ms"] / 1e3) / (result["ceilings"]["gflops"] * 1e9)
+    assert share > 0
+    assert f"{share:.0%} of peak" in done.stderr
+    starts = [(start["kind"], start["ran_programs"]) for start in result["starts"] if start["engine"] == "hidet"]
+    assert starts == [("cold", True), ("warm", False), ("file", False)]
     assert own["kernels"]
     assert all(kernel["name"] in done.stderr for kernel in own["kernels"])
 
 
 @pytest.mark.parametrize(
-    ("arguments", "status", "message"),
+    ("arguments", "message"),
     [
-        (["minilm", "--rounds", "14"], 2, "at least 15"),
-        (["minilm", "--shape", "x=1"], 2, "only to a .onnx file"),
-        (["resnet"], 2, "one of: minilm, resnet50"),
-        (["tiny.onnx", "--shape", "ids=1x2"], 1, "has no input 'ids'"),
+        ("minilm --rounds 14", "at least 15"),
+        ("minilm --shape x=1", "only to a .onnx file"),
+        ("resnet", "one of: resnet18, resnet50"),
+        ("minilm:64", "its cases are: 1x16 tokens, 1x128 tokens"),
+        ("--engines hidet,tvm", "two or more of hidet,"),
+        ("tiny.onnx --engines hidet,eager", "eager needs a torch module"),
+        ("tiny.onnx --batch 8", "only to a named model"),
     ],
 )
-def test_bad_arguments(sandbox, arguments, status, message):
-    done = sandbox.run("-m", "benchmarks", *arguments, status=status, HF_HUB_OFFLINE="1")
-    assert message in done.stderr
-    assert "Traceback" not in done.stderr
+def test_bad_arguments(sandbox, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(sandbox.folder)
+    monkeypatch.setattr("sys.argv", ["benchmarks", *arguments.split()])
+    with pytest.raises(SystemExit, match="2"):
+        main()
+    assert message in capsys.readouterr().err
+
+
+def test_an_error_has_no_traceback(sandbox):
+    done = sandbox.run("-m", "benchmarks", "tiny.onnx", "--shape", "ids=1x2", status=1)
+    assert done.stderr.startswith("error: tiny.onnx has no input 'ids'")
+
+
+def test_a_failed_case_is_reported_and_the_rest_still_run(tmp_path, monkeypatch, capsys):
+    def offline():
+        raise DownloadError("no network")
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setitem(MODELS, "bert", evolve(MODELS["bert"], locate=offline))
+    monkeypatch.setitem(ENGINES, "twin", evolve(ONNXRUNTIME, name="twin"))
+    options = ["--engines", "twin,onnxruntime", "--seconds", "0", "--batch", "3", "--json"]
+    monkeypatch.setattr("sys.argv", ["benchmarks", "bert", "relu", *options])
+    with pytest.raises(BenchmarkError, match="no result for bert, 3x128 tokens"):
+        main()
+    printed = capsys.readouterr()
+    assert "bert, 3x128 tokens: no network" in printed.err
+    assert [(result["model"], result["case"]) for result in json.loads(printed.out)["results"]] == [("relu", "3x16")]
 
 
 def test_offline_the_demo_says_so_and_builds_its_own_model(sandbox):

@@ -1,0 +1,16 @@
+"""The real engines agree on a real model, or `race` raises."""
+
+import pytest
+
+from benchmarks.engines import ENGINES
+from benchmarks.models import MINILM, tokens
+from benchmarks.race import Settings, race
+
+pytestmark = pytest.mark.long
+
+
+@pytest.mark.parametrize("name", ["hidet-dynamic", "openvino", "eager", "inductor"])
+def test_an_engine_agrees_with_onnxruntime_in_float32(name):
+    case = MINILM.case("padded", tokens([9, 4]))
+    own, _ = race(case, [ENGINES[name], ENGINES["onnxruntime"]], Settings(seconds=0)).timings
+    assert 0 < own.error <= 1e-5
