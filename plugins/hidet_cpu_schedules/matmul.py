@@ -1,12 +1,12 @@
 """Matmul on packed panels. The tiling is that of `product`."""
 
 import hidet_ops as ops
-from hidet_core import Operator, ResolveRule, Schedule, Target, Task, Tensor, TensorNode, compute, input_like, reduce
+from hidet_core import Operator, ResolveRule, Task, Tensor, TensorNode, compute, input_like, reduce
 from hidet_core.ir import Expr, Shape, broadcast_indices, float32, ravel, unravel, volume
 from hidet_cpu_schedules.microkernel import RegisterTile, register_tile
 from hidet_cpu_schedules.packing import pack
-from hidet_cpu_schedules.product import Product, tiled_product
-from hidet_lang import Script
+from hidet_cpu_schedules.product import Product, product_schedule
+from hidet_ops.transform import TransposeOp
 
 
 class PackedMatmulTask(Task):
@@ -34,6 +34,16 @@ def computes_in_float32(op: Operator) -> bool:
     return dtype.is_float() and dtype.nbytes <= 4 and all(x.dtype is dtype for x in op.inputs)
 
 
+def _is_dot_products(a: Tensor, b: Tensor) -> bool:
+    """Whether one row meets rows that a run has transposed. Reading them as they lie costs less than packing them."""
+    swapped = isinstance(b.op, TransposeOp) and tuple(b.op.attrs["axes"]) == (
+        *range(b.ndim - 2),
+        b.ndim - 1,
+        b.ndim - 2,
+    )
+    return swapped and not b.is_const and a.shape[-2:-1] in ((), (1,)) and a.shape[-1] == b.shape[-2]
+
+
 class PackMatmul(ResolveRule):
     phase = "packing"
     backend = "cpu"
@@ -43,6 +53,8 @@ class PackMatmul(ResolveRule):
         # A vector on the right would fill one lane of a panel. The generic kernel vectorises along it.
         if not computes_in_float32(op) or b.ndim == 1 or b.shape[-1] == 1:
             return None
+        if _is_dot_products(a, b):
+            return [ops.sum(a.astype(float32) * b.op.inputs[0].astype(float32), -1).reshape(c.shape).astype(c.dtype)]
         tile = register_tile(self.get_config("target"), b.shape[-1])
         shape = c.shape if a.ndim > 1 else (*c.shape[:-1], 1, c.shape[-1])
         rows = a if a.ndim > 1 else ops.unsqueeze(a, 0)
@@ -50,7 +62,7 @@ class PackMatmul(ResolveRule):
         return [(product if a.ndim > 1 else ops.reshape(product, c.shape)).astype(c.dtype)]
 
 
-def _implement(task: PackedMatmulTask, target: Target) -> Script:
+def _product(task: PackedMatmulTask) -> Product:
     (a, b), (c,) = task.inputs, task.outputs
     # The innermost batch axes along which `b` does not change are just more rows.
     own = (1,) * (c.ndim + 1 - b.ndim) + b.shape[:-3]
@@ -64,7 +76,7 @@ def _implement(task: PackedMatmulTask, target: Target) -> Script:
     def first_panel(batch: Expr) -> Expr:
         return ravel([*broadcast_indices(unravel(batch, batches), own[:split]), 0], [*own[:split], b.shape[-3]])
 
-    product = Product(
+    return Product(
         tile=task.attrs["tile"],
         batches=volume(batches),
         rows=volume(rows),
@@ -77,7 +89,6 @@ def _implement(task: PackedMatmulTask, target: Target) -> Script:
         first_panel=first_panel,
         place=lambda batch, row, column: (*unravel(batch, batches), *unravel(row, rows), column),
     )
-    return tiled_product(product, target)
 
 
-SCHEDULE = Schedule("packed_matmul", "cpu", _implement, task=PackedMatmulTask)
+SCHEDULE = product_schedule("packed_matmul", PackedMatmulTask, _product)

@@ -10,13 +10,15 @@ a[row 5, k] --x-->  [  sum   |  sum   |  sum   |  sum   ]      lies and needs no
 
 # mypy: disable-error-code="valid-type"
 
+from collections.abc import Mapping
 from functools import cache
+from typing import Any
 
 from attrs import frozen
 
 from hidet_core import Target
-from hidet_core.ir import Dim
-from hidet_lang import Script, as_tensor_pointer, attrs, fma, prefetch, register_tensor, script, vload, vstore
+from hidet_core.ir import Dim, Expr
+from hidet_lang import Script, as_tensor_pointer, attrs, fma, inline, prefetch, register_tensor, script, vload, vstore
 from hidet_lang.types import boolean, f32, i64
 
 # Each row takes an address register, and x86-64 has few.
@@ -40,7 +42,7 @@ class RegisterTile:
         return self.vectors * self.lanes
 
 
-def register_tile(target: Target, columns: Dim) -> RegisterTile:
+def register_tile(target: Target, columns: Dim | None = None) -> RegisterTile:
     """The tile that wastes least on `columns`. Packing follows it, so it cannot depend on the number of rows."""
     spare = target.vector_registers - 1  # one holds the broadcast element
     tiles = [
@@ -56,13 +58,15 @@ def register_tile(target: Target, columns: Dim) -> RegisterTile:
 
 
 @cache
-def microkernel(height: int, tile: RegisterTile) -> Script:
+def microkernel(height: int, tile: RegisterTile, *, vectors: int = 0, pitch: int = 0) -> Script:
     """`out[height, width]`, or what is there if `resume`, plus a product over `count` runs of `depth` elements.
 
     Run `r` of row `i` starts at `a[rows[i] + runs[r]]`. Meanwhile, `ahead` is prefetched at `pace` floats a step.
+    If they are given, it computes only the first `vectors` of the tile, and the rows of `out` are `pitch` apart.
     """
-    lanes, width = tile.lanes, tile.width
-    vectors, places = list(range(tile.vectors)), [(i, j) for i in range(height) for j in range(tile.vectors)]
+    lanes, width, pitch = tile.lanes, tile.width, pitch or tile.width
+    columns = list(range(vectors or tile.vectors))
+    places = [(i, j) for i in range(height) for j in columns]
 
     @script
     def multiply(
@@ -78,10 +82,10 @@ def microkernel(height: int, tile: RegisterTile) -> Script:
         pace: i64,
     ) -> None:
         attrs.func_kind = "cpu_internal"
-        sums = register_tensor(f32.vector(lanes), [height, tile.vectors])
+        sums = register_tensor(f32.vector(lanes), [height, len(columns)])
         if resume:
             for i, j in places:
-                sums[i, j] = vload(~out[i * width + j * lanes], lanes)
+                sums[i, j] = vload(~out[i * pitch + j * lanes], lanes)
         else:
             for i, j in places:
                 sums[i, j] = 0.0
@@ -90,12 +94,30 @@ def microkernel(height: int, tile: RegisterTile) -> Script:
             for k in range(depth):
                 step = run * depth + k
                 prefetch(~ahead[step * pace])
-                panel = [vload(~b[step * width + j * lanes], lanes) for j in vectors]
+                panel = [vload(~b[step * width + j * lanes], lanes) for j in columns]
                 for i, line in enumerate(lines):
                     element = line[k]
-                    for j in vectors:
+                    for j in columns:
                         sums[i, j] = fma(element, panel[j], sums[i, j])
         for i, j in places:
-            vstore(~out[i * width + j * lanes], sums[i, j])
+            vstore(~out[i * pitch + j * lanes], sums[i, j])
 
     return multiply
+
+
+def tile_heights(rows: Dim, most: int) -> list[int]:
+    """The heights that tiles of at most `most` rows can have, when `rows` are dealt evenly among the fewest."""
+    if not isinstance(rows, int):
+        return list(range(most, 0, -1))
+    tiles = max(1, -(-rows // most))
+    return sorted({max(1, rows // tiles), max(1, -(-rows // tiles))}, reverse=True)
+
+
+@inline
+def multiply_tile(height: Expr, kernels: Mapping[int, Script], *arguments: Any) -> None:
+    """Call the one of `kernels` that is for this `height`."""
+    tallest = max(kernels)
+    if len(kernels) == 1 or height == tallest:
+        kernels[tallest](*arguments)
+    else:
+        multiply_tile(height, {rows: kernel for rows, kernel in kernels.items() if rows < tallest}, *arguments)

@@ -9,7 +9,8 @@
     next block   |      |      |      |                      after the last slice: store the tile, still in L1
 
 Rows are dealt evenly among the tiles (49 rows make tiles of 5 and 6, not eight of 6 and one of 1). The order of
-each sum depends on neither the blocks nor the threads, so neither changes a bit of the result.
+each sum depends on neither the blocks nor the threads, so neither changes a bit of the result. Only a *split* does:
+the slices are then dealt among several items, whose sums a second loop adds up.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,17 +18,20 @@ from typing import Any
 
 from attrs import frozen
 
-from hidet_core import THREADS, Target, TensorNode
-from hidet_core.ir import Dim, Expr, as_dim, ceil_div, primitives, select, volume
-from hidet_cpu_schedules.microkernel import RegisterTile, microkernel
-from hidet_lang import Script, as_tensor_pointer, grid, inline, register_tensor, script
+from hidet_core import THREADS, PassContext, Schedule, Target, Task, TensorNode
+from hidet_core.ir import Dim, Expr, as_dim, ceil_div, provable, volume
+from hidet_cpu_schedules.microkernel import RegisterTile, microkernel, multiply_tile, tile_heights
+from hidet_cpu_schedules.sharing import balanced_blocks, maximum, minimum, share
+from hidet_lang import Script, as_tensor_pointer, grid, inline, register_tensor, script, workspace
 from hidet_lang.types import f32, i64
 
 _TILES_PER_BLOCK = 32
 _TILES_TO_HIDE_A_PANEL = 8
-# With this many items for each thread, one more or less hardly matters.
-_PLENTY = 8
-_LINE = 16  # floats in a cache line
+LINE = 16  # floats in a cache line
+
+# A product of fewer tiles than this leaves threads idle, and is split if each part would still be this deep.
+_FEW_TILES = 8
+_SHALLOWEST_PART = 512
 
 
 @frozen(kw_only=True)
@@ -53,14 +57,6 @@ class Product:
     place: Callable[[Expr, Expr, Expr], Sequence[Dim]]
 
 
-def _maximum(a: Dim, b: Dim) -> Dim:
-    return as_dim(primitives.max(a, b))
-
-
-def _minimum(a: Dim, b: Dim) -> Dim:
-    return as_dim(primitives.min(a, b))
-
-
 @frozen
 class _Slices:
     """The depth in `count` slices: each run is cut into `parts`, or else `group` whole runs go together."""
@@ -71,12 +67,13 @@ class _Slices:
     group: int
 
     @staticmethod
-    def of(product: Product, target: Target) -> "_Slices":
-        # The slice in use and the one being prefetched share the cache with the rows.
-        lines = max(1, target.caches[1] // 4 // (product.tile.width * f32.nbytes))
+    def of(product: Product, nbytes: int, split: int) -> "_Slices":
+        """Slices of at most `nbytes` of a panel, whose count is a multiple of `split`."""
+        lines = max(1, nbytes // (product.tile.width * product.b.dtype.nbytes))
         runs, depth = len(product.runs), product.depth
-        fitting = max(1, lines // max(1, depth)) if isinstance(depth, int) else 1
-        return _Slices(runs, depth, _maximum(ceil_div(depth, lines), 1), -(-runs // -(-runs // fitting)))
+        fitting = max(1, lines // max(1, depth)) if isinstance(depth, int) and split == 1 else 1
+        parts = maximum(ceil_div(depth, lines * split), 1) * split
+        return _Slices(runs, depth, parts, -(-runs // -(-runs // fitting)))
 
     @property
     def count(self) -> Dim:
@@ -85,88 +82,119 @@ class _Slices:
     def extent(self, number: Expr) -> tuple[Any, Any, Any, Any]:
         """(first run, runs, first element of each, elements of each)"""
         run, part = number // self.parts * self.group, number % self.parts
-        start = part * self.depth // self.parts
-        return run, _minimum(self.group, self.runs - run), start, (part + 1) * self.depth // self.parts - start
+        return run, minimum(self.group, self.runs - run), *share(part, self.parts, self.depth)
 
 
-def _share(batches: Dim, tiles: Dim, panels: Dim) -> tuple[Expr, Dim]:
-    """Whether threads split the rows or else the panels, and the number of blocks of rows.
+@inline
+def flat_view(tensor: TensorNode) -> TensorNode:
+    return as_tensor_pointer(~tensor[[0] * tensor.ndim], tensor.dtype, [volume(tensor.shape)])
 
-    A thread that keeps its rows finds them in its own cache in the next kernel, but must stream all of `b`. That
-    takes enough tiles to hide behind. Either way the blocks are as few as the threads can share evenly.
+
+def _default_split(product: Product) -> int:
+    """It follows from the sizes alone, so that the number of threads changes no bit of the result."""
+    mode = PassContext.current().configs.get("parallel_k", "default")
+    if isinstance(mode, int):
+        return mode
+    tile, depth = product.tile, len(product.runs) * product.depth
+    tiles = volume([product.batches, ceil_div(product.rows, tile.rows), ceil_div(product.columns, tile.width)])
+    if mode == "disabled" or not isinstance(depth, int) or not isinstance(tiles, int) or not 0 < tiles < _FEW_TILES:
+        return 1
+    return max(1, min(depth // _SHALLOWEST_PART, 2 * _FEW_TILES // tiles))
+
+
+def product_candidates(product: Product, space: int) -> list[dict[str, Any]]:
+    """Knobs for `tiled_product`. Each of space 1 changes one thing; space 2 adds their combinations."""
+    blocks, shares = (1, 4, 12), ("rows", "panels")
+    knobs: list[dict[str, Any]] = [{"by": by} for by in shares]
+    knobs += [{"block": block} for block in blocks] + [{"slice_share": share} for share in (2, 16)]
+    if space > 1:
+        knobs += [
+            {"by": by, "block": block, "slice_share": share, "height": product.tile.rows - lower}
+            for by in shares
+            for block in (*blocks, _TILES_PER_BLOCK)
+            for share in (4, 32)
+            for lower in (0, 1)
+        ]
+    if PassContext.current().configs.get("parallel_k") == "search":
+        knobs += [{"split": split} for split in (1, 2, 4, 8, 16) if split != _default_split(product)]
+    return knobs
+
+
+def tiled_product(
+    product: Product,
+    target: Target,
+    *,
+    by: str | None = None,
+    block: int = _TILES_PER_BLOCK,
+    slice_share: int = 4,
+    height: int | None = None,
+    split: int | None = None,
+) -> Script:
+    """Threads share the work `by` "rows" or "panels". A block has up to `block` tiles, of up to `height` rows.
+
+    A slice takes one part in `slice_share` of the second-level cache, where the next one and the rows must fit too.
     """
-    by_rows = batches * tiles >= THREADS * _TILES_TO_HIDE_A_PANEL
-    fewest = ceil_div(tiles, _TILES_PER_BLOCK)
-    items = batches * fewest * panels
-    enough = select(by_rows, batches >= THREADS, (items % THREADS == 0) | (items >= _PLENTY * THREADS))
-    return by_rows, as_dim(select(enough, fewest, _minimum(tiles, ceil_div(fewest, THREADS) * THREADS)))
-
-
-def _heights(rows: Dim, tile: RegisterTile) -> list[int]:
-    """The heights that tiles can have."""
-    if not isinstance(rows, int):
-        return list(range(tile.rows, 0, -1))
-    tiles = max(1, -(-rows // tile.rows))
-    return sorted({max(1, rows // tiles), max(1, -(-rows // tiles))}, reverse=True)
-
-
-@inline
-def _multiply(height: Expr, heights: list[int], tile: RegisterTile, arguments: tuple[Any, ...]) -> None:
-    if len(heights) == 1 or height == heights[0]:
-        microkernel(heights[0], tile)(*arguments)
-    else:
-        _multiply(height, heights[1:], tile, arguments)
-
-
-@inline
-def _flat_view(tensor: TensorNode) -> TensorNode:
-    return as_tensor_pointer(~tensor[[0] * tensor.ndim], f32, [volume(tensor.shape)])
-
-
-def tiled_product(product: Product, target: Target) -> Script:
-    tile, rows, columns = product.tile, product.rows, product.columns
-    width, slices = tile.width, _Slices.of(product, target)
-    tiles, panels = ceil_div(rows, tile.rows), ceil_div(columns, width)
+    tile, rows, columns, batches = product.tile, product.rows, product.columns, product.batches
+    width, most, parts = tile.width, height or tile.rows, split or _default_split(product)
+    slices = _Slices.of(product, target.caches[1] // slice_share, parts)
+    tiles, panels, turns = ceil_div(rows, most), ceil_div(columns, width), as_dim(slices.count // parts)
     lines = len(product.runs) * product.depth
-    whole_panels = isinstance(columns, int) and columns % width == 0
+    kernels = {each: microkernel(each, tile) for each in tile_heights(rows, most)}
+    whole_panels = provable(columns % width == 0)
     # Partial sums wait for the next slice. With only one slice, a single tile of them is enough.
-    waiting = 1 if slices.count == 1 else _TILES_PER_BLOCK
+    waiting = 1 if turns == 1 else block
 
     @script
     def kernel() -> None:
-        a, b = _flat_view(product.a), _flat_view(product.b)
+        a, b = flat_view(product.a), flat_view(product.b)
         runs = register_tensor(i64, [len(product.runs)])
         for number, offset in enumerate(product.runs):
             runs[number] = offset
-        by_rows, blocks = _share(product.batches, tiles, panels)
-
-        for batch, item in grid(product.batches, blocks * panels, attrs="pp"):
-            block = item // panels if by_rows else item % blocks
+        partial = workspace(f32, [parts, batches, rows, columns]) if parts > 1 else None
+        # A thread that keeps its rows finds them in its own cache in the next kernel, but must stream all of `b`.
+        # That takes enough tiles to hide behind.
+        by_rows = by == "rows" if by else batches * tiles >= THREADS * _TILES_TO_HIDE_A_PANEL
+        blocks = balanced_blocks(ceil_div(tiles, block), tiles, batches * parts * (1 if by_rows else panels))
+        for batch, item, part in grid(batches, blocks * panels, parts, attrs="ppp"):
             panel = item % panels if by_rows else item // blocks
-            first_tile = block * tiles // blocks
-            block_tiles = (block + 1) * tiles // blocks - first_tile
-            pace = min(_LINE, ceil_div(width, block_tiles))
-            sums = register_tensor(f32, [waiting, tile.rows, width])
-            starts = register_tensor(i64, [tile.rows])
-
-            for number in grid(slices.count):
-                run, count, skip, depth = slices.extent(number)
+            first_tile, block_tiles = share(item // panels if by_rows else item % blocks, blocks, tiles)
+            pace = min(LINE, ceil_div(width, block_tiles))
+            sums = register_tensor(f32, [waiting, most, width])
+            starts = register_tensor(i64, [most])
+            for turn in grid(turns):
+                run, count, skip, depth = slices.extent(part * turns + turn)
                 line = (product.first_panel(batch) + panel) * lines + run * product.depth + skip
                 for t in range(block_tiles):
-                    first = (first_tile + t) * rows // tiles
-                    height = (first_tile + t + 1) * rows // tiles - first
-                    for i in range(height):
+                    first, tall = share(first_tile + t, tiles, rows)
+                    for i in range(tall):
                         starts[i] = product.row_start(batch, first + i) + skip
                     slot = t if waiting > 1 else 0
                     ahead = ~b[line * width + count * depth * (width + t * pace)]
                     operands = a, starts, ~runs[run], count, depth, ~b[line * width]
-                    _multiply(
-                        height, _heights(rows, tile), tile, (*operands, ~sums[slot, 0, 0], number > 0, ahead, pace)
-                    )
-
-                    if number == slices.count - 1:
+                    multiply_tile(tall, kernels, *operands, ~sums[slot, 0, 0], turn > 0, ahead, pace)
+                    if turn == turns - 1:
                         used = width if whole_panels else min(width, columns - panel * width)
-                        for i, j in grid(height, used, attrs=".v"):
-                            product.c[product.place(batch, first + i, panel * width + j)] = sums[slot, i, j]
+                        for i, j in grid(tall, used, attrs=".v"):
+                            if partial is None:
+                                product.c[product.place(batch, first + i, panel * width + j)] = sums[slot, i, j]
+                            else:
+                                partial[part, batch, first + i, panel * width + j] = sums[slot, i, j]
+        if partial is not None:
+            for batch, i, j in grid(batches, rows, columns, attrs="ppv"):
+                total = partial[0, batch, i, j]
+                for part in range(1, parts):
+                    total += partial[part, batch, i, j]
+                product.c[product.place(batch, i, j)] = total
 
     return kernel
+
+
+def product_schedule(name: str, task: type[Task], describe: Callable[[Any], Product]) -> Schedule:
+    """The schedule for a class of tasks, each of which `describe` sees as a product."""
+    return Schedule(
+        name,
+        "cpu",
+        lambda task, target, **knobs: tiled_product(describe(task), target, **knobs),
+        task=task,
+        candidates=lambda task, target, space: product_candidates(describe(task), space),
+    )

@@ -5,7 +5,7 @@ A schedule needs these exports, `hidet_lang.types` and `hidet_lang.mapping`. A b
 
 from hidet_core.ir import cast
 from hidet_lang.declarations import as_tensor_pointer, attrs, register_tensor, workspace
-from hidet_lang.intrinsics import fma, lane, prefetch, vload, vstore
+from hidet_lang.intrinsics import fma, lane, larger, prefetch, shuffle, vload, vstore
 from hidet_lang.loops import grid
 from hidet_lang.translate import Script, inline, script
 
@@ -18,9 +18,11 @@ __all__ = [
     "grid",
     "inline",
     "lane",
+    "larger",
     "prefetch",
     "register_tensor",
     "script",
+    "shuffle",
     "vload",
     "vstore",
     "workspace",

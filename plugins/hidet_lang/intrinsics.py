@@ -7,11 +7,15 @@
 | `vstore(address, v, n)` | store the first `n` lanes |
 | `prefetch(address)` | a hint; the address need not be valid |
 | `fma(a, b, c)` | `a * b + c` on vectors, rounded once or twice, whichever is quicker |
+| `larger(a, b)` | in each lane, `b` if it is greater than `a`, and otherwise `a` |
+| `shuffle(a, b, i...)` | the lanes numbered `i...` among those of `a` and then `b` |
 | `splat(x)`, `ramp()` | `x` in every lane; 0, 1, 2, ... |
 | `lane(v, i)` | one lane |
 | `per_lane(i, n, x)` | `x`, evaluated for each lane `i` below `n`, and zeros in the rest |
 | `across_add(v)`, and `_mul`, `_max`, `_min`, `_and`, `_or` | all lanes, combined in halves |
 """
+
+from collections.abc import Sequence
 
 from hidet_core import DataType, HidetTypeError
 from hidet_core.ir import Call, Dim, Expr, ExprLike, Load, boolean, cast, int64
@@ -58,6 +62,23 @@ def fma(a: ExprLike, b: ExprLike, c: Expr) -> Expr:
     if c.dtype.lanes == 1:
         raise HidetTypeError(f"fma adds to a vector, not to a {c.dtype}")
     return Call("fma", (cast(a, c.dtype), cast(b, c.dtype), c), c.dtype)
+
+
+def larger(a: Expr, b: Expr) -> Expr:
+    """The maximum of two vectors. Unlike `max` it ignores a NaN in `b`, which makes it one instruction."""
+    if a.dtype.lanes == 1:
+        raise HidetTypeError(f"larger takes vectors, not a {a.dtype}")
+    return Call("larger", (a, cast(b, a.dtype)), a.dtype)
+
+
+def shuffle(a: Expr, b: Expr, order: Sequence[int]) -> Expr:
+    """A vector whose lane `i` is lane `order[i]` of `a` and `b` laid end to end."""
+    lanes = a.dtype.lanes
+    if b.dtype is not a.dtype or lanes == 1 or len(order) != lanes or not all(0 <= i < 2 * lanes for i in order):
+        raise HidetTypeError(
+            f"shuffle needs two vectors of one type and a source for each lane, not {a.dtype}, {b.dtype}"
+        )
+    return Call("shuffle", (a, b, *(cast(i, int64) for i in order)), a.dtype)
 
 
 def ramp(lanes: int) -> Expr:

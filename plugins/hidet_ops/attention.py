@@ -38,10 +38,16 @@ def _zeroed(weights: TensorNode, scores: TensorNode, rows: ZeroRows) -> TensorNo
 
 
 class AttentionTask(Task):
-    """The inputs are q, k, v and perhaps a mask; `attrs` has `is_causal` and `zero_rows`."""
+    """The inputs are q, k, v and perhaps a mask; `attrs` has `is_causal` and `zero_rows`.
 
-    def __init__(self, nodes: list[TensorNode], is_causal: bool, zero_rows: ZeroRows) -> None:
+    With `key_rows`, k has a row for each key, as v does, and is not transposed.
+    """
+
+    def __init__(self, nodes: list[TensorNode], is_causal: bool, zero_rows: ZeroRows, key_rows: bool = False) -> None:
         queries, keys, values, *masks = nodes
+        if key_rows:
+            *batch, length, depth = keys.shape
+            keys = compute("columns", [*batch, depth, length], lambda *i: nodes[1][*i[:-2], i[-1], i[-2]])
         dtype, guards = numeric_type("attention", queries, keys, values), Guards()
         products = define_matmul(queries, keys, accumulator_type(dtype), guards)
 

@@ -58,6 +58,17 @@ def _can_carry(op: Operator, rank: int) -> bool:
     return False
 
 
+def _towards(graph: FlowGraph, convolutions: set[Operator]) -> set[Tensor]:
+    """The tensors that reach one of `convolutions` through operators that can carry the layout."""
+    reaching: set[Tensor] = set()
+    for op in reversed(graph.nodes):
+        if op in convolutions:
+            reaching.add(op.inputs[0])
+        elif not reaching.isdisjoint(op.outputs) and _can_carry(op, op.outputs[0].ndim):
+            reaching.update(op.inputs)
+    return reaching
+
+
 def carry_channels_last(
     graph: FlowGraph, has_fast_form: Callable[[Operator], bool], convolve: Callable[[Operator, Tensor, Tensor], Tensor]
 ) -> FlowGraph:
@@ -65,8 +76,9 @@ def carry_channels_last(
 
     It is given `x` channels last, and must give its result so too.
     """
-    if not any(isinstance(op, ConvOp) and has_fast_form(op) for op in graph.nodes):
+    if not (convolutions := {op for op in graph.nodes if isinstance(op, ConvOp) and has_fast_form(op)}):
         return graph
+    reaching = _towards(graph, convolutions)
     # The new graph's version of each old tensor. One that is `native` was computed channels last.
     plain: dict[Tensor, Tensor] = {}
     moved: dict[Tensor, Tensor] = {}
@@ -86,10 +98,10 @@ def carry_channels_last(
     for op in graph.nodes:
         ranks = {x.ndim for x in op.inputs if x in native}
         with recording(op.sources):
-            if isinstance(op, ConvOp) and has_fast_form(op):
+            if op in convolutions:
                 x, w = channels_last(op.inputs[0]), as_given(op.inputs[1])
                 result = convolve(op, x, w)
-            elif _is_transpose(op, _first):  # the model itself had the tensor channels last
+            elif _is_transpose(op, _first) and op.outputs[0] in reaching:  # the model had it channels last
                 result = as_given(op.inputs[0])
             elif ranks and _is_transpose(op, _last):
                 plain[op.outputs[0]] = moved[op.inputs[0]]

@@ -15,6 +15,6 @@ def register_pass() -> list[GraphPass]:
 
 @hookimpl
 def register_rewrite_rule() -> list[SubgraphRewriteRule]:
-    from hidet_rewrite import algebra, coefficients, movement, recognize  # noqa: PLC0415 - as above
+    from hidet_rewrite import algebra, attention, coefficients, movement, recognize  # noqa: PLC0415 - as above
 
-    return [*recognize.RULES, *algebra.RULES, *movement.RULES, *coefficients.RULES]
+    return [*recognize.RULES, *attention.RULES, *algebra.RULES, *movement.RULES, *coefficients.RULES]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hidet_core import DataType
-from hidet_core.ir import Call, Expr, Load, Var, as_expr, loads, simplify
+from hidet_core.ir import Call, Expr, Load, Var, as_dim, as_expr, loads, simplify
 from hidet_cpu.codegen.vectors import Vectors
 from hidet_lang.ir import ACROSS, Buffer, CWriter, Names, bare
 
@@ -46,6 +46,10 @@ class Expressions(CWriter):
                 return f"(({self.type(dtype)})hidet_fail({self.use(CONTEXT)}, {self.text(status)}))"
             case Call("fma", operands):
                 return vectors.fma(dtype, *map(self.text, operands))
+            case Call("larger", operands):
+                return vectors.extreme("larger", dtype, *(self._named(dtype, self.text(x)) for x in operands))
+            case Call("shuffle", (a, b, *order)):
+                return vectors.shuffle(dtype, self.text(a), self.text(b), [str(as_dim(i)) for i in order])
             case Call("splat", (x,)):
                 return vectors.splat(dtype, self.text(x))
             case Call("ramp"):
@@ -108,6 +112,8 @@ class Expressions(CWriter):
         dtype = vector.dtype
         total, distance = self._named(dtype, self.text(vector)), dtype.lanes
         while distance := distance // 2:
-            other = self._named(dtype, self.vectors.swapped(dtype, total, distance))
+            other = self._named(
+                dtype, self.vectors.shuffle(dtype, total, total, [str(i ^ distance) for i in range(dtype.lanes)])
+            )
             total = self._named(dtype, self.vectors.operation(op, dtype, [total, other]))
         return self._lane(dtype, total, "0")

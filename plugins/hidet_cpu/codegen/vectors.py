@@ -56,10 +56,17 @@ class Vectors:
     def select(self, dtype: DataType, mask: str, a: str, b: str) -> str:
         return f"HIDET_SELECT({self.type(dtype)}, {self._bits(dtype)}, {mask}, {a}, {b})"
 
-    def swapped(self, dtype: DataType, x: str, distance: int) -> str:
-        """Each lane exchanged with the one `distance` away."""
-        order = ", ".join(str(lane ^ distance) for lane in range(dtype.lanes))
-        return f"HIDET_SHUFFLE({self._bits(dtype)}, {x}, {order})"
+    def shuffle(self, dtype: DataType, a: str, b: str, order: list[str]) -> str:
+        return f"HIDET_SHUFFLE({self._bits(dtype)}, {a}, {b}, {', '.join(order)})"
+
+    def extreme(self, kind: str, dtype: DataType, a: str, b: str) -> str:
+        """The "larger" or the "smaller"; `a` if either is NaN."""
+        if self._is_vfloat(dtype):
+            return f"hidet_{kind}({a}, {b})"
+        return self.select(dtype, f"({a} {'<' if kind == 'larger' else '>'} {b})", b, a)
+
+    def _is_vfloat(self, dtype: DataType) -> bool:
+        return dtype is float32.vector(self.lanes)
 
     def conversion(self, source: DataType, dtype: DataType, x: str) -> str:
         if dtype.is_boolean():
@@ -86,15 +93,15 @@ class Vectors:
             case "abs":
                 return self.select(operand, f"({a} < 0)", f"-{a}", a)
             case "min" | "max":
-                nan = f" | ({b} != {b})" if operand.is_float() else ""
-                return self.select(operand, f"(({a} {'<' if op == 'max' else '>'} {b}){nan})", b, a)
+                extreme = self.extreme("larger" if op == "max" else "smaller", operand, a, b)
+                return self.select(operand, f"({b} != {b})", b, extreme) if operand.is_float() else extreme
             case _ if op in _IN_VECTOR_MATH:
                 return f"hidet_{op}({a})"
         text = f"({a} {INFIX.get(op, '/')} {b})"
         return self._mask(text, operand) if op in _COMPARISONS else text
 
     def fma(self, dtype: DataType, a: str, b: str, c: str) -> str:
-        return f"hidet_fma({a}, {b}, {c})" if dtype is float32.vector(self.lanes) else f"({a} * {b} + {c})"
+        return f"hidet_fma({a}, {b}, {c})" if self._is_vfloat(dtype) else f"({a} * {b} + {c})"
 
     def _fills_register(self, dtype: DataType) -> bool:
         return dtype.scalar.nbytes == 4 and dtype.lanes == self.lanes

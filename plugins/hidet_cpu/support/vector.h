@@ -20,9 +20,9 @@
     ({ bits mask_ = __builtin_convertvector(mask, bits); (type)((mask_ & (bits)(a)) | (~mask_ & (bits)(b))); })
 
 #ifdef __clang__
-#define HIDET_SHUFFLE(bits, v, ...) __builtin_shufflevector(v, v, __VA_ARGS__)
+#define HIDET_SHUFFLE(bits, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
-#define HIDET_SHUFFLE(bits, v, ...) __builtin_shuffle(v, (bits){__VA_ARGS__})
+#define HIDET_SHUFFLE(bits, a, b, ...) __builtin_shuffle(a, b, (bits){__VA_ARGS__})
 #endif
 
 HIDET_VECTOR(vfloat, float, HIDET_LANES);
@@ -44,6 +44,17 @@ HIDET_INLINE vfloat hidet_fma(vfloat a, vfloat b, vfloat c) {
     return a * b + c;
 #endif
 }
+
+/* b where it is the larger or the smaller, and otherwise a, even if either is NaN. That is just what x86 has. */
+#if HIDET_LANES == 16 && defined(__AVX512F__) && __has_builtin(__builtin_ia32_maxps512_mask)
+#define HIDET_EXTREME(name, test, a, b) __builtin_ia32_##name##ps512_mask(b, a, a, (uint16_t)-1, 4)
+#elif HIDET_LANES == 8 && defined(__AVX__) && __has_builtin(__builtin_ia32_maxps256)
+#define HIDET_EXTREME(name, test, a, b) __builtin_ia32_##name##ps256(b, a)
+#else
+#define HIDET_EXTREME(name, test, a, b) HIDET_SELECT(vfloat, vint, b test a, b, a)
+#endif
+HIDET_INLINE vfloat hidet_larger(vfloat a, vfloat b) { return HIDET_EXTREME(max, >, a, b); }
+HIDET_INLINE vfloat hidet_smaller(vfloat a, vfloat b) { return HIDET_EXTREME(min, <, a, b); }
 
 /* The first `count` lanes only, for the tail of a loop; the memory after them may not exist. C cannot say this in
  * one instruction, so registers of 32-bit lanes use the compilers' own built-ins, which need no header. */

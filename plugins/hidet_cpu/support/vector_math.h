@@ -26,17 +26,27 @@ HIDET_INLINE vfloat hidet_horner(vfloat x, const float *coefficients, int count)
 
 /* e^x = 2^n e^r, with n the integer nearest to x / ln 2. */
 HIDET_INLINE vfloat hidet_exp(vfloat x) {
-    /* A masked softmax is full of such lanes, and a product that underflows is slow on some processors. */
+    /* A masked softmax is full of lanes that vanish, and a product that underflows is slow on some processors. */
+#if HIDET_LANES == 16 && defined(__AVX512F__) && __has_builtin(__builtin_ia32_scalefps512_mask)
+#define HIDET_HAS_SCALEF
+    uint16_t remains = __builtin_ia32_cmpps512_mask(x, hidet_all(-104.0f), 5 /* not less */, (uint16_t)-1, 4);
+#else
     vint vanishes = x < -104.0f;
-    x = hidet_where(x > 89.0f, hidet_all(89.0f), (vfloat)((vint)x & ~vanishes));
+    x = (vfloat)((vint)x & ~vanishes);
+#endif
+    x = hidet_smaller(x, hidet_all(89.0f));
     vfloat shifted = hidet_fma(x, hidet_all(1.44269504f), hidet_all(0x1.8p23f)); /* leaves n in the low bits */
     vfloat n = shifted - 0x1.8p23f;
     vfloat r = hidet_fma(n, hidet_all(-HIDET_LN2_LOW), hidet_fma(n, hidet_all(-HIDET_LN2_HIGH), x));
     vfloat p = HIDET_POLYNOMIAL(r, 0.00138145592f, 0.00836873613f, 0.041668389f, 0.166665211f, 0.49999994f, 1, 1);
+#ifdef HIDET_HAS_SCALEF
+    return __builtin_ia32_scalefps512_mask(p, n, (vfloat){0}, remains, 4);
+#else
     /* 2^n itself may be out of range where the result is not, so scale twice. */
     vint whole = (vint)shifted - (vint)hidet_all(0x1.8p23f), half = whole >> 1;
     p = p * (vfloat)((half + 127) << 23) * (vfloat)((whole - half + 127) << 23);
     return (vfloat)((vint)p & ~vanishes);
+#endif
 }
 
 /* log(2^n m) = n ln 2 + 2 atanh((m - 1) / (m + 1)), with m between 1 / sqrt(2) and sqrt(2). */
@@ -56,7 +66,8 @@ HIDET_INLINE vfloat hidet_log(vfloat x) {
 
 /* erf and tanh are x P(x^2) / Q(x^2), up to where they round to 1. Rounding must not carry them past it. */
 HIDET_INLINE vfloat hidet_saturate(vfloat x, float limit, vfloat y) {
-    return hidet_where((hidet_magnitude(x) >= limit) | (hidet_magnitude(y) > 1.0f), hidet_unit(x), y);
+    y = hidet_larger(hidet_smaller(y, hidet_all(1)), hidet_all(-1));
+    return hidet_where(hidet_magnitude(x) >= limit, hidet_unit(x), y);
 }
 
 HIDET_INLINE vfloat hidet_erf(vfloat x) {

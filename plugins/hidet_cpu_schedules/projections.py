@@ -1,0 +1,62 @@
+"""Three or more products of one tensor with weights, such as attention's Q, K and V, become one.
+
+    x @ a + p,  x @ b,  x @ c + r      ->      slices of  x @ [a b c] + [p 0 r]
+
+`x` is then read once, and the threads meet once. The slices cost nothing, as their readers absorb them. Two products
+are left alone: they are usually a gate and its value, and the second takes the first into its epilogue.
+"""
+
+from collections import defaultdict
+
+import hidet_ops as ops
+from hidet_core import FlowGraph, GraphPass, Operator, PassContext, Tensor, recording
+from hidet_core.ir import float32
+from hidet_ops.arithmetic import AddOp
+from hidet_ops.matmul import MatmulOp
+
+_FEWEST = 3
+
+
+def _is_projection(op: Operator) -> bool:
+    if not isinstance(op, MatmulOp) or op.outputs[0].is_const:
+        return False
+    x, w = op.inputs
+    return w.is_const and w.ndim == 2 and x.dtype is w.dtype is float32 and x.shape[-1] == w.shape[0]
+
+
+def _biases(graph: FlowGraph) -> dict[Tensor, tuple[Tensor, Tensor]]:
+    """For each tensor whose only use is to have a constant row added: that row, and the sum."""
+    found = {}
+    for op in graph.nodes:
+        for y, bias in (op.inputs, op.inputs[::-1]) if isinstance(op, AddOp) else ():
+            if graph.usage_count[y] == 1 and bias.is_const and (bias.shape, bias.dtype) == (y.shape[-1:], y.dtype):
+                found[y] = bias, op.outputs[0]
+    return found
+
+
+def _merge(graph: FlowGraph, context: PassContext) -> FlowGraph:
+    families: defaultdict[Tensor, list[Operator]] = defaultdict(list)
+    for op in filter(_is_projection, graph.nodes):
+        families[op.inputs[0]].append(op)
+    leaders = {family[0]: family for family in families.values() if len(family) >= _FEWEST}
+    if not leaders:
+        return graph
+    biases, new = _biases(graph), dict[Tensor, Tensor]()
+    for op in graph.nodes:
+        if family := leaders.get(op):
+            products = [member.outputs[0] for member in family]
+            # Adding -0.0 changes no value, as 0.0 would change -0.0.
+            pairs = [biases.get(y) or (ops.full(y.shape[-1:], -0.0, y.dtype), y) for y in products]
+            sources = dict.fromkeys(name for y in (*products, *(y for _, y in pairs)) for name in y.op.sources)
+            with recording(tuple(sources)):
+                merged = new.get(op.inputs[0], op.inputs[0]) @ ops.concat([member.inputs[1] for member in family], 1)
+                if not biases.keys().isdisjoint(products):
+                    merged = merged + ops.concat([bias for bias, _ in pairs], 0)
+                parts = ops.split(merged, [y.shape[-1] for y in products], -1)
+            new.update(zip((y for _, y in pairs), parts, strict=True))
+        elif new.keys().isdisjoint(op.outputs) and not new.keys().isdisjoint(op.inputs):
+            op.retrace(new)
+    return graph.with_outputs([new.get(y, y) for y in graph.outputs])
+
+
+MERGE_PROJECTIONS = GraphPass("merge_projections", _merge, phase="algorithm", backend="cpu")

@@ -1,0 +1,34 @@
+"""How work is cut up for any number of threads. Nothing here changes a bit of a result."""
+
+from typing import Any
+
+from hidet_core import THREADS
+from hidet_core.ir import Dim, as_dim, ceil_div, primitives, select
+
+# With this many items for each thread, one more or less hardly matters.
+_PLENTY = 8
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    return as_dim(primitives.max(a, b))
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    return as_dim(primitives.min(a, b))
+
+
+def balanced_blocks(fewest: Dim, most: Dim, others: Dim, threads: Dim = THREADS) -> Dim:
+    """Into how many blocks, from `fewest` to `most`, to cut each of `others` pieces of work.
+
+    More blocks repeat more work, so it is the fewest that the threads share evenly, or that give each of them plenty.
+    """
+    items: Any = fewest * others
+    even = ceil_div(fewest, threads) * threads
+    plenty = ceil_div(_PLENTY * threads, maximum(others, 1))
+    return as_dim(select(items % threads == 0, fewest, minimum(most, maximum(fewest, minimum(even, plenty)))))
+
+
+def share(number: Dim, count: Dim, total: Dim) -> tuple[Any, Any]:
+    """The first and the length of part `number`, when `total` things are dealt evenly among `count` parts."""
+    first = number * total // count
+    return first, (number + 1) * total // count - first

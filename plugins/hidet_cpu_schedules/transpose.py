@@ -1,0 +1,85 @@
+"""Transposing copies, and any formula whose loads run along another axis than its last.
+
+A square tile is computed with its lines along the axis that the loads run along, turned in registers, and stored
+with its lines along the last axis:
+
+    lanes x lanes      exchange 2 x 2 blocks of size lanes / 2, then of lanes / 4, ... then of single elements
+"""
+
+# mypy: disable-error-code="valid-type"
+
+from functools import cache
+
+from hidet_core import Schedule, Target, Task
+from hidet_core.ir import Expr, ceil_div, provable, strided_loads
+from hidet_cpu_schedules.sharing import minimum
+from hidet_lang import Script, attrs, grid, inline, register_tensor, script, shuffle, vload, vstore
+from hidet_lang.types import f32, i64
+
+# Tiles in a row are one item of work, so that its stores fill whole cache lines and pages.
+_TILES_PER_ITEM = 8
+
+
+@inline
+def _exchanged(lines: list[Expr], size: int) -> list[Expr]:
+    lanes = len(lines)
+    low = [lanes + j - size if j & size else j for j in range(lanes)]
+    high = [lanes + j if j & size else j + size for j in range(lanes)]
+    mixed = [shuffle(lines[i & ~size], lines[i | size], high if i & size else low) for i in range(lanes)]
+    return mixed if size == 1 else _exchanged(mixed, size // 2)
+
+
+@cache
+def tile_transposer(lanes: int) -> Script:
+    """Turns `lanes` vectors, `source_pitch` floats apart, into as many that are `pitch` apart."""
+
+    @script
+    def turn(source: ~f32, source_pitch: i64, turned: ~f32, pitch: i64) -> None:
+        attrs.func_kind = "cpu_internal"
+        lines = [vload(~source[i * source_pitch], lanes) for i in range(lanes)]
+        for i, line in enumerate(_exchanged(lines, lanes // 2)):
+            vstore(~turned[i * pitch], line)
+
+    return turn
+
+
+def _axes(task: Task, target: Target) -> tuple[int, int] | None:
+    """The axis along which the loads run, and the last one, if both are long enough for tiles to pay."""
+    formula = task.formula
+    if formula is None or not formula.dtype.is_float() or formula.dtype.nbytes > f32.nbytes:
+        return None
+    *others, last = [axis for axis, size in enumerate(formula.shape) if size != 1] or [0]
+    long = [axis for axis in (*others, last) if others and not provable(formula.shape[axis] < target.lanes(f32) // 2)]
+    if last not in long or not (worst := strided_loads(formula.value, formula.axes[last])):
+        return None
+    return next(((axis, last) for axis in long[::-1] if strided_loads(formula.value, formula.axes[axis]) < worst), None)
+
+
+def _implement(task: Task, target: Target) -> Script:
+    formula, (y,), axes, lanes = task.formula, task.outputs, _axes(task, target), target.lanes(f32)
+    assert formula is not None and axes is not None
+    height, width = (formula.shape[axis] for axis in axes)
+    steps = {axes[0]: lanes, axes[1]: lanes * _TILES_PER_ITEM}
+    items = [ceil_div(size, steps.get(axis, 1)) for axis, size in enumerate(formula.shape)]
+
+    def at(item: tuple[Expr, ...], i: Expr, j: Expr) -> list[Expr]:
+        offsets = dict(zip(axes, (i, j), strict=True))
+        return [index * steps.get(axis, 1) + offsets.get(axis, 0) for axis, index in enumerate(item)]
+
+    @script
+    def transpose() -> None:
+        for item in grid(items, attrs="p" * len(items)):
+            tile, turned = register_tensor(f32, [lanes, lanes]), register_tensor(f32, [lanes, steps[axes[1]]])
+            rows = minimum(lanes, height - item[axes[0]] * lanes)
+            columns = minimum(steps[axes[1]], width - item[axes[1]] * steps[axes[1]])
+            for part in grid(ceil_div(columns, lanes)):
+                for j, i in grid(minimum(lanes, columns - part * lanes), rows, attrs=".v"):
+                    tile[j, i] = formula.at(at(item, i, part * lanes + j))
+                tile_transposer(lanes)(tile, lanes, ~turned[0, part * lanes], steps[axes[1]])
+            for i, j in grid(rows, columns, attrs=".v"):
+                y[at(item, i, j)] = turned[i, j]
+
+    return transpose
+
+
+SCHEDULE = Schedule("transpose", "cpu", _implement, applies=lambda task, target: _axes(task, target) is not None)

@@ -1,0 +1,111 @@
+"""The operator, the transform of its weights, and the choice of a tile size."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import hidet_ops as ops
+from hidet_core import Operator, Target, Task, Tensor, TensorNode, asarray, compute, input_like, reduce
+from hidet_core.ir import Dim, Expr, cast, ceil_div, float32, float64, select, volume
+from hidet_cpu_schedules.geometry import Geometry, fixed, read_padded
+from hidet_cpu_schedules.microkernel import RegisterTile, register_tile
+from hidet_cpu_schedules.packing import pack
+from hidet_cpu_schedules.winograd.matrices import SIZES, TAPS, Matrix, transforms
+
+# Costs, in vector multiply-adds: to stream a byte of weights from memory, and to transform one vector of one position.
+_BYTE_COST = 0.33
+_TRANSFORM_COST = 12
+# An image of unknown size is taken to be a large one.
+_USUAL_SIDE = 64
+
+
+def best_output_tile(w: Tensor, geometry: Geometry, target: Target) -> int | None:
+    """The quickest side of an output tile, or None for no Winograd. Packing follows it, so it ignores the batch."""
+    (filters, channels), lanes = fixed(w.shape[:2]), target.lanes(float32)
+    plain = (geometry.kernel, geometry.stride, geometry.dilations, geometry.groups) == ((TAPS, TAPS), (1, 1), (1, 1), 1)
+    if not plain or not w.is_const or channels % lanes:
+        return None
+    sides = [side if isinstance(side, int) else _USUAL_SIDE for side in geometry.shape[1:3]]
+
+    def cost(size: int | None) -> float:
+        positions, tiles = (size + 2 if size else TAPS) ** 2, math.prod(-(-side // (size or 1)) for side in sides)
+        arithmetic = positions * tiles * channels * filters / lanes
+        streaming = positions * channels * filters * float32.nbytes * _BYTE_COST
+        transforming = positions * tiles * (channels + filters) / lanes * _TRANSFORM_COST if size else 0
+        return math.hypot(arithmetic, streaming) + transforming  # the first two overlap, though not perfectly
+
+    return min([None, *SIZES], key=cost)
+
+
+def _entry(matrix: Matrix, i: Expr, j: Expr) -> Expr:
+    value = cast(0, float32)
+    for place, number in enumerate(number for row in matrix for number in row):
+        value = select(i * len(matrix[0]) + j == place, number, value) if number else value
+    return value
+
+
+def _sandwich(matrix: Matrix, i: Expr, j: Expr, element: Any) -> Expr:
+    """Element (i, j) of `matrix @ elements @ matrix'`."""
+    side = len(matrix[0])
+    return reduce([side, side], lambda a, b: _entry(matrix, i, a) * _entry(matrix, j, b) * element(a, b), "sum")
+
+
+class WinogradTask(Task):
+    """`w` is [panels, positions, channels, width]."""
+
+    def __init__(self, x: TensorNode, w: TensorNode, geometry: Geometry, size: int, tile: RegisterTile) -> None:
+        (batch, *sides, filters), channels, matrices, span = geometry.shape, x.shape[-1], transforms(size), size + 2
+        tiles = [batch, *(ceil_div(side, size) for side in sides), span, span]
+
+        def spread(n: Expr, row: Expr, column: Expr, i: Expr, j: Expr, c: Expr) -> Expr:
+            corner = [row * size, column * size]
+            return _sandwich(matrices.inputs, i, j, lambda *taps: read_padded(x, n, geometry.pixel(corner, taps), c))
+
+        def product(*indices: Expr) -> Expr:
+            position, panel, place = indices[3] * span + indices[4], indices[5] // tile.width, indices[5] % tile.width
+            return reduce([channels], lambda c: inputs[*indices[:5], c] * w[panel, position, c, place], "sum")
+
+        def element(n: Expr, h: Expr, v: Expr, f: Expr) -> Expr:
+            return _sandwich(
+                matrices.outputs, h % size, v % size, lambda i, j: products[n, h // size, v // size, i, j, f]
+            )
+
+        inputs = compute("inputs", [*tiles, channels], spread)
+        products = compute("products", [*tiles, filters], product)
+        attributes = {"geometry": geometry, "size": size, "tile": tile}
+        super().__init__("winograd_conv", [x, w], [compute("y", geometry.shape, element)], attributes=attributes)
+
+    @property
+    def flops(self) -> Dim:
+        """Those of the direct convolution."""
+        return volume([2, *self.outputs[0].shape, TAPS, TAPS, self.inputs[0].shape[-1]])
+
+
+class WinogradOp(Operator):
+    def __init__(self, x: Tensor, weights: Tensor, geometry: Geometry, size: int, tile: RegisterTile) -> None:
+        task = WinogradTask(input_like(x, "x"), input_like(weights, "weights"), geometry, size, tile)
+        super().__init__([x, weights], task.attrs, task)
+
+
+class MixTapsOp(Operator):
+    """[panels, taps, lines] as [panels, positions, lines], by a float64 matrix [positions, taps]."""
+
+    def __init__(self, weights: Tensor, matrix: Tensor) -> None:
+        w, mix = input_like(weights, "weights"), input_like(matrix, "matrix")
+
+        def element(panel: Expr, position: Expr, line: Expr) -> Expr:
+            terms: Sequence[Any] = [mix[position, tap] * cast(w[panel, tap, line], float64) for tap in range(TAPS**2)]
+            return cast(sum(terms[1:], terms[0]), float32)
+
+        y = compute("y", [w.shape[0], mix.shape[0], w.shape[2]], element)
+        super().__init__([weights, matrix], {}, Task("winograd_weights", [w, mix], [y]))
+
+
+def winograd_conv(x: Tensor, w: Tensor, geometry: Geometry, size: int, target: Target) -> Tensor:
+    filters, channels = w.shape[:2]
+    tile, matrix = register_tile(target, filters), transforms(size).weights
+    panels = pack(ops.transpose(w, [2, 3, 1, 0]).reshape([-1, filters]), tile.width)
+    mixed = MixTapsOp(panels.reshape([panels.shape[0], TAPS**2, -1]), asarray(np.kron(matrix, matrix))).outputs[0]
+    return WinogradOp(x, mixed.reshape([*mixed.shape[:2], channels, tile.width]), geometry, size, tile).outputs[0]

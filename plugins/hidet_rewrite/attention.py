@@ -1,0 +1,80 @@
+"""Put attention back together from the pieces in which exporters write it.
+
+scores   q @ k, perhaps times or over a number
+mask     none, an added tensor, or a choice between the scores and minus infinity
+weights  softmax along the last axis, perhaps with NaN replaced by 0
+result   weights @ v
+"""
+
+import itertools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import hidet_ops as ops
+from hidet_core import Tensor, TensorPattern
+from hidet_core.ir import accumulator_type
+from hidet_ops.activation import SoftmaxOp
+from hidet_ops.arithmetic import WhereOp
+from hidet_ops.compare import IsnanOp
+from hidet_ops.matmul import MatmulOp
+from hidet_rewrite.rule import Number, Rule, apply, uniform_value
+
+Binary: TypeAlias = Callable[[Any, Any], Any]
+
+# The factor moves from the scores to the queries, so it must be one that cannot make those overflow or vanish.
+_SMALLEST_FACTOR, _LARGEST_FACTOR = 2.0**-10, 2.0**10
+
+# How the mask meets the scores, and how it becomes the operator's mask.
+_MASKINGS: list[tuple[Binary, Callable[[Tensor, Tensor], Tensor | None]]] = [
+    (operator.add, lambda mask, q: mask if mask.dtype is q.dtype else None),
+    (
+        lambda scores, mask: apply(WhereOp, mask, scores, Number(-math.inf)),
+        lambda mask, q: mask if mask.dtype.is_boolean() else None,
+    ),
+    (
+        lambda scores, mask: apply(WhereOp, mask, Number(-math.inf), scores),
+        lambda mask, q: ops.logical_not(mask) if mask.dtype.is_boolean() else None,
+    ),
+]
+
+
+def _scaled(q: Tensor, scaling: Binary, factor: Tensor) -> Tensor | None:
+    number = uniform_value(factor)
+    if number is None or factor.size != 1 or not _SMALLEST_FACTOR <= abs(number.value) <= _LARGEST_FACTOR:
+        return None
+    return q.astype(accumulator_type(q.dtype)) * scaling(1.0, number.value)  # type: ignore[no-any-return]
+
+
+def _attention(scaling: Binary | None, masking: int | None, guarded: bool) -> Rule:
+    def source(q: TensorPattern, k: TensorPattern, v: TensorPattern) -> list[TensorPattern]:
+        scores, factor, mask = apply(MatmulOp, q, k), TensorPattern(), TensorPattern()
+        scores = scaling(scores, factor) if scaling else scores
+        softmax = apply(SoftmaxOp, scores if masking is None else _MASKINGS[masking][0](scores, mask))
+        weights = apply(WhereOp, apply(IsnanOp, softmax), Number(0), softmax) if guarded else softmax
+        return [apply(MatmulOp, weights, v), softmax, factor if scaling else q, q if masking is None else mask]
+
+    def target(y: Tensor, q: Tensor, k: Tensor, v: Tensor, softmax: Tensor, factor: Tensor, given: Tensor) -> Any:
+        alike = y.dtype.is_float() and all(x.dtype is y.dtype and x.ndim >= 2 for x in (q, k, v))
+        if (
+            not alike
+            or softmax.op.attrs["axis"] != softmax.ndim - 1
+            or softmax.shape[-2:] != (q.shape[-2], k.shape[-1])
+        ):
+            return None
+        mask = None if masking is None else _MASKINGS[masking][1](given, q)
+        queries = _scaled(q, scaling, factor) if scaling else q
+        if queries is None or (mask is None and masking is not None):
+            return None
+        return ops.attention(queries, k, v, mask, zero_rows="nan" if guarded else None).astype(y.dtype)
+
+    return Rule("attention", source, target, phase="recognize")
+
+
+RULES = list(
+    itertools.starmap(
+        _attention,
+        itertools.product([None, operator.mul, operator.truediv], [None, *range(len(_MASKINGS))], [False, True]),
+    )
+)
