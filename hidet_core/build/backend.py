@@ -1,7 +1,10 @@
 """What the core asks of a back end."""
 
+import platform
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from attrs import frozen
@@ -17,7 +20,7 @@ from hidet_core.tensor.storage import find_driver
 
 @frozen
 class KernelCode:
-    """A generated kernel; only its back end reads `code`.
+    """A generated kernel; only its back end reads `code`, whose `repr` must show all its content: tuning goes by it.
 
     It is launched on the fusion's inputs, its outputs, and then `workspace_bytes` of scratch memory unless that is
     0; and on the values of `symbols`.
@@ -46,6 +49,14 @@ class Backend(Loader, ABC):
     def can_run(self, target: Target) -> bool:
         """Whether this machine is such hardware. If not, the host prepares the weights, and the graph is for saving."""
         return True
+
+    def processor(self, target: Target) -> str:
+        """The model of what runs `target`'s code here, by default the host's. Tuning records hold for no other."""
+        with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+            for line in lines:
+                if line.startswith(("model name", "CPU part")):
+                    return line.partition(":")[2].strip()
+        return platform.processor() or platform.machine()
 
     def diagnose(self) -> dict[str, str]:
         """Findings for `hidet doctor`, by topic. Raise `HidetError` if the back end cannot work here."""
