@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hidet_core.build.backend import find_backend
+from hidet_core.build.search import TypicalSizes
 from hidet_core.errors import HidetTypeError, HidetValueError, UnsupportedError, blame
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.frontend import FRONTENDS, ImportOptions
@@ -74,16 +75,18 @@ def compile(
     space: int | None = None,
     libraries: Sequence[str] = (),
     donate: Mapping[str, str] | None = None,
+    typical_sizes: TypicalSizes | None = None,
 ) -> CompiledGraph:
     """Optimise and build an ONNX model (a path or a ModelProto), a `FlowGraph`, or whatever a frontend accepts.
 
     A model's dynamic sizes stay symbolic, so one build serves them all. `shapes={"ids": ("batch", 128)}` pins sizes
     by number and frees them by name. `arch` defaults to this machine; it may name others, and several.
-    `donate={"input": "output"}` writes that output over that input.
+    `donate={"input": "output"}` writes that output over that input. `space` 1 or 2 tunes the kernels; free sizes are
+    tuned at `typical_sizes=[{"batch": 1}, {"batch": 32}]`, or else at a few that the tuner picks.
     """
     place = as_device(device)
     find_targets(find_backend(place.kind), arch)  # refuse a missing back end before the model is read
-    checked("search_space", get_search_space() if space is None else space, "compile")
+    space = checked("search_space", get_search_space() if space is None else space, "compile").value
     if libraries:
         raise UnsupportedError(f"no enabled plugin offloads to the libraries {libraries!r}")
     for name, value in ("shapes", shapes), ("donate", donate):
@@ -96,4 +99,4 @@ def compile(
     _check_freed(graph, shapes or {})
     with context:
         graph = optimize(graph)
-        return build(graph, arch, donate)
+        return build(graph, arch, donate, space=space, typical_sizes=typical_sizes)

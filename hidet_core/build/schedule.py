@@ -1,6 +1,6 @@
 """Schedules, and the choice of one for a task."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from attrs import field, frozen
@@ -20,7 +20,8 @@ class Schedule:
     operators may be fused: those that it reads about once, and only element by element.
 
     `candidates(task, target, space)` lists what the tuner may try at search space 1 or 2, besides the default: each is
-    keyword arguments for `implement`, with numbers, booleans or strings as values.
+    keyword arguments for `implement`, with numbers, booleans or strings as values. Space 2 includes space 1 whether
+    or not it lists those again. A task's other schedules are tried too, unless they are for any task.
     """
 
     name: str
@@ -42,13 +43,18 @@ def describe(found: Contribution[Schedule], task: Task) -> str:
     return f"the schedule {found.record.name!r} of {found.plugin}, on the task {task.name!r},"
 
 
-def find_schedule(task: Task, target: Target, *, specific: bool = False) -> Contribution[Schedule] | None:
-    """The first schedule that applies; if `specific`, only among those written for a particular class of task."""
+def find_schedules(task: Task, target: Target, *, specific: bool = False) -> Iterator[Contribution[Schedule]]:
+    """Those that apply, strongest first; if `specific`, only those written for a particular class of task."""
     for found in SCHEDULES.contributions():
         schedule = found.record
         suits = schedule.backend == target.backend and isinstance(task, schedule.task)
         if suits and not (specific and schedule.task is Task):
             with blame(describe(found, task)):
-                if schedule.applies(task, target):
-                    return found
-    return None
+                applies = schedule.applies(task, target)
+            if applies:
+                yield found
+
+
+def find_schedule(task: Task, target: Target, *, specific: bool = False) -> Contribution[Schedule] | None:
+    """The default: the first of `find_schedules`."""
+    return next(find_schedules(task, target, specific=specific), None)

@@ -39,11 +39,12 @@ class View:
 
 @frozen
 class Kernel:
-    """The library's kernel number `index`, written by the plugin `provider`."""
+    """The library's kernel number `index`, written by the `schedule` of the plugin `provider`."""
 
     index: int
     provider: str
     code: KernelCode
+    schedule: str = ""
 
 
 KernelFor: TypeAlias = Callable[[Fusion], Kernel]
@@ -148,6 +149,7 @@ def lower(
             specs_of(group.inputs, "input"),
             specs_of(group.outputs, "output"),
             group.fusion.task.flops,
+            kernel.schedule,
         )
         for group, kernel, keys in zip(groups, kernels, arguments, strict=True)
     )

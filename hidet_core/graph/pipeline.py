@@ -12,9 +12,9 @@ from hidet_core.tensor.tensor import Tensor
 
 @frozen
 class Pipeline:
-    """`build` compiles a `FlowGraph`; `execute` runs one `Operator` on its concrete inputs."""
+    """`build` compiles a `FlowGraph`, with a search `space=`; `execute` runs one `Operator` on its concrete inputs."""
 
-    build: Callable[[Any], CompiledGraph]
+    build: Callable[..., CompiledGraph]
     execute: Callable[[Any], list[Tensor]]
 
 

@@ -6,9 +6,10 @@ from typing import TypeAlias
 
 from attrs import evolve
 
-from hidet_core.build.backend import Backend, find_backend
+from hidet_core.build.backend import Backend, KernelCode, find_backend
 from hidet_core.build.progress import progress
 from hidet_core.build.schedule import describe, find_schedule
+from hidet_core.build.search import Search, TypicalSizes, plan_search
 from hidet_core.build.target import Target
 from hidet_core.errors import HidetTypeError, HidetValueError, UnsupportedError, blame, suggest
 from hidet_core.graph.flow_graph import FlowGraph
@@ -40,18 +41,20 @@ class _Kernels:
     """Schedules each distinct fusion, and generates its code, once."""
 
     def __init__(self, backend: Backend, target: Target) -> None:
-        self._backend, self._target = backend, target
+        self.backend, self.target = backend, target
         self.distinct: dict[object, Kernel] = {}
+        self.generated: list[tuple[Fusion, KernelCode]] = []
 
     def __call__(self, fusion: Fusion) -> Kernel:
         key = fusion.fingerprint()
         if key not in self.distinct:
-            task, target = fusion.task, self._target
+            task, target = fusion.task, self.target
             if (found := find_schedule(task, target)) is None:
                 raise UnsupportedError(f"no schedule for {target.backend} can run the task {task.name!r}")
             with blame(describe(found, task)):
-                code = self._backend.generate(fusion, found.record.implement(task, target), target)
-            self.distinct[key] = Kernel(len(self.distinct), found.plugin, code)
+                code = self.backend.generate(fusion, found.record.implement(task, target), target)
+            self.distinct[key] = Kernel(len(self.distinct), found.plugin, code, found.record.name)
+            self.generated.append((fusion, code))
         return self.distinct[key]
 
 
@@ -78,11 +81,11 @@ def _donations(graph: FlowGraph, donate: Mapping[str, str]) -> dict[int, int]:
 
 
 def _compile(
-    graphs: Sequence[tuple[FlowGraph, Mapping[int, int]]], backend: Backend, target: Target
+    graphs: Sequence[tuple[FlowGraph, Mapping[int, int]]], kernels: _Kernels
 ) -> tuple[list[tuple[Plan, list[Tensor]]], Library]:
     """For each graph and its donations, a plan and the constants that it reads; and one library for them all."""
+    backend, target = kernels.backend, kernels.target
     fused = [fuse(graph, target) for graph, _ in graphs]
-    kernels = _Kernels(backend, target)
     with progress("generating", sum(isinstance(part, Group) for parts in fused for part in parts), "steps") as advance:
 
         def kernel_for(fusion: Fusion) -> Kernel:
@@ -93,23 +96,26 @@ def _compile(
             lower(graph, parts, kernel_for, donated) for (graph, donated), parts in zip(graphs, fused, strict=True)
         ]
     with progress("compiling", len(kernels.distinct), "kernels") as advance:
-        return plans, backend.compile([kernel.code for kernel in kernels.distinct.values()], target, advance)
+        return plans, backend.compile([code for _, code in kernels.generated], target, advance)
 
 
-def _build_variant(graph: FlowGraph, backend: Backend, target: Target, donated: Mapping[int, int]) -> Variant:
+def _build_variant(
+    graph: FlowGraph, backend: Backend, target: Target, donated: Mapping[int, int], search: Search | None
+) -> Variant:
     split = split_weights(specialize(graph, target))
     given = tuple(weight if has_values(weight) else None for weight in split.weights)
     awaits_parameters, runs_here = any(weight is None for weight in given), backend.can_run(target)
     main, prepare = (split.main, donated), (split.prepare, dict[int, int]())
+    kernels, context = _Kernels(backend, target), derived_context(graph.configs | {"target": target})
 
-    with derived_context(graph.configs | {"target": target}):
+    with context:
         if runs_here or awaits_parameters:
-            [(plan, needed), (prepare_plan, literals)], library = _compile([main, prepare], backend, target)
+            [(plan, needed), (prepare_plan, literals)], library = _compile([main, prepare], kernels)
             preparer, place = library, _device(graph)
         else:  # a definition means the same on every back end, so the host can pack weights for any
             host = find_backend(HOST.kind)
-            [(plan, needed)], library = _compile([main], backend, target)
-            [(prepare_plan, literals)], preparer = _compile([prepare], host, host.target(None))
+            [(plan, needed)], library = _compile([main], kernels)
+            [(prepare_plan, literals)], preparer = _compile([prepare], _Kernels(host, host.target(None)))
             place = HOST
 
     position = {stand_in: i for i, stand_in in enumerate(split.stand_ins)}
@@ -122,7 +128,13 @@ def _build_variant(graph: FlowGraph, backend: Backend, target: Target, donated: 
         variant.preparation = evolve(preparation, given=tuple(x if x is None else x.copy() for x in given))
     else:
         variant.weights = tuple(preparation.run({}, preparer, place, get_num_threads()))
-    return variant
+    if search is None:
+        return variant
+
+    from hidet_core.build.tuning.tuner import tune  # noqa: PLC0415 - most builds never need it
+
+    with context:
+        return tune(variant, kernels.generated, backend, target, place, search)
 
 
 def find_targets(backend: Backend, arch: Archs) -> list[Target]:
@@ -133,14 +145,23 @@ def find_targets(backend: Backend, arch: Archs) -> list[Target]:
     return list(dict.fromkeys(backend.target(name.strip() if isinstance(name, str) else name) for name in names))
 
 
-def build(graph: FlowGraph, arch: Archs = None, donate: Mapping[str, str] | None = None) -> CompiledGraph:
+def build(
+    graph: FlowGraph,
+    arch: Archs = None,
+    donate: Mapping[str, str] | None = None,
+    *,
+    space: int = 0,
+    typical_sizes: TypicalSizes | None = None,
+) -> CompiledGraph:
     device = _device(graph)
     backend = find_backend(device.kind)
     targets = find_targets(backend, arch)
     donated = _donations(graph, donate or {})
     if THREADS in set(graph.signature().symbols):
         raise HidetValueError(f"the size name {THREADS.name!r} is reserved")
-    variants = [_build_variant(graph, backend, target, donated) for target in targets]
+    configs = PassContext.current().configs | graph.configs
+    search = plan_search(space, typical_sizes, graph.signature(), configs, backend, targets)
+    variants = [_build_variant(graph, backend, target, donated, search) for target in targets]
     return CompiledGraph(variants, device, get_num_threads(), str(graph))
 
 

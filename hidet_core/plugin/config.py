@@ -1,16 +1,17 @@
 """Settings from the environment and from TOML files. Each key comes from the strongest source that sets it."""
 
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
-from numbers import Integral
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 from attrs import frozen
 
-from hidet_core.errors import HidetValueError, UnsupportedError, suggest
+from hidet_core.errors import HidetValueError, suggest
 
 MAX_THREADS = 1024
 
@@ -48,11 +49,15 @@ def _threads(value: object) -> int:
 
 
 def _space(value: object) -> int:
-    if isinstance(value, bool) or value not in (0, 1, 2):
+    if isinstance(value, bool) or not isinstance(value, Real) or value not in (0, 1, 2):
         raise ValueError("0, 1 or 2")
-    if value != 0:
-        raise UnsupportedError(f"search space {value} needs a tuner, which this version lacks; use search space 0")
-    return 0
+    return int(float(value))
+
+
+def _budget(value: object) -> float | None:
+    if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0):
+        raise ValueError("a positive number of seconds")
+    return None if value is None or math.isinf(value) else float(value)
 
 
 def _names(value: object) -> tuple[str, ...]:
@@ -67,6 +72,7 @@ _KEYS: dict[str, Callable[[object], object]] = {
     "num_threads": _threads,
     "parallel_build": _flag,
     "search_space": _space,
+    "tuning_budget": _budget,
     "plugins.disable": _names,
     "plugins.require": _names,
 }
@@ -92,8 +98,6 @@ def checked(key: str, value: object, origin: str) -> Setting:
         return Setting(_KEYS[key](value), origin)
     except ValueError as expected:
         raise HidetValueError(f"{origin}: {key} must be {expected}, not {value!r}") from None
-    except UnsupportedError as error:
-        raise UnsupportedError(f"{origin}: {error}") from None
 
 
 def user_config_file() -> Path:

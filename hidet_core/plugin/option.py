@@ -23,9 +23,11 @@ __all__ = [
     "get_num_threads",
     "get_parallel_build",
     "get_search_space",
+    "get_tuning_budget",
     "num_threads",
     "parallel_build",
     "search_space",
+    "tuning_budget",
 ]
 
 _process: dict[str, Setting] = {}
@@ -67,12 +69,22 @@ def get_cache_dir() -> str:
 
 
 def search_space(level: int) -> None:
-    """Choose how hard `compile` searches for schedules: 0 takes the default ones."""
+    """Choose how hard `compile` searches for schedules: 0 takes the default ones, 1 is a small search, 2 a large."""
     _set("search_space", level)
 
 
 def get_search_space() -> int:
     return int(_get("search_space", 0))
+
+
+def tuning_budget(seconds: float | None) -> None:
+    """Limit a build's search to about this long, spent on the heaviest kernels first. None sets no limit."""
+    _set("tuning_budget", seconds)
+
+
+def get_tuning_budget() -> float | None:
+    seconds: float | None = _get("tuning_budget")
+    return seconds
 
 
 def num_threads(n: int) -> None:

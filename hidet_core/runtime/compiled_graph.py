@@ -25,7 +25,6 @@ from hidet_core.runtime.signature import TensorSpec
 from hidet_core.runtime.variant import Variant, read_variant, write_variant
 from hidet_core.tensor.creation import asarray, from_numpy
 from hidet_core.tensor.device import Device, as_device
-from hidet_core.tensor.storage import memory_of
 from hidet_core.tensor.tensor import Tensor
 
 GRAPH_FILE = Kind("compiled graph", 1, "load_compiled_graph")
@@ -84,8 +83,12 @@ class CompiledGraph:
 
     @property
     def kernels(self) -> list[Step]:
-        """The steps of a run, each with its `name`, `provider` (a plugin) and `sources` (the model's nodes)."""
-        return list(self._plan.steps)
+        """The steps of a run, each with its `name`, `provider` (a plugin) and `sources` (the model's nodes).
+
+        `schedule` and `knobs` say what the tuner chose; if sizes are free, for the first that it tuned at.
+        """
+        first = next(iter(self._plan.table.values()), None)
+        return list((self._plan if first is None else self._plan.choose(first)).steps)
 
     @property
     def graph_execution(self) -> Plan:
@@ -139,8 +142,7 @@ class CompiledGraph:
             raise HidetValueError(f"the graph has {len(variant.weight_specs)} weights, not {len(given)}")
         _check_fit(variant.weight_specs, given)
         placed = tuple(weight.to(device=self._device) for weight in given)
-        launch = variant.library().launcher(self._plan)
-        self._executor = Executor(self._plan, launch, placed, memory_of(self._device), self._device)
+        self._executor = variant.executor(placed, self._device)
         variant.weights = placed
 
     @property
@@ -227,13 +229,18 @@ def _check_fit(specs: Sequence[TensorSpec], weights: Sequence[Tensor]) -> None:
             raise HidetValueError(f"expected {spec}, not {weight.signature()}")
 
 
-def write_graph(archive: ArchiveWriter, graph: CompiledGraph, *, weights: bool, source: bool) -> dict[str, Any]:
+def write_graph(
+    archive: ArchiveWriter, graph: CompiledGraph, *, weights: bool, source: bool, learned: bool = False
+) -> dict[str, Any]:
     if not isinstance(graph, CompiledGraph):
         raise HidetTypeError(f"expected a CompiledGraph, not {type(graph).__name__}")
     return {
         "device": str(graph.device),
         "text": archive.add("graph.txt", graph.graph_string.encode(errors="replace")) if source else None,
-        "variants": [write_variant(archive, variant, weights=weights, source=source) for variant in graph._variants],
+        "variants": [
+            write_variant(archive, variant, weights=weights, source=source, learned=learned)
+            for variant in graph._variants
+        ],
     }
 
 
@@ -257,7 +264,9 @@ def save_compiled_graph(
     Tuned choices are always saved; `save_dispatch_table` adds those made for the shapes seen since.
     """
     with writing(file, GRAPH_FILE) as archive:
-        archive.content = write_graph(archive, model, weights=save_weights, source=save_source)
+        archive.content = write_graph(
+            archive, model, weights=save_weights, source=save_source, learned=save_dispatch_table
+        )
 
 
 def load_compiled_graph(path: PathLike, num_threads: int | None = None) -> CompiledGraph:

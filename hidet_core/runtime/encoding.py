@@ -2,12 +2,14 @@
 
 from typing import Any
 
+from attrs import asdict
+
 from hidet_core.ir.dtypes import data_type
 from hidet_core.ir.expr import Call, Const, Dim, Expr, Symbol
 from hidet_core.ir.guards import Guard
 from hidet_core.ir.shapes import as_dim
 from hidet_core.ir.traverse import walk
-from hidet_core.runtime.plan import Plan, Step
+from hidet_core.runtime.plan import Plan, Rival, Step
 from hidet_core.runtime.signature import Signature, TensorSpec
 
 
@@ -50,6 +52,9 @@ class Encoder:
             "inputs": list(map(self.spec, step.inputs)),
             "outputs": list(map(self.spec, step.outputs)),
             "flops": self.size(step.flops),
+            "schedule": step.schedule,
+            "knobs": dict(step.knobs),
+            "rivals": [asdict(rival) for rival in step.rivals],
         }
 
     def plan(self, plan: Plan) -> dict[str, Any]:
@@ -61,6 +66,13 @@ class Encoder:
             "slots": [list(map(self.size, slot)) for slot in plan.slots],
             "steps": list(map(self.step, plan.steps)),
             "donated": sorted(plan.donated.items()),
+            "dispatch": [
+                {
+                    "bucket": {s.name: size for s, size in zip(plan.signature.symbols, bucket, strict=True)},
+                    "choices": choices,
+                }
+                for bucket, choices in plan.table.items()
+            ],
         }
 
 
@@ -90,6 +102,10 @@ class Decoder:
     def guard(self, record: dict[str, Any]) -> Guard:
         return Guard(self._rows[record["condition"]], record["reason"], tuple(record["sources"]))
 
+    def rival(self, record: dict[str, Any], positions: list[int]) -> Rival:
+        buffers, sizes = tuple(record["buffers"]), tuple(positions[size] for size in record["sizes"])
+        return Rival(**record | {"buffers": buffers, "sizes": sizes})
+
     def step(self, record: dict[str, Any], positions: list[int]) -> Step:
         """`positions` has the place in the new plan of each of the saved plan's symbols."""
         return Step(
@@ -102,6 +118,9 @@ class Decoder:
             tuple(map(self.spec, record["inputs"])),
             tuple(map(self.spec, record["outputs"])),
             self.size(record["flops"]),
+            record.get("schedule", ""),
+            record.get("knobs", {}),
+            tuple(self.rival(rival, positions) for rival in record.get("rivals", ())),
         )
 
     def plan(self, record: dict[str, Any]) -> Plan:
@@ -111,4 +130,9 @@ class Decoder:
         positions = [names.index(name) for name in record["symbols"]]
         slots = tuple(tuple(map(self.size, slot)) for slot in record["slots"])
         steps = tuple(self.step(step, positions) for step in record["steps"])
-        return Plan(signature, slots, steps, dict(record["donated"]))
+        rows = record.get("dispatch", ())
+        table = {tuple(row["bucket"][name] for name in names[1:]): tuple(row["choices"]) for row in rows}
+        for choices in table.values():
+            if not all(0 <= choice <= len(step.rivals) for step, choice in zip(steps, choices, strict=True)):
+                raise ValueError("its dispatch table chooses a rival that is not there")
+        return Plan(signature, slots, steps, dict(record["donated"]), table)

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from ctypes import Array, c_double, c_int64, c_void_p
+from functools import partial
 
 from attrs import frozen
 
 from hidet_core.errors import HidetValueError
 from hidet_core.ir.evaluate import failure_error, size_evaluator
 from hidet_core.ir.expr import Shape
-from hidet_core.runtime.plan import THREADS, Launcher, Plan
+from hidet_core.runtime.dispatch import Dispatch
+from hidet_core.runtime.plan import THREADS, Choices, Launcher, Plan, bucket_of
 from hidet_core.runtime.signature import name_sources
 from hidet_core.tensor.device import HOST, Device
 from hidet_core.tensor.storage import ALIGNMENT, Memory, Storage
@@ -26,6 +28,7 @@ class _Layout:
     outputs: list[tuple[Shape, int]]
     offsets: list[int]
     workspace_bytes: int
+    launch: Launcher
 
 
 class _Frame:
@@ -38,11 +41,22 @@ class _Frame:
 
 
 class Executor:
-    """A plan with its code and its weights. Any number of threads may call `run` at once."""
+    """A plan with its code and its weights. Any number of threads may call `run` at once.
 
-    def __init__(self, plan: Plan, launch: Launcher, weights: Sequence[Tensor], memory: Memory, device: Device) -> None:
+    `launch` runs the steps as they are. If they have rivals, `dispatch` picks among those for each new shape.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        launch: Launcher,
+        weights: Sequence[Tensor],
+        memory: Memory,
+        device: Device,
+        dispatch: Dispatch | None = None,
+    ) -> None:
         self.plan, self.weights, self.device = plan, list(weights), device
-        self._launch, self._memory = launch, memory
+        self._launch, self._memory, self._dispatch = launch, memory, dispatch
         self._layouts: dict[tuple[object, ...], _Layout] = {}
         self._idle: list[_Frame] = []
 
@@ -53,13 +67,17 @@ class Executor:
         *,
         seconds: "Array[c_double] | None" = None,
         lasting: bool = False,
+        choices: Choices | None = None,
     ) -> list[Tensor]:
-        """The outputs, in new memory unless donated. `lasting` outputs will be some other plan's weights."""
+        """The outputs, in new memory unless donated. `lasting` outputs will be some other plan's weights.
+
+        `choices` overrule the dispatch table.
+        """
         plan = self.plan
         plan.signature.check_types(inputs)
-        key = (threads, *[tensor.shape for tensor in inputs])
+        key = (threads, choices, *[tensor.shape for tensor in inputs])
         storages = [self._storage(tensor, position) for position, tensor in enumerate(inputs)]
-        layout = self._layouts.get(key) or self._lay_out(key, inputs, threads)
+        layout = self._layouts.get(key) or self._lay_out(key, inputs, threads, choices)
         for position, (_, nbytes) in enumerate(layout.outputs):
             if position in plan.donated:
                 storages.append(self._donated(storages[: len(inputs)], plan.donated[position]))
@@ -68,13 +86,19 @@ class Executor:
 
         frame = self._frame(layout)
         frame.addresses[: len(storages)] = [storage.address for storage in storages]
-        failure = self._launch(frame.addresses, layout.sizes, seconds)
+        failure = layout.launch(frame.addresses, layout.sizes, seconds)
         self._idle.append(frame)
         if failure is not None:
             step = plan.steps[failure[0]]
             raise failure_error(failure[1], name_sources(step.sources, f"the kernel {step.name}"))
         results = zip(plan.signature.outputs, layout.outputs, storages[len(inputs) :], strict=True)
         return [Tensor(shape, spec.dtype, self.device, storage) for spec, (shape, _), storage in results]
+
+    def rehearse(self, inputs: Sequence[Tensor], threads: int, choices: Choices) -> tuple[list[Tensor], list[float]]:
+        """The outputs and each step's seconds, from a run that leaves even donated inputs as they were."""
+        donated, seconds = self.plan.donated.values(), (c_double * len(self.plan.steps))()
+        spared = [tensor.copy() if position in donated else tensor for position, tensor in enumerate(inputs)]
+        return self.run(spared, threads, seconds=seconds, choices=choices), list(seconds)
 
     def _storage(self, tensor: Tensor, position: int) -> Storage:
         if tensor.storage is None or tensor.device != self.device:
@@ -92,7 +116,9 @@ class Executor:
                 raise HidetValueError(f"the donated input {specs[position].name!r} overlaps {specs[other].name!r}")
         return storage
 
-    def _lay_out(self, key: tuple[object, ...], inputs: Sequence[Tensor], threads: int) -> _Layout:
+    def _lay_out(
+        self, key: tuple[object, ...], inputs: Sequence[Tensor], threads: int, choices: Choices | None
+    ) -> _Layout:
         plan = self.plan
         bound = plan.signature.bind([tensor.shape for tensor in inputs])
         value = size_evaluator({THREADS: threads} | {s: size for s, size in bound.items() if isinstance(size, int)})
@@ -108,7 +134,13 @@ class Executor:
         if (total := offsets[-1] + sum(nbytes for _, nbytes in outputs)) >= _ADDRESS_SPACE:
             raise HidetValueError(f"these input shapes need {total} bytes, more than can be addressed")
         sizes = (c_int64 * len(plan.symbols))(*map(value, plan.symbols))
-        layout = _Layout(sizes, list(outputs), offsets[:-1], offsets[-1])
+        launch = self._launch
+        if self._dispatch is not None:
+            choices = choices or self._dispatch.choose(bucket_of(sizes[1:]), partial(self.rehearse, inputs, threads))
+            if choices is None:  # the defaults serve this call, and the next one asks again
+                return _Layout(sizes, list(outputs), offsets[:-1], offsets[-1], launch)
+            launch = self._dispatch.launcher(choices)
+        layout = _Layout(sizes, list(outputs), offsets[:-1], offsets[-1], launch)
         if len(self._layouts) >= _REMEMBERED_SHAPES:
             self._layouts = {}
         self._layouts[key] = layout

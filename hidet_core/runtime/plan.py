@@ -1,17 +1,40 @@
 """A Plan: everything that one run does, as plain data."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from ctypes import Array, c_double, c_int64, c_void_p
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
 from hidet_core.ir.expr import Dim, Symbol
 from hidet_core.runtime.signature import Signature, TensorSpec
 
 # The number of threads in the run. Schedules use it to split work and to size per-thread memory.
 THREADS = Symbol("<threads>")
+
+Knobs: TypeAlias = Mapping[str, bool | int | float | str]
+# For each of a signature's symbols, the power of two to which its value rounds up.
+Bucket: TypeAlias = tuple[int, ...]
+# For each step, 0 to run it as it is, or n to run its n-th rival.
+Choices: TypeAlias = tuple[int, ...]
+
+
+def bucket_of(sizes: Iterable[int]) -> Bucket:
+    return tuple(size and 1 << (size - 1).bit_length() for size in sizes)
+
+
+@frozen
+class Rival:
+    """Another way to run a step, in that step's terms. An `exact` one has been seen to give the very same bits."""
+
+    provider: str
+    schedule: str
+    knobs: Knobs = field(hash=False)
+    kernel: int = field(repr=False)
+    buffers: tuple[int, ...] = field(repr=False)
+    sizes: tuple[int, ...] = field(repr=False)
+    exact: bool
 
 
 @frozen
@@ -21,6 +44,8 @@ class Step:
     `buffers` and `sizes` are its arguments, as positions in the plan's buffers and symbols. `provider` is the
     plugin whose schedule it runs, and `sources` are the model's nodes in it. `inputs` and `outputs` describe the first
     of its buffers, and `flops` counts its arithmetic as the operator's definition would do it.
+
+    `knobs` are what the tuner chose for the `schedule`, and `rivals` are what a run may use instead at some sizes.
     """
 
     name: str
@@ -32,6 +57,15 @@ class Step:
     inputs: tuple[TensorSpec, ...] = field(default=(), repr=False)
     outputs: tuple[TensorSpec, ...] = field(default=(), repr=False)
     flops: Dim = field(default=0, repr=False)
+    schedule: str = field(default="", repr=False)
+    knobs: Knobs = field(factory=dict, hash=False)
+    rivals: tuple[Rival, ...] = field(default=(), repr=False)
+
+    def choose(self, choice: int) -> "Step":
+        """This step or one of its rivals, with no rivals left."""
+        chosen = self.rivals[choice - 1] if choice else self
+        shared = ("provider", "schedule", "knobs", "kernel", "buffers", "sizes")
+        return evolve(self, rivals=(), **{name: getattr(chosen, name) for name in shared})
 
 
 @frozen
@@ -39,17 +73,28 @@ class Plan:
     """Buffers are numbered in this order: inputs, outputs, weights, then the slots of the workspace.
 
     A slot holds several tensors in turn and is as large as the largest, so each lists their sizes in bytes.
-    `donated` maps an output to the input whose memory it overwrites.
+    `donated` maps an output to the input whose memory it overwrites. `table` has the tuner's choices among the steps'
+    rivals. The slots suit any choice, and whoever launches the steps as they are may ignore all that.
     """
 
     signature: Signature
     slots: tuple[tuple[Dim, ...], ...]
     steps: tuple[Step, ...]
     donated: Mapping[int, int]
+    table: Mapping[Bucket, Choices] = field(factory=dict)
 
     @property
     def symbols(self) -> tuple[Symbol, ...]:
         return THREADS, *self.signature.symbols
+
+    @property
+    def defaults(self) -> Choices:
+        return (0,) * len(self.steps)
+
+    def choose(self, choices: Choices) -> "Plan":
+        """The plan that makes these choices at every size."""
+        steps = tuple(step.choose(choice) for step, choice in zip(self.steps, choices, strict=True))
+        return evolve(self, steps=steps, table={})
 
 
 class Launcher(Protocol):

@@ -1,18 +1,21 @@
 """A graph as built for one architecture, and its place in a saved file."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from attrs import define, evolve
+from attrs import Factory, define, evolve
 
 from hidet_core.errors import UnsupportedError
 from hidet_core.runtime.archive import ArchiveReader, ArchiveWriter
 from hidet_core.runtime.binary import Binary, find_loader
+from hidet_core.runtime.dispatch import Dispatch
 from hidet_core.runtime.encoding import Decoder, Encoder
-from hidet_core.runtime.plan import Library, Plan
+from hidet_core.runtime.executor import Executor
+from hidet_core.runtime.plan import Bucket, Choices, Library, Plan
 from hidet_core.runtime.signature import TensorSpec
 from hidet_core.runtime.weights import Preparation
 from hidet_core.tensor.device import Device
+from hidet_core.tensor.storage import memory_of
 from hidet_core.tensor.tensor import Tensor
 
 
@@ -21,6 +24,7 @@ class Variant:
     """`code` is a `Binary` until a run needs it loaded. `lacking` is what this machine lacks to run it, if anything.
 
     `weights` fit `weight_specs`, and are None until they are given. `preparation` is kept if there are parameters.
+    `learned` has the choices made since the build, and is shared by the variants that share this code.
     """
 
     arch: str
@@ -30,6 +34,7 @@ class Variant:
     weight_specs: tuple[TensorSpec, ...]
     weights: tuple[Tensor, ...] | None
     preparation: Preparation | None
+    learned: dict[Bucket, Choices] = Factory(dict)
     _loaded: Library | None = None
 
     def library(self) -> Library:
@@ -37,6 +42,11 @@ class Variant:
             return self.code
         self._loaded = self._loaded or find_loader(self.code.backend).load(self.code)
         return self._loaded
+
+    def executor(self, weights: Sequence[Tensor], device: Device) -> Executor:
+        plan, library = self.plan, self.library()
+        dispatch = Dispatch(plan, library, self.learned) if any(step.rivals for step in plan.steps) else None
+        return Executor(plan, library.launcher(plan), weights, memory_of(device), device, dispatch)
 
     def binary(self) -> Binary:
         if isinstance(self.code, Binary):
@@ -82,12 +92,15 @@ def read_binary(archive: ArchiveReader, record: dict[str, Any]) -> Binary:
     )
 
 
-def write_variant(archive: ArchiveWriter, variant: Variant, *, weights: bool, source: bool) -> dict[str, Any]:
+def write_variant(
+    archive: ArchiveWriter, variant: Variant, *, weights: bool, source: bool, learned: bool = False
+) -> dict[str, Any]:
     encoder, preparation = Encoder(), variant.preparation
+    plan = evolve(variant.plan, table={**variant.plan.table, **variant.learned}) if learned else variant.plan
     record = {
         "code": write_binary(archive, variant.binary(), source=source),
         "expressions": encoder.expressions,
-        "plan": encoder.plan(variant.plan),
+        "plan": encoder.plan(plan),
         "weight_specs": list(map(encoder.spec, variant.weight_specs)),
         "weights": list(map(archive.add_tensor, variant.weights)) if weights and variant.weights is not None else None,
     }

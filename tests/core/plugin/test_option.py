@@ -61,7 +61,16 @@ def test_the_cache_stays_put_when_the_working_directory_changes(blank, monkeypat
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("num_threads", 0), ("num_threads", 2.0), ("cache_dir", ""), ("parallel_build", "no"), ("search_space", 5)],
+    [
+        ("num_threads", 0),
+        ("num_threads", 2.0),
+        ("cache_dir", ""),
+        ("parallel_build", "no"),
+        ("search_space", 5),
+        ("tuning_budget", 0),
+        ("tuning_budget", float("nan")),
+        ("tuning_budget", "1m"),
+    ],
 )
 def test_a_bad_value_raises_and_changes_nothing(name, value):
     before = getattr(option, f"get_{name}")()

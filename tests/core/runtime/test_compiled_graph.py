@@ -94,7 +94,7 @@ def test_shapes_pin_and_rename_sizes():
     [
         ({"precision": "float16"}, NotImplementedError, "convert this graph to float16"),
         ({"precision": "float8"}, ValueError, "unknown precision"),
-        ({"space": 2}, NotImplementedError, "search space 2"),
+        ({"typical_sizes": {"n": 2}}, ValueError, "the search space is 0"),
         ({"space": 7}, ValueError, "0, 1 or 2"),
         ({"libraries": ["cudnn"]}, NotImplementedError, "cudnn"),
         ({"device": "tpu"}, ValueError, "back end for the device 'tpu'"),
