@@ -19,6 +19,7 @@ from hidet_core.ir.shapes import as_dim
 from hidet_core.ir.simplifier import provable, simplify
 from hidet_core.ir.traverse import substitute
 from hidet_core.plugin.config import checked
+from hidet_core.plugin.option import get_search_space
 from hidet_core.runtime.compiled_graph import CompiledGraph
 from hidet_core.runtime.signature import Signature, TensorSpec
 from hidet_core.tensor.dispatch import find_operator
@@ -123,7 +124,7 @@ class FlowGraph:
         signature.check_types(inputs)
         sizes = signature.bind([x.shape for x in inputs])
         if all(x.storage is not None for x in inputs) and not all(_is_small(op, sizes) for op in self.nodes):
-            self._built = self._built or self.build()
+            self._built = self._built or self.build(space=None)
             return self._built.run_async(inputs)
         outputs = self._replay(inputs, sizes)
         # The caller makes the next graph, so guards that have outlived their operators must travel on the outputs.
@@ -143,10 +144,13 @@ class FlowGraph:
             new.update(zip(op.outputs, twin.outputs, strict=True))
         return [new.get(y, y) for y in self.outputs]
 
-    def build(self, *, space: int = 0) -> CompiledGraph:
-        """Compile for this machine's device. `optimize` is not applied; call it first."""
-        checked("search_space", space, "build")
-        return pipeline().build(self)
+    def build(self, *, space: int | None = 0) -> CompiledGraph:
+        """Compile for this machine's device. `optimize` is not applied; call it first.
+
+        `space` 1 or 2 tunes the kernels, and None leaves that to `option.search_space`.
+        """
+        level = checked("search_space", get_search_space() if space is None else space, "build").value
+        return pipeline().build(self, space=level)
 
 
 def _is_small(op: Operator, sizes: Mapping[Symbol, Dim]) -> bool:

@@ -9,7 +9,7 @@ from pkgutil import iter_modules
 
 from hidet_core.build.backend import find_backend
 from hidet_core.passes.context import PassContext
-from hidet_core.plugin.option import get_cc, get_search_space
+from hidet_core.plugin.option import get_cc, get_num_threads, get_search_space, get_tuning_budget
 from hidet_core.plugin.registry import registry
 from hidet_core.tensor.device import DeviceLike, as_device
 
@@ -46,6 +46,6 @@ def build_fingerprint(device: DeviceLike = "cpu") -> str:
         find_backend(as_device(device).kind).target(None),
         sorted(context.configs.items()),
         get_cc(),
-        get_search_space(),
+        get_search_space() and (get_search_space(), get_tuning_budget(), get_num_threads()),
     ]
     return hashlib.sha256(repr(parts).encode()).hexdigest()
