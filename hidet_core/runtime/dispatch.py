@@ -12,7 +12,7 @@ from hidet_core.tensor.tensor import Tensor
 # Runs the call in hand with these choices and no effect on its inputs. It gives the outputs, and each step's seconds.
 Rehearsal: TypeAlias = Callable[[Choices], tuple[list[Tensor], list[float]]]
 
-_ROUNDS, _MOST_ENTRANTS, _LONGEST_RACE_SECONDS = 5, 3, 2.0
+_ROUNDS, _MOST_ENTRANTS, _LONGEST_RACE_SECONDS = 7, 3, 2.0
 
 
 def _bits(tensors: Sequence[Tensor]) -> list[bytes]:

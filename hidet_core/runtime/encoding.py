@@ -104,7 +104,9 @@ class Decoder:
 
     def rival(self, record: dict[str, Any], positions: list[int]) -> Rival:
         buffers, sizes = tuple(record["buffers"]), tuple(positions[size] for size in record["sizes"])
-        return Rival(**record | {"buffers": buffers, "sizes": sizes})
+        return Rival(
+            record["provider"], record["schedule"], record["knobs"], record["kernel"], buffers, sizes, record["exact"]
+        )
 
     def step(self, record: dict[str, Any], positions: list[int]) -> Step:
         """`positions` has the place in the new plan of each of the saved plan's symbols."""

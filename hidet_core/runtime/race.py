@@ -40,6 +40,7 @@ def _beats(rival: Array, default: Array, margin: float) -> bool:
 
 
 def runs_per_round(entrants: Sequence[Sequence[int]]) -> int:
+    """The default, a heat for each entrant, and then both whole plans."""
     return 1 + max(map(len, entrants)) + 2
 
 

@@ -21,6 +21,7 @@ _TOLERANCES = {"float64": 1e-10, "float32": 2e-4, "float16": 4e-3, "bfloat16": 2
 
 
 def _uniform(random: np.random.Generator, shape: tuple[int, ...], dtype: DataType, low: float, high: float) -> Tensor:
+    values: Array
     if dtype.is_boolean():
         values = random.integers(0, 2, shape)
     elif dtype.is_integer():

@@ -4,14 +4,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-from attrs import Factory, frozen
+from attrs import frozen
 
 from hidet_core.runtime.archive import Kind, reading, writing
 from hidet_core.runtime.variant import Variant, read_variant, write_variant
 from hidet_core.tensor.device import Device, as_device
 
 _TRIAL_FILE = Kind("tuning trial", 1, "the tuner")
-_PATIENCE_SECONDS = 10.0
 
 
 @frozen(kw_only=True)
@@ -31,7 +30,7 @@ class Trial:
     threads: int
     entrants: list[list[int]]
     seconds: float
-    patience: float = Factory(lambda: _PATIENCE_SECONDS)
+    patience: float = 10.0
 
 
 @frozen(kw_only=True)

@@ -4,15 +4,24 @@ import sys
 
 import numpy as np
 import pytest
+from attrs import evolve
 
 import hidet_ops as ops
 from hidet_core import BuildError, PluginWarning, compile, parameter, symbol, trace_from
-from hidet_core.build.tuning import trial, worker
+from hidet_core.build.tuning import worker
+from hidet_core.build.tuning.trial import read_trial_file
 from tests.support.tuning import double
 
 
 def test_only_the_right_and_quick_candidate_stays(offer, monkeypatch):
-    monkeypatch.setattr(trial, "_PATIENCE_SECONDS", 2.0)
+    ask = worker._Process.ask
+
+    def impatient(process, trial):
+        """Only with the one that never ends, so that no stall of the machine can be taken for a hang."""
+        (step,), [[number, *_]] = read_trial_file(trial.file)[0].plan.steps, trial.entrants
+        return ask(process, evolve(trial, patience=0.01 if step.choose(number).knobs == {"spin": 1 << 50} else 900))
+
+    monkeypatch.setattr(worker._Process, "ask", impatient)
     faults = {
         "factor=2.01": ({"spin": 0, "factor": 2.01}, "7 of 7 elements differ"),
         "step=2": ({"spin": 0, "step": 2}, "that at [6] is nan"),
