@@ -1,9 +1,9 @@
-"""Three or more products of one tensor with weights, such as attention's Q, K and V, become one.
+"""The products of one tensor with weights that make attention's Q, K and V become one.
 
     x @ a + p,  x @ b,  x @ c + r      ->      slices of  x @ [a b c] + [p 0 r]
 
-`x` is then read once, and the threads meet once. The slices cost nothing, as their readers absorb them. Two products
-are left alone: they are usually a gate and its value, and the second takes the first into its epilogue.
+`x` is then read once, and the threads meet once. The slices cost nothing, as attention absorbs them. Other products
+are left alone, since each would lose its epilogue.
 """
 
 from collections import defaultdict
@@ -12,9 +12,17 @@ import hidet_ops as ops
 from hidet_core import FlowGraph, GraphPass, Operator, PassContext, Tensor, recording
 from hidet_core.ir import float32
 from hidet_ops.arithmetic import AddOp
+from hidet_ops.attention import AttentionOp
 from hidet_ops.matmul import MatmulOp
 
-_FEWEST = 3
+
+def _towards_attention(graph: FlowGraph) -> set[Tensor]:
+    """The tensors that reach attention through formulas alone."""
+    reaching: set[Tensor] = set()
+    for op in reversed(graph.nodes):
+        if isinstance(op, AttentionOp) or (op.task and op.task.formula and op.outputs[0] in reaching):
+            reaching.update(op.inputs)
+    return reaching
 
 
 def _is_projection(op: Operator) -> bool:
@@ -36,9 +44,11 @@ def _biases(graph: FlowGraph) -> dict[Tensor, tuple[Tensor, Tensor]]:
 
 def _merge(graph: FlowGraph, context: PassContext) -> FlowGraph:
     families: defaultdict[Tensor, list[Operator]] = defaultdict(list)
-    for op in filter(_is_projection, graph.nodes):
-        families[op.inputs[0]].append(op)
-    leaders = {family[0]: family for family in families.values() if len(family) >= _FEWEST}
+    reaching = _towards_attention(graph)
+    for op in graph.nodes:
+        if _is_projection(op) and op.outputs[0] in reaching:
+            families[op.inputs[0]].append(op)
+    leaders = {family[0]: family for family in families.values() if len(family) > 1}
     if not leaders:
         return graph
     biases, new = _biases(graph), dict[Tensor, Tensor]()

@@ -101,8 +101,11 @@ def carry_channels_last(
             if op in convolutions:
                 x, w = channels_last(op.inputs[0]), as_given(op.inputs[1])
                 result = convolve(op, x, w)
-            elif _is_transpose(op, _first) and op.outputs[0] in reaching:  # the model had it channels last
+            elif _is_transpose(op, _first):  # the model itself had the tensor channels last
                 result = as_given(op.inputs[0])
+                if op.outputs[0] not in reaching:  # no reason to carry the layout on, though a reader may want it
+                    moved[op.outputs[0]], plain[op.outputs[0]] = result, transpose(result, op.attrs["axes"])
+                    continue
             elif ranks and _is_transpose(op, _last):
                 plain[op.outputs[0]] = moved[op.inputs[0]]
                 continue

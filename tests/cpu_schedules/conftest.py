@@ -14,7 +14,7 @@ def against_generic(request):
     """
     width, registers = request.param
 
-    def check(fn, shapes, sizes=({},), dtype="float32", tolerance=2e-6):
+    def check(fn, shapes, sizes=({},), dtype="float32", tolerance=2e-6, alter=lambda *arrays: None):
         inputs = [symbol(shape, dtype) for shape in shapes]
         with recording():
             graph = trace_from(fn(*inputs), inputs)
@@ -26,6 +26,7 @@ def against_generic(request):
         assert "cpu_schedules" in {kernel.provider for kernel in compiled.kernels}
         for turn, values in enumerate(sizes):
             arrays = [np.random.randn(*(values.get(size, size) for size in shape)) for shape in shapes]
+            alter(*arrays)
             arrays = [fenced(np.asarray(a).astype(inputs[0].dtype.numpy), at_end=turn % 3 < 2) for a in arrays]
             for position, pair in enumerate(zip(compiled.run_async(arrays), generic.run_async(arrays), strict=True)):
                 found, expected = (y.numpy().astype(float) for y in pair)

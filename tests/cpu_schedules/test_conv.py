@@ -21,7 +21,7 @@ def test_kernels_strides_dilations_and_groups(against_generic):
 
     sizes = [dict(zip("nhw", row, strict=True)) for row in [(1, 1, 1), (2, 7, 9), (1, 20, 17), (0, 3, 3)]]
     compiled = against_generic(convolutions, [["n", 12, "h", "w"]], sizes)
-    assert sum(k.provider == "cpu_schedules" and k.name.startswith("conv") for k in compiled.kernels) == 5
+    assert sum(kernel.schedule in ("packed_conv", "depthwise_conv") for kernel in compiled.kernels) == 6
 
 
 def test_other_ranks_long_runs_and_weights_that_are_inputs(against_generic):
@@ -29,6 +29,53 @@ def test_other_ranks_long_runs_and_weights_that_are_inputs(against_generic):
         return [ops.conv(wave, weight(9, 150, 3), stride=2, padding=1), ops.conv(volume, filters, padding=1)]
 
     against_generic(convolutions, [[2, 150, 11], [1, 3, 4, 5, 6], [7, 3, 2, 3, 2]])
+
+
+def schedules(compiled):
+    return [kernel.schedule for kernel in compiled.kernels]
+
+
+def test_first_layers_read_planar_channels(against_generic):
+    def stems(x):
+        return [
+            ops.conv(x, weight(20, 3, 7, 7), stride=2, padding=3),
+            ops.conv(x, weight(8, 3, 4, 4), stride=4),
+            ops.conv(x, weight(8, 3, 2, 3), dilations=2),
+        ]
+
+    compiled = against_generic(stems, [["n", 3, "h", 13]], [{"n": 1, "h": 4}, {"n": 2, "h": 17}])
+    assert [kernel.name.split("_")[0] for kernel in compiled.kernels] == ["pad", "conv", "conv", "conv"]
+
+
+def test_depthwise_and_narrow_groups_are_direct(against_generic):
+    def convolutions(x, wave):
+        return [
+            ops.relu(ops.conv(x, weight(40, 1, 3, 3), groups=40, padding=1) + weight(40, 1, 1)),
+            ops.conv(x, weight(40, 1, 5, 2), groups=40, stride=(2, 3), dilations=(1, 2), padding=(2, 0, 3, 4)),
+            ops.conv(x, weight(40, 2, 3, 3), groups=20, stride=2, padding=1),
+            ops.conv(wave, weight(19, 1, 9), groups=19, padding=4),
+        ]
+
+    sizes = [dict(zip("nhw", row, strict=True)) for row in [(1, 1, 1), (2, 7, 9), (1, 4, 33), (0, 3, 3)]]
+    compiled = against_generic(convolutions, [["n", 40, "h", "w"], [2, 19, 14]], sizes)
+    assert schedules(compiled).count("depthwise_conv") == 4
+    assert not any("pad" in kernel.name for kernel in compiled.kernels)
+
+
+def test_transposed_convolutions_take_the_fast_path(against_generic):
+    def convolutions(x, wave):
+        return [
+            ops.conv_transpose(x, weight(12, 5, 2, 2), stride=2),
+            ops.conv_transpose(x, weight(12, 5, 4, 4), stride=2, padding=1),
+            ops.conv_transpose(x, weight(12, 3, 3, 5), (2, 3), (1, 2, 0, 1), groups=2, output_padding=(1, 2)),
+            ops.conv_transpose(x, weight(12, 7, 3, 1), stride=(1, 3), dilations=(2, 1), output_padding=(1, 0)),
+            ops.conv_transpose(wave, weight(9, 4, 16), stride=8, padding=(4, 20)),
+            ops.conv_transpose(wave, weight(9, 1, 3), stride=2, padding=(7, 0), groups=9),
+        ]
+
+    sizes = [dict(zip("nhw", row, strict=True)) for row in [(1, 1, 1), (2, 5, 6)]]
+    compiled = against_generic(convolutions, [["n", 12, "h", "w"], [2, 9, 11]], sizes)
+    assert {kernel.provider for kernel in compiled.kernels} == {"cpu_schedules"}
 
 
 def test_the_layout_passes_through_any_operator(against_generic):
@@ -57,7 +104,7 @@ def test_a_residual_network_changes_layout_once():
         y = ops.relu(ops.conv(ops.relu(ops.conv(y, weight(16, 32, 1, 1))), weight(32, 16, 1, 1)) + y)
         y = ops.flatten(ops.mean(y, [2, 3], keep_dim=True), 1) @ weight(32, 10)
     names = [kernel.name for kernel in trace_from(y, x).build().kernels]
-    assert names == ["transpose_pad", "conv_relu", "max_pool", "conv_relu", "conv_add_relu", "mean", "matmul"]
+    assert names == ["pad", "conv_relu", "max_pool", "conv_relu", "conv_add_relu", "mean", "matmul"]
 
 
 def test_a_models_own_changes_of_layout_vanish(against_generic):
@@ -68,3 +115,11 @@ def test_a_models_own_changes_of_layout_vanish(against_generic):
 
     compiled = against_generic(block, [[2, 5, 6, 16]], tolerance=1e-5)
     assert [kernel.name for kernel in compiled.kernels] == ["conv", "layer_norm", "matmul_add"]
+
+
+def test_a_transpose_that_leads_to_no_convolution_is_no_change_of_layout():
+    x = symbol([1, 3, 16, 16])
+    with recording():
+        tokens = ops.transpose(ops.conv(x, weight(32, 3, 4, 4), stride=4).reshape([1, 32, 16]), [0, 2, 1])
+        y = ops.layer_norm(tokens + ops.layer_norm(tokens) @ weight(32, 32))
+    assert [step.outputs[0].shape for step in trace_from(y, x).build().kernels] == [(1, 16, 32)] * 4

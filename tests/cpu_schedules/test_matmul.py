@@ -1,9 +1,13 @@
+import itertools
+
 import numpy as np
 import pytest
 
 import hidet_ops as ops
-from hidet_core import Target, asarray, option, symbol, trace_from
+from hidet_core import HidetValueError, PassContext, Target, asarray, option, symbol, trace_from
+from hidet_core.ir import as_dim
 from hidet_cpu_schedules.microkernel import register_tile
+from hidet_cpu_schedules.sharing import balanced_blocks
 
 
 def weight(*shape):
@@ -40,6 +44,55 @@ def test_batches_broadcasts_and_vectors(against_generic):
         ([49, 9], [9, 1]),
     ]
     against_generic(lambda *x: list(map(ops.matmul, x[::2], x[1::2])), [shape for pair in pairs for shape in pair])
+
+
+def test_one_row_times_transposed_rows_packs_nothing(against_generic):
+    def products(a, b):
+        return [ops.exp(a), a @ b.transpose(-1, -2)]
+
+    compiled = against_generic(products, [[3, 1, 70], ["n", 70]], [{"n": 50}])
+    assert len(compiled.kernels) == 2
+
+
+def test_the_projections_for_attention_are_merged(against_generic):
+    def projections(x):
+        q, k, v = x @ weight(30, 8), x @ weight(30, 8) + weight(8), x @ weight(30, 70)
+        return [ops.attention(q * 0.01, k.transpose(), v + weight(70)), v, ops.relu(x @ weight(30, 5))]
+
+    compiled = against_generic(projections, [["n", 30]], [{"n": 9}], tolerance=1e-5)
+    assert [kernel.outputs[0].shape[-1] for kernel in compiled.kernels if "matmul" in kernel.name] == [86, 5]
+
+
+def scratch_bytes(rows, depth, **mode):
+    x = symbol([rows, depth])
+    with PassContext().set_parallel_k(**mode):
+        return sum(map(max, trace_from(x @ weight(depth, 8), x).build().graph_execution.slots))
+
+
+def test_the_modes_of_splitting_a_sum():
+    assert scratch_bytes(2, 4096, disabled=True) == 0 < scratch_bytes(2, 4096, default=True)
+    assert scratch_bytes(2, 64, default=True) == scratch_bytes(200, 4096, default=True) == 0
+    assert 3 * 200 * 8 * 4 <= scratch_bytes(200, 64, nparts=3) < 4 * 200 * 8 * 4
+    for wrong in {}, {"disabled": True, "search": True}, {"nparts": 0}:
+        with pytest.raises(HidetValueError, match=r"exactly one|positive"):
+            PassContext().set_parallel_k(**wrong)
+
+
+def test_split_sums(against_generic):
+    def products(a, b, x):
+        return [ops.relu(a @ b), ops.conv(x, weight(6, 50, 2, 3))]
+
+    sizes = [{"m": 7, "k": 500}, {"m": 40, "k": 2}, {"m": 1, "k": 0}]
+    with PassContext().set_parallel_k(nparts=3):
+        against_generic(products, [[2, "m", "k"], [2, "k", 70], [1, 50, 4, 5]], sizes)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 6, 8, 12, 24, 32, 48, 64])
+def test_blocks_keep_every_thread_busy(threads):
+    for tiles, panels in itertools.product([22, 33, 131, 523, 2091], [1, 3, 12, 48]):
+        blocks = as_dim(balanced_blocks(-(-tiles // 32), tiles, panels, threads))
+        items = blocks * panels
+        assert blocks == tiles or items / (-(-items // threads) * threads) >= 8 / 9
 
 
 def test_halves_are_summed_in_float32(against_generic):

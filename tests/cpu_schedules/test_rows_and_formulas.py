@@ -69,3 +69,12 @@ def test_long_rows_and_long_sums_do_not_drift():
     np.testing.assert_allclose(normalized, centred / np.sqrt(exact.var(1, keepdims=True) + 1e-5), atol=1e-4)
     np.testing.assert_allclose(shares, np.exp(centred) / np.exp(centred).sum(1, keepdims=True), rtol=1e-6)
     np.testing.assert_allclose(means, exact.mean(1), rtol=1e-7)
+
+
+def test_transposes_go_by_tiles(against_generic):
+    def turns(x, y):
+        return [ops.transpose(x, [0, 2, 1]), ops.exp(ops.transpose(y, [2, 0, 1])) + 1]
+
+    sizes = [{"m": m, "n": n} for m, n in [(1, 1), (16, 32), (150, 19), (0, 3)]]
+    compiled = against_generic(turns, [[2, "m", "n"], [3, 37, 20]], sizes)
+    assert [kernel.schedule for kernel in compiled.kernels] == ["transpose"] * 2

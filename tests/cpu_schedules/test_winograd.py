@@ -1,0 +1,64 @@
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import hidet_ops as ops
+from hidet_core import Target, asarray, recording, symbol, trace_from
+from hidet_cpu_schedules import layout
+from hidet_cpu_schedules.geometry import Geometry
+from hidet_cpu_schedules.winograd.matrices import SIZES, transforms
+from hidet_cpu_schedules.winograd.operator import best_output_tile
+
+
+def weight(filters, channels):
+    return asarray(np.random.randn(filters, channels, 3, 3).astype(np.float32) / np.float32(3 * channels**0.5))
+
+
+@pytest.fixture(params=SIZES)
+def size(request):
+    with mock.patch.object(layout, "best_output_tile", lambda *_: request.param):
+        yield request.param
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_the_transforms_make_a_correlation(size):
+    matrices, x, w = transforms(size), np.random.randn(size + 2), np.random.randn(3)
+    spread = np.array(matrices.weights) @ w
+    np.testing.assert_allclose(matrices.outputs @ (spread * (matrices.inputs @ x)), np.correlate(x, w), atol=1e-12)
+    np.testing.assert_allclose(matrices.recovery @ spread[list(matrices.kept)], w, atol=1e-10)
+
+
+def test_any_size_and_padding_with_infinities_kept_in_their_windows(against_generic, size):
+    def convolutions(x):
+        # The tiny cache holds the first one's weights, so a thread spreads its own tiles; and not the second one's.
+        return [ops.conv(x, weight(5, 16), padding=(2, 0, 1, 3)), ops.relu(ops.conv(x, weight(150, 16), padding=1))]
+
+    def alter(x):
+        if x.shape[0] == 2:
+            x[0, 3, 4, 4], x[0, 1, 0, 9], x[1, 5, 6, 2] = np.inf, -np.inf, np.nan
+
+    sizes = [dict(zip("nhw", row, strict=True)) for row in [(1, 1, 1), (2, 7, 10), (3, 30, 23), (0, 4, 4)]]
+    compiled = against_generic(convolutions, [["n", 16, "h", "w"]], sizes, alter=alter)
+    assert [kernel.schedule for kernel in compiled.kernels].count("winograd") == 2
+
+
+def test_the_operators_own_definition(size):
+    x, w = symbol([1, 16, 5, 6]), weight(3, 16)
+    with recording():
+        graph = trace_from(ops.conv(x, w, padding=1), x)
+    with mock.patch("hidet_core.build.schedule.isinstance", lambda task, kind: kind.__name__ == "Task", create=True):
+        compiled = graph.build()
+    assert ("winograd_conv", "generic") in [(kernel.name[:13], kernel.schedule) for kernel in compiled.kernels]
+    image = asarray(np.random.randn(1, 16, 5, 6).astype(np.float32))
+    np.testing.assert_allclose(compiled(image).numpy(), ops.conv(image, w, padding=1).numpy(), atol=1e-5)
+
+
+def test_the_tile_shrinks_as_the_weights_outweigh_the_image():
+    target = Target(backend="cpu", arch="", vector_bytes=64, vector_registers=32, caches=(32 << 10, 1 << 20))
+
+    def chosen(side, channels, stride=1):
+        geometry = Geometry((1, side, side, channels), (3, 3), (stride, stride), (1, 1), (1, 1, 1, 1), 1)
+        return best_output_tile(weight(channels, channels), geometry, target)
+
+    assert [chosen(80, 64), chosen(8, 512), chosen(2, 512), chosen(80, 64, stride=2)] == [4, 2, None, None]
