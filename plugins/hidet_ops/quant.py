@@ -1,12 +1,43 @@
-"""Symmetric quantisation: `w` is about `q * scale`, with one scale for each slice along `dims`."""
+"""Operators on narrow types. A quantised tensor is integer *levels* and float *scales*: `w` is about their product."""
 
-from hidet_core import Guards, HidetTypeError, Operator, Task, Tensor, compute, data_type, input_like
-from hidet_core.ir import DTypeLike, Expr, cast, int8, int16, primitives, select
+from hidet_core import (
+    Guards,
+    HidetTypeError,
+    HidetValueError,
+    Operator,
+    Task,
+    Tensor,
+    TensorNode,
+    compute,
+    data_type,
+    input_like,
+    reduce,
+)
+from hidet_core.ir import DTypeLike, Expr, cast, float32, int8, int16, int32, primitives, select
 from hidet_ops._arguments import Axes, float_input
 from hidet_ops._precision import widen
 from hidet_ops.reduce import Reduction
+from hidet_ops.transform import CastOp
 
-__all__ = ["SymmetricDequantizeOp", "SymmetricQuantizeOp", "symmetric_dequantize", "symmetric_quantize"]
+__all__ = [
+    "GroupedIntegerMatmulOp",
+    "GroupedIntegerMatmulTask",
+    "PrecisionCastOp",
+    "QuantizedMatmulOp",
+    "QuantizedMatmulTask",
+    "SymmetricDequantizeOp",
+    "SymmetricQuantizeOp",
+    "symmetric_dequantize",
+    "symmetric_quantize",
+]
+
+
+class PrecisionCastOp(CastOp):
+    """A rounding that a back end may skip.
+
+    These surround one operator: from float32 to 16 bits on each operand that is not a weight, and back on its result.
+    Dropping all of them, and rebuilding the operators between, leaves a graph that computes in float32.
+    """
 
 
 class SymmetricQuantizeOp(Operator):
@@ -48,3 +79,89 @@ class SymmetricDequantizeOp(Operator):
 def symmetric_dequantize(wq: Tensor, scale: Tensor, dims: Axes = -1) -> Tensor:
     """`wq * scale` in the scale's type: the inverse of `symmetric_quantize` over the same `dims`."""
     return SymmetricDequantizeOp(wq, scale, dims).outputs[0]
+
+
+def _typed(x: Tensor, name: str, dtype: DTypeLike) -> TensorNode:
+    node = input_like(x, name)
+    if node.dtype is not dtype:
+        raise HidetTypeError(f"{name} must be {dtype}, not {x.signature()}")
+    return node
+
+
+def _group_size(a: TensorNode, levels: TensorNode, groups: object, guards: Guards) -> int:
+    """How many steps of the sum in `a @ levels` share a scale."""
+    shapes = f"{list(a.shape)} and {list(levels.shape)}"
+    if not a.ndim or levels.ndim != 2 or not isinstance(depth := levels.shape[0], int):
+        raise HidetValueError(f"a quantised product needs rows and a matrix of fixed depth, not {shapes}")
+    guards.unify(a.shape[-1], depth, f"the inner sizes of {shapes} must be equal")
+    if not isinstance(groups, int) or groups < 1 or depth % groups:
+        raise HidetValueError(f"the depth {depth} must divide into as many groups as there are scales, not {groups}")
+    return depth // groups
+
+
+class QuantizedMatmulTask(Task):
+    """`attrs["group"]` consecutive rows of the levels share a row of scales. The levels fit in `attrs["bits"]`."""
+
+    def __init__(self, a: TensorNode, levels: TensorNode, scales: TensorNode, bits: int) -> None:
+        guards, reason = Guards(), f"the scales {list(scales.shape)} must be a matrix as wide as {list(levels.shape)}"
+        guards.require(scales.ndim == 2, reason)
+        group = _group_size(a, levels, scales.shape[0], guards)
+        width = guards.unify(levels.shape[1], scales.shape[1], reason)
+
+        def element(*i: Expr) -> Expr:
+            def term(g: Expr, j: Expr) -> Expr:
+                k = g * group + j
+                return cast(a[*i[:-1], k], float32) * (cast(levels[k, i[-1]], float32) * scales[g, i[-1]])
+
+            return cast(reduce([scales.shape[0], group], term, "sum"), a.dtype)
+
+        y, attributes = compute("y", [*a.shape[:-1], width], element), {"bits": bits, "group": group}
+        super().__init__("quantized_matmul", [a, levels, scales], [y], attributes=attributes, guards=guards)
+
+
+class QuantizedMatmulOp(Operator):
+    """`a @ (levels * scales)` in the type of `a`, summed in float32.
+
+    `a` is float [..., K], `levels` int8 [K, N] and `scales` float32 [K / group, N]. With `bits` = 4 the levels lie
+    from -8 to 7, and a back end may pack them.
+    """
+
+    def __init__(self, a: Tensor, levels: Tensor, scales: Tensor, bits: int = 8) -> None:
+        if type(bits) is not int or bits not in (4, 8):
+            raise HidetValueError(f"bits must be 4 or 8, not {bits!r}")
+        nodes = float_input(a, "a quantised product"), _typed(levels, "levels", int8), _typed(scales, "scales", float32)
+        super().__init__([a, levels, scales], {"bits": bits}, QuantizedMatmulTask(*nodes, bits))
+
+
+class GroupedIntegerMatmulTask(Task):
+    """`attrs["group"]` consecutive levels in a row of the left operand share a scale."""
+
+    def __init__(self, a: TensorNode, scales: TensorNode, levels: TensorNode) -> None:
+        guards, reason = Guards(), f"the scales {list(scales.shape)} must have a row for each of {list(a.shape)}"
+        guards.require(scales.ndim == a.ndim > 0, reason)
+        group = _group_size(a, levels, scales.shape[-1], guards)
+        rows = [guards.unify(m, n, reason) for m, n in zip(a.shape[:-1], scales.shape[:-1], strict=True)]
+
+        def element(*i: Expr) -> Expr:
+            def scaled(g: Expr) -> Expr:
+                def term(j: Expr) -> Expr:
+                    return cast(a[*i[:-1], g * group + j], int32) * cast(levels[g * group + j, i[-1]], int32)
+
+                return cast(reduce([group], term, "sum"), float32) * scales[*i[:-1], g]
+
+            return reduce(scales.shape[-1:], scaled, "sum")
+
+        y = compute("y", [*rows, levels.shape[1]], element)
+        super().__init__("grouped_integer_matmul", [a, scales, levels], [y], attributes={"group": group}, guards=guards)
+
+
+class GroupedIntegerMatmulOp(Operator):
+    """`(a_levels * a_scales) @ levels` in float32. The sum within a group is an exact integer.
+
+    `a_levels` is int8 [..., K], `a_scales` float32 [..., K / group] and `levels` int8 [K, N].
+    """
+
+    def __init__(self, a_levels: Tensor, a_scales: Tensor, levels: Tensor) -> None:
+        a, scales = _typed(a_levels, "a_levels", int8), _typed(a_scales, "a_scales", float32)
+        task = GroupedIntegerMatmulTask(a, scales, _typed(levels, "levels", int8))
+        super().__init__([a_levels, a_scales, levels], {}, task)

@@ -5,6 +5,6 @@ from hidet_core import Operator, ResolveRule, hookimpl
 
 @hookimpl
 def register_resolve_rule() -> list[tuple[type[Operator], ResolveRule]]:
-    from hidet_resolve.rules import RULES  # noqa: PLC0415 - running a saved graph needs no operator
+    from hidet_resolve import quantized, rules  # noqa: PLC0415 - running a saved graph needs no operator
 
-    return list(RULES)
+    return [*rules.RULES, *quantized.RULES]
