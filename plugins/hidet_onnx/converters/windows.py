@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from attrs import frozen
 
@@ -68,12 +69,16 @@ def _with_bias(node: OnnxNode, y: Tensor) -> Tensor:
     return ops.add(y, per_channel(node.input(2), y)) if node.has(2) else y
 
 
-def _conv(node: OnnxNode) -> Tensor:
-    x, weight = node.input(0), node.input(1)
+def convolution_settings(node: OnnxNode, x: Tensor, weight: Tensor) -> dict[str, Any]:
+    """The keyword arguments of `ops.conv`."""
     window = _Window.of(node, x, weight.shape[2:])
     groups, padding = node.attribute("group"), window.padding(x)
-    y = ops.conv(x, weight, stride=window.strides, dilations=window.dilations, groups=groups, padding=padding)
-    return _with_bias(node, y)
+    return {"stride": window.strides, "dilations": window.dilations, "groups": groups, "padding": padding}
+
+
+def _conv(node: OnnxNode) -> Tensor:
+    x, weight = node.input(0), node.input(1)
+    return _with_bias(node, ops.conv(x, weight, **convolution_settings(node, x, weight)))
 
 
 def _conv_transpose(node: OnnxNode) -> Tensor:
