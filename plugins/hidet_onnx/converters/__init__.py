@@ -4,10 +4,21 @@ An operator has a second row only where a later opset changed its meaning or mov
 attribute needs none, since the schema supplies its default and an unread one is refused.
 """
 
-from hidet_onnx.converters import elementwise, indexing, layout, linear, norms, reductions, resize, sources, windows
+from hidet_onnx.converters import (
+    elementwise,
+    indexing,
+    layout,
+    linear,
+    norms,
+    quantized,
+    reductions,
+    resize,
+    sources,
+    windows,
+)
 
 BUNDLED = [
     converter
-    for family in (elementwise, indexing, layout, linear, norms, reductions, resize, sources, windows)
+    for family in (elementwise, indexing, layout, linear, norms, quantized, reductions, resize, sources, windows)
     for converter in family.CONVERTERS
 ]
