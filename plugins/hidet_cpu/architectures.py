@@ -15,24 +15,32 @@ _USUAL_CACHES = (32 << 10, 512 << 10)
 
 @frozen
 class Architecture:
-    """`features` are spelt as in /proc/cpuinfo."""
+    """`features` are spelt as in /proc/cpuinfo. `abilities` are what they come to, in a `Target`'s words."""
 
     machine: str
     vector_bytes: int
     vector_registers: int
     flags: tuple[str, ...] = ()
     features: frozenset[str] = frozenset()
+    abilities: tuple[str, ...] = ()
 
 
 _V2 = frozenset({"cx16", "lahf_lm", "popcnt", "sse4_1", "sse4_2", "ssse3"})
 _V3 = _V2 | {"abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe", "xsave"}
 _V4 = _V3 | {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"}
 
+_V3_FLAGS, _V4_FLAGS = ("-march=x86-64-v3",), ("-march=x86-64-v4", "-mprefer-vector-width=512")
+# One instruction multiplies four pairs of bytes: signed ones by unsigned ones, or by signed ones.
+_VNNI, _SDOT = ("unsigned_dot",), ("signed_dot",)
+
 # Best first. The last row is whatever the compiler builds for by default, and runs anywhere.
 ARCHITECTURES = {
-    "x86-64-v4": Architecture("x86_64", 64, 32, ("-march=x86-64-v4", "-mprefer-vector-width=512"), _V4),
-    "x86-64-v3": Architecture("x86_64", 32, 16, ("-march=x86-64-v3",), _V3),
+    "x86-64-v4+vnni": Architecture("x86_64", 64, 32, (*_V4_FLAGS, "-mavx512vnni"), _V4 | {"avx512_vnni"}, _VNNI),
+    "x86-64-v4": Architecture("x86_64", 64, 32, _V4_FLAGS, _V4),
+    "x86-64-v3+vnni": Architecture("x86_64", 32, 16, (*_V3_FLAGS, "-mavxvnni"), _V3 | {"avx_vnni"}, _VNNI),
+    "x86-64-v3": Architecture("x86_64", 32, 16, _V3_FLAGS, _V3),
     "x86-64-v2": Architecture("x86_64", 16, 16, ("-march=x86-64-v2",), _V2),
+    "armv8.2-a+dotprod": Architecture("aarch64", 16, 32, ("-march=armv8.2-a+dotprod",), frozenset({"asimddp"}), _SDOT),
     "armv8-a": Architecture("aarch64", 16, 32),
     "generic": Architecture("", 16, 16),
 }
@@ -42,7 +50,9 @@ ARCHITECTURES = {
 def _features() -> frozenset[str]:
     try:
         with Path("/proc/cpuinfo").open() as lines:
-            return frozenset(next((line.partition(":")[2].split() for line in lines if line.startswith("flags")), ()))
+            return frozenset(
+                next((line.partition(":")[2].split() for line in lines if line.startswith(("flags", "Features"))), ())
+            )
     except OSError:
         return frozenset()
 
@@ -89,5 +99,10 @@ def find_target(arch: str | None) -> Target:
     # A build for another level of processor is meant for other machines, whose caches are not known.
     caches = _caches() if arch is None or name == find_target(None).arch else _USUAL_CACHES
     return Target(
-        backend="cpu", arch=name, vector_bytes=row.vector_bytes, vector_registers=row.vector_registers, caches=caches
+        backend="cpu",
+        arch=name,
+        vector_bytes=row.vector_bytes,
+        vector_registers=row.vector_registers,
+        caches=caches,
+        features=row.abilities,
     )

@@ -8,21 +8,22 @@ from hidet_core import GraphPass, Operator, ResolveRule, Schedule, hookimpl
 @hookimpl
 def register_pass() -> list[GraphPass]:
     from hidet_cpu_schedules.layout import CHANNELS_LAST
+    from hidet_cpu_schedules.precision import WIDE_ACTIVATIONS
     from hidet_cpu_schedules.projections import MERGE_PROJECTIONS
+    from hidet_cpu_schedules.tied import SHARE_TABLES
 
-    return [MERGE_PROJECTIONS, CHANNELS_LAST]
+    return [WIDE_ACTIVATIONS, MERGE_PROJECTIONS, SHARE_TABLES, CHANNELS_LAST]
 
 
 @hookimpl
 def register_resolve_rule() -> list[tuple[type[Operator], ResolveRule]]:
     from hidet_cpu_schedules.attention import FuseAttention
     from hidet_cpu_schedules.conv_transpose import TransposedAsConv
-    from hidet_cpu_schedules.matmul import PackMatmul
+    from hidet_cpu_schedules.matmul_rules import RULES
     from hidet_ops.attention import AttentionOp
     from hidet_ops.conv import ConvTransposeOp
-    from hidet_ops.matmul import MatmulOp
 
-    return [(AttentionOp, FuseAttention()), (ConvTransposeOp, TransposedAsConv()), (MatmulOp, PackMatmul())]
+    return [(AttentionOp, FuseAttention()), (ConvTransposeOp, TransposedAsConv()), *RULES]
 
 
 @hookimpl
@@ -31,4 +32,12 @@ def register_schedule() -> list[Schedule]:
     from hidet_cpu_schedules.winograd import schedule as winograd
 
     specific = [each.SCHEDULE for each in (matmul, conv, winograd, depthwise, attention)]
-    return [*specific, rows.SOFTMAX, rows.NORMALIZE, pooling.SCHEDULE, transpose.SCHEDULE, elementwise.SCHEDULE]
+    return [
+        *specific,
+        rows.SOFTMAX,
+        rows.NORMALIZE,
+        rows.RANGE,
+        pooling.SCHEDULE,
+        transpose.SCHEDULE,
+        elementwise.SCHEDULE,
+    ]

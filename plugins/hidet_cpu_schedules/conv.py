@@ -17,7 +17,8 @@ from typing import Any, TypeVar
 
 import hidet_ops as ops
 from hidet_core import Operator, Target, Task, Tensor, TensorNode, compute, input_like, reduce
-from hidet_core.ir import Expr, ravel, unravel, volume
+from hidet_core.ir import Expr, cast, ravel, unravel, volume
+from hidet_cpu_schedules.encoding import Encoding
 from hidet_cpu_schedules.geometry import Geometry
 from hidet_cpu_schedules.microkernel import RegisterTile, register_tile
 from hidet_cpu_schedules.packing import pack
@@ -32,6 +33,7 @@ def _ordered(channel: T, pixel: Sequence[T], planar: bool) -> list[T]:
 
 class PackedConvTask(Task):
     def __init__(self, x: TensorNode, w: TensorNode, geometry: Geometry, tile: RegisterTile, planar: bool) -> None:
+        encoding = Encoding(x.dtype, w.dtype)
         channels, filters = x.shape[1 if planar else -1] // geometry.groups, geometry.shape[-1] // geometry.groups
 
         def element(n: Expr, *indices: Expr) -> Expr:
@@ -40,7 +42,8 @@ class PackedConvTask(Task):
             def term(c: Expr, *taps: Expr) -> Any:
                 pixel = x[n, *_ordered(group * channels + c, geometry.pixel(indices[:-1], taps), planar)]
                 line = ravel(_ordered(c, taps, planar), _ordered(channels, geometry.kernel, planar))
-                return pixel * w[group, column // tile.width, line, column % tile.width]
+                weight = encoding.element(w, [group], line, column, tile.width)
+                return cast(pixel, encoding.accumulator) * cast(weight, encoding.accumulator)
 
             return reduce([channels, *geometry.kernel], term, "sum")
 
@@ -57,14 +60,15 @@ class PackedConvOp(Operator):
 
 
 def packed_conv(x: Tensor, w: Tensor, geometry: Geometry, target: Target, *, planar: bool = False) -> Tensor:
-    """`x` has its channels last, or first if `planar`. `w` is the model's weight."""
+    """`x` has its channels last, or first if `planar`. `w` is the model's weight. Their types are their encoding."""
+    encoding = Encoding(x.dtype, w.dtype)
     groups, (filters, channels, *kernel) = geometry.groups, w.shape
     x, geometry = geometry.padded(x, 2 if planar else 1)
-    tile = register_tile(target, filters // groups)
+    tile = register_tile(target, filters // groups, encoding)
     grouped = ops.reshape(w, [groups, filters // groups, channels, *kernel])
     lines = ops.transpose(grouped, [0, *_ordered(2, range(3, grouped.ndim), planar), 1])
     matrices = ops.reshape(lines, [groups, -1, filters // groups])
-    return PackedConvOp(x, pack(matrices, tile.width), geometry, tile, planar).outputs[0]
+    return PackedConvOp(x, pack(matrices, tile.width, encoding), geometry, tile, planar).outputs[0]
 
 
 def _product(task: PackedConvTask) -> Product:
@@ -85,10 +89,11 @@ def _product(task: PackedConvTask) -> Product:
 
     return Product(
         tile=task.attrs["tile"],
+        encoding=(encoding := Encoding(x.dtype, w.dtype)),
         batches=groups,
         rows=volume(pixels),
         columns=filters,
-        depth=joined if planar else joined * channels,
+        depth=joined if planar else joined * channels // encoding.steps,
         runs=[offset(0, c, geometry.pixel(origin, tap)) for c in range(channels if planar else 1) for tap in taps],
         a=x,
         b=w,

@@ -45,7 +45,11 @@ class TransposedAsConv(ResolveRule):
         (x, w), (y,) = op.inputs, op.outputs
         stride, dilations, padding, groups = (op.attrs[name] for name in ("stride", "dilations", "padding", "groups"))
         mixed = any(step > 1 and dilation > 1 for step, dilation in zip(stride, dilations, strict=True))
-        if mixed or not has_fast_form(op) or not all(isinstance(amount, int) and amount >= 0 for amount in padding):
+        if (
+            mixed
+            or not (y.dtype.is_float() and has_fast_form(op))
+            or not all(isinstance(amount, int) and amount >= 0 for amount in padding)
+        ):
             return None
         weights, rank = _phase_weights(w, stride, groups), len(stride)
 

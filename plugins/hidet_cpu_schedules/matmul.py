@@ -1,69 +1,63 @@
 """Matmul on packed panels. The tiling is that of `product`."""
 
+from typing import Any
+
 import hidet_ops as ops
-from hidet_core import Operator, ResolveRule, Task, Tensor, TensorNode, compute, input_like, reduce
-from hidet_core.ir import Expr, Shape, broadcast_indices, float32, ravel, unravel, volume
+from hidet_core import Operator, Target, Task, Tensor, TensorNode, compute, input_like, reduce
+from hidet_core.ir import Expr, Shape, broadcast_indices, cast, float32, provable, ravel, unravel, volume
+from hidet_cpu_schedules.encoding import FLOAT32, Encoding
 from hidet_cpu_schedules.microkernel import RegisterTile, register_tile
 from hidet_cpu_schedules.packing import pack
 from hidet_cpu_schedules.product import Product, product_schedule
-from hidet_ops.transform import TransposeOp
 
 
 class PackedMatmulTask(Task):
-    def __init__(self, a: TensorNode, b: TensorNode, shape: Shape, tile: RegisterTile) -> None:
+    def __init__(self, nodes: list[TensorNode], shape: Shape, tile: RegisterTile, encoding: Encoding) -> None:
+        (a, b, *scales), group, wide = nodes, encoding.group, encoding.accumulator
+
         def element(*indices: Expr) -> Expr:
             *batch, i, j = indices
-            left, right = broadcast_indices(batch, a.shape[:-2]), broadcast_indices(batch, b.shape[:-3])
-            panel, place = j // tile.width, j % tile.width
-            return reduce([b.shape[-2]], lambda k: a[*left, i, k] * b[*right, panel, k, place], "sum")
+            left, right = broadcast_indices(batch, a.shape[:-2]), list(broadcast_indices(batch, b.shape[:-3]))
 
-        super().__init__("matmul", [a, b], [compute("c", shape, element)], attributes={"tile": tile})
+            def term(k: Expr) -> Any:
+                return cast(a[*left, i, k], wide) * cast(encoding.element(b, right, k, j, tile.width), wide)
+
+            def scaled(g: Expr) -> Any:
+                scale = scales[0][(*left, i, g) if encoding.is_integer else (j // tile.width, g, j % tile.width)]
+                return cast(reduce([group], lambda k: term(g * group + k), "sum"), float32) * scale
+
+            return reduce([a.shape[-1] // group], scaled, "sum") if group else reduce([a.shape[-1]], term, "sum")
+
+        attributes = {"tile": tile, "encoding": encoding}
+        super().__init__("matmul", nodes, [compute("c", shape, element)], attributes=attributes)
 
 
 class PackedMatmulOp(Operator):
-    """`a @ b`, of `shape`, where `b` has been packed for `tile`."""
+    """`a @ b`, of `shape`, where `b` has been packed for `tile`. Scales come third, if the encoding has groups."""
 
-    def __init__(self, a: Tensor, b: Tensor, shape: Shape, tile: RegisterTile) -> None:
-        task = PackedMatmulTask(input_like(a, "a"), input_like(b, "b"), shape, tile)
-        super().__init__([a, b], {"shape": shape, "tile": tile}, task)
-
-
-def computes_in_float32(op: Operator) -> bool:
-    """Products of 16-bit floats are summed in float32 in any case, so widening their operands changes nothing."""
-    dtype = op.outputs[0].dtype
-    return dtype.is_float() and dtype.nbytes <= 4 and all(x.dtype is dtype for x in op.inputs)
+    def __init__(self, *inputs: Tensor, shape: Shape, tile: RegisterTile, encoding: Encoding) -> None:
+        task = PackedMatmulTask([input_like(x, "x") for x in inputs], shape, tile, encoding)
+        super().__init__(inputs, {"shape": shape, **task.attrs}, task)
 
 
-def _is_dot_products(a: Tensor, b: Tensor) -> bool:
-    """Whether one row meets rows that a run has transposed. Reading them as they lie costs less than packing them."""
-    swapped = isinstance(b.op, TransposeOp) and tuple(b.op.attrs["axes"]) == (
-        *range(b.ndim - 2),
-        b.ndim - 1,
-        b.ndim - 2,
-    )
-    return swapped and not b.is_const and a.shape[-2:-1] in ((), (1,)) and a.shape[-1] == b.shape[-2]
-
-
-class PackMatmul(ResolveRule):
-    phase = "packing"
-    backend = "cpu"
-
-    def resolve(self, op: Operator) -> list[Tensor] | None:
-        (a, b), (c,) = op.inputs, op.outputs
-        # A vector on the right would fill one lane of a panel. The generic kernel vectorises along it.
-        if not computes_in_float32(op) or b.ndim == 1 or b.shape[-1] == 1:
-            return None
-        if _is_dot_products(a, b):
-            return [ops.sum(a.astype(float32) * b.op.inputs[0].astype(float32), -1).reshape(c.shape).astype(c.dtype)]
-        tile = register_tile(self.get_config("target"), b.shape[-1])
-        shape = c.shape if a.ndim > 1 else (*c.shape[:-1], 1, c.shape[-1])
-        rows = a if a.ndim > 1 else ops.unsqueeze(a, 0)
-        product = PackedMatmulOp(rows.astype(float32), pack(b.astype(float32), tile.width), shape, tile).outputs[0]
-        return [(product if a.ndim > 1 else ops.reshape(product, c.shape)).astype(c.dtype)]
+def packed_matmul(
+    a: Tensor, b: Tensor, shape: Shape, target: Target, encoding: Encoding = FLOAT32, scales: Tensor | None = None
+) -> Tensor:
+    """`a @ b`, of `shape`, for a matrix `b`. `scales` are [groups, columns], or in an integer product [..., groups]."""
+    tile = register_tile(target, b.shape[-1], encoding)
+    rows, extra = a.astype(encoding.a), [] if scales is None else [scales]
+    if not provable(b.shape[-2] % encoding.steps == 0):
+        rows = ops.pad(rows, [0] * (2 * rows.ndim - 1) + [-b.shape[-2] % encoding.steps])
+    if a.ndim == 1:
+        rows = rows.unsqueeze(0)
+    extra = [x.reshape([*rows.shape[:-1], x.shape[-1]]) if encoding.is_integer else pack(x, tile.width) for x in extra]
+    matrices = shape if a.ndim > 1 else (*shape[:-1], 1, shape[-1])
+    op = PackedMatmulOp(rows, pack(b, tile.width, encoding), *extra, shape=matrices, tile=tile, encoding=encoding)
+    return op.outputs[0] if a.ndim > 1 else op.outputs[0].reshape(shape)
 
 
 def _product(task: PackedMatmulTask) -> Product:
-    (a, b), (c,) = task.inputs, task.outputs
+    (a, b, *scales), (c,), encoding = task.inputs, task.outputs, task.attrs["encoding"]
     # The innermost batch axes along which `b` does not change are just more rows.
     own = (1,) * (c.ndim + 1 - b.ndim) + b.shape[:-3]
     split = max((axis + 1 for axis, size in enumerate(own) if size != 1), default=0)
@@ -78,13 +72,16 @@ def _product(task: PackedMatmulTask) -> Product:
 
     return Product(
         tile=task.attrs["tile"],
+        encoding=encoding,
         batches=volume(batches),
         rows=volume(rows),
         columns=c.shape[-1],
-        depth=b.shape[-2],
+        depth=encoding.group // encoding.steps if scales else b.shape[-2],
+        runs=range(0, b.shape[-2] * encoding.steps, encoding.group) if scales else (0,),  # type: ignore[arg-type]
         a=a,
         b=b,
         c=c,
+        scales=scales[0] if scales else None,
         row_start=row_start,
         first_panel=first_panel,
         place=lambda batch, row, column: (*unravel(batch, batches), *unravel(row, rows), column),

@@ -18,8 +18,9 @@ from attrs import frozen
 
 from hidet_core import Target
 from hidet_core.ir import Dim, Expr
+from hidet_cpu_schedules.encoding import FLOAT32, Encoding, load_line
 from hidet_lang import Script, as_tensor_pointer, attrs, fma, inline, prefetch, register_tensor, script, vload, vstore
-from hidet_lang.types import boolean, f32, i64
+from hidet_lang.types import boolean, f32, i32, i64
 
 # Each row takes an address register, and x86-64 has few.
 _MOST_ROWS = 8
@@ -42,12 +43,15 @@ class RegisterTile:
         return self.vectors * self.lanes
 
 
-def register_tile(target: Target, columns: Dim | None = None) -> RegisterTile:
+def register_tile(target: Target, columns: Dim | None = None, encoding: Encoding = FLOAT32) -> RegisterTile:
     """The tile that wastes least on `columns`. Packing follows it, so it cannot depend on the number of rows."""
     spare = target.vector_registers - 1  # one holds the broadcast element
+    # Without an instruction for it, a product of bytes holds each operand as two registers, and needs two more.
+    in_halves = encoding.is_integer and not {"signed_dot", "unsigned_dot"} & set(target.features)
     tiles = [
-        RegisterTile(min(_MOST_ROWS, spare // vectors - 1), vectors, target.lanes(f32))
-        for vectors in range(max(1, spare // (_FEWEST_ROWS + 1)), 0, -1)
+        RegisterTile(min(_MOST_ROWS, (spare - 3 * in_halves) // vectors - 1 - in_halves), vectors, target.lanes(f32))
+        for vectors in range(max(2, spare // (_FEWEST_ROWS + 1)), 0, -1)
+        if not (encoding.nibbles and vectors % 2)
     ]
 
     def cost(tile: RegisterTile) -> float:
@@ -58,49 +62,67 @@ def register_tile(target: Target, columns: Dim | None = None) -> RegisterTile:
 
 
 @cache
-def microkernel(height: int, tile: RegisterTile, *, vectors: int = 0, pitch: int = 0) -> Script:
-    """`out[height, width]`, or what is there if `resume`, plus a product over `count` runs of `depth` elements.
+def microkernel(
+    height: int, tile: RegisterTile, encoding: Encoding = FLOAT32, *, vectors: int = 0, pitch: int = 0
+) -> Script:
+    """`out[height, width]`, or what is there if `resume`, plus a product over `count` runs of `depth` lines.
 
-    Run `r` of row `i` starts at `a[rows[i] + runs[r]]`. Meanwhile, `ahead` is prefetched at `pace` floats a step.
+    Run `r` of row `i` starts at `a[rows[i] + runs[r]]`. Meanwhile, `ahead` is prefetched at `pace` elements a line.
     If they are given, it computes only the first `vectors` of the tile, and the rows of `out` are `pitch` apart.
+    In an encoding with groups each run is one, and `scales` has a line for each run; or one for each group of `a`.
     """
-    lanes, width, pitch = tile.lanes, tile.width, pitch or tile.width
+    lanes, pitch, line_length = tile.lanes, pitch or tile.width, encoding.line(tile.width)
     columns = list(range(vectors or tile.vectors))
     places = [(i, j) for i in range(height) for j in columns]
+    scales_rows, scales_columns = (bool(encoding.group) and encoding.is_integer == rows for rows in (True, False))
+    word = i32 if encoding.is_integer else f32
 
     @script
     def multiply(
-        a: ~f32,
+        a: ~encoding.a,
         rows: ~i64,
         runs: ~i64,
         count: i64,
         depth: i64,
-        b: ~f32,
-        out: ~f32,
+        b: ~encoding.b,
+        out: ~encoding.result,
         resume: boolean,
-        ahead: ~f32,
+        ahead: ~encoding.b,
         pace: i64,
+        scales: ~f32,
     ) -> None:
         attrs.func_kind = "cpu_internal"
-        sums = register_tensor(f32.vector(lanes), [height, len(columns)])
-        if resume:
+        sums = register_tensor(encoding.accumulator.vector(lanes), [height, len(columns)])
+        if not scales_rows and resume:
             for i, j in places:
                 sums[i, j] = vload(~out[i * pitch + j * lanes], lanes)
         else:
             for i, j in places:
-                sums[i, j] = 0.0
+                sums[i, j] = 0
+        if scales_rows and not resume:
+            for i, j in places:
+                vstore(~out[i * pitch + j * lanes], sums[i, j])
         for run in range(count):
-            lines = [as_tensor_pointer(~a[rows[i] + runs[run]], f32, [depth]) for i in range(height)]
+            lines = [as_tensor_pointer(~a[rows[i] + runs[run]], word, [depth]) for i in range(height)]
+            factors = [vload(~scales[run * tile.width + j * lanes], lanes) for j in columns if scales_columns]
             for k in range(depth):
                 step = run * depth + k
                 prefetch(~ahead[step * pace])
-                panel = [vload(~b[step * width + j * lanes], lanes) for j in columns]
+                loaded = load_line(encoding, ~b[step * line_length], len(columns), lanes)
+                panel = [loaded[j] * factors[j] for j in columns] if scales_columns else loaded
                 for i, line in enumerate(lines):
                     element = line[k]
                     for j in columns:
-                        sums[i, j] = fma(element, panel[j], sums[i, j])
-        for i, j in places:
-            vstore(~out[i * pitch + j * lanes], sums[i, j])
+                        sums[i, j] = encoding.multiply_add(element, panel[j], sums[i, j])
+            for i in list(range(height * scales_rows)):
+                factor = scales[(rows[i] + runs[run]) // encoding.group]
+                for j in columns:
+                    place = ~out[i * pitch + j * lanes]
+                    vstore(place, fma(factor, sums[i, j], vload(place, lanes)))
+                    sums[i, j] = 0
+        if not scales_rows:
+            for i, j in places:
+                vstore(~out[i * pitch + j * lanes], sums[i, j])
 
     return multiply
 

@@ -20,6 +20,7 @@ from attrs import frozen
 
 from hidet_core import THREADS, PassContext, Schedule, Target, Task, TensorNode
 from hidet_core.ir import Dim, Expr, as_dim, ceil_div, provable, volume
+from hidet_cpu_schedules.encoding import FLOAT32, Encoding
 from hidet_cpu_schedules.microkernel import RegisterTile, microkernel, multiply_tile, tile_heights
 from hidet_cpu_schedules.sharing import balanced_blocks, maximum, minimum, share
 from hidet_lang import Script, as_tensor_pointer, grid, inline, register_tensor, script, workspace
@@ -38,12 +39,13 @@ _SHALLOWEST_PART = 512
 class Product:
     """`c[place(batch, row, column)]` is a row of `a` times a column of `b`, for each of `batches`.
 
-    A row is made of runs of `depth` elements, which start at `row_start(batch, row)` plus each of `runs`, in `a`
-    seen as flat. `b` is a sequence of panels, each of `len(runs) * depth` lines of the tile's width; those of a batch
-    start at number `first_panel(batch)`.
+    A row is made of runs of `depth` lines' worth of elements, which start at `row_start(batch, row)` plus each of `runs`, in `a`
+    seen as flat. `b` is a sequence of panels, each of `len(runs) * depth` lines; those of a batch
+    start at number `first_panel(batch)`. If the encoding has groups, each is a run, and has its `scales`.
     """
 
     tile: RegisterTile
+    encoding: Encoding = FLOAT32
     batches: Dim
     rows: Dim
     columns: Dim
@@ -52,6 +54,7 @@ class Product:
     a: TensorNode
     b: TensorNode
     c: TensorNode
+    scales: TensorNode | None = None
     row_start: Callable[[Expr, Expr], Dim]
     first_panel: Callable[[Expr], Dim]
     place: Callable[[Expr, Expr, Expr], Sequence[Dim]]
@@ -69,7 +72,7 @@ class _Slices:
     @staticmethod
     def of(product: Product, nbytes: int, split: int) -> "_Slices":
         """Slices of at most `nbytes` of a panel, whose count is a multiple of `split`."""
-        lines = max(1, nbytes // (product.tile.width * product.b.dtype.nbytes))
+        lines = max(1, nbytes // (product.encoding.line(product.tile.width) * product.b.dtype.nbytes))
         runs, depth = len(product.runs), product.depth
         fitting = max(1, lines // max(1, depth)) if isinstance(depth, int) and split == 1 else 1
         parts = maximum(ceil_div(depth, lines * split), 1) * split
@@ -138,8 +141,9 @@ def tiled_product(
     width, most, parts = tile.width, height or tile.rows, split or _default_split(product)
     slices = _Slices.of(product, target.caches[1] // slice_share, parts)
     tiles, panels, turns = ceil_div(rows, most), ceil_div(columns, width), as_dim(slices.count // parts)
-    lines = len(product.runs) * product.depth
-    kernels = {each: microkernel(each, tile) for each in tile_heights(rows, most)}
+    encoding, lines = product.encoding, len(product.runs) * product.depth
+    line_length, cache_line = encoding.line(width), LINE * f32.nbytes // encoding.b.nbytes
+    kernels = {each: microkernel(each, tile, encoding) for each in tile_heights(rows, most)}
     whole_panels = provable(columns % width == 0)
     # Partial sums wait for the next slice. With only one slice, a single tile of them is enough.
     waiting = 1 if turns == 1 else block
@@ -147,10 +151,11 @@ def tiled_product(
     @script
     def kernel() -> None:
         a, b = flat_view(product.a), flat_view(product.b)
+        scales = flat_view(product.scales) if product.scales else as_tensor_pointer(~b[0], f32, [0])
         runs = register_tensor(i64, [len(product.runs)])
         for number, offset in enumerate(product.runs):
             runs[number] = offset
-        partial = workspace(f32, [parts, batches, rows, columns]) if parts > 1 else None
+        partial = workspace(encoding.result, [parts, batches, rows, columns]) if parts > 1 else None
         # A thread that keeps its rows finds them in its own cache in the next kernel, but must stream all of `b`.
         # That takes enough tiles to hide behind.
         by_rows = by == "rows" if by else batches * tiles >= THREADS * _TILES_TO_HIDE_A_PANEL
@@ -158,8 +163,8 @@ def tiled_product(
         for batch, item, part in grid(batches, blocks * panels, parts, attrs="ppp"):
             panel = item % panels if by_rows else item // blocks
             first_tile, block_tiles = share(item // panels if by_rows else item % blocks, blocks, tiles)
-            pace = min(LINE, ceil_div(width, block_tiles))
-            sums = register_tensor(f32, [waiting, most, width])
+            pace = min(cache_line, ceil_div(line_length, block_tiles))
+            sums = register_tensor(encoding.result, [waiting, most, width])
             starts = register_tensor(i64, [most])
             for turn in grid(turns):
                 run, count, skip, depth = slices.extent(part * turns + turn)
@@ -167,11 +172,13 @@ def tiled_product(
                 for t in range(block_tiles):
                     first, tall = share(first_tile + t, tiles, rows)
                     for i in range(tall):
-                        starts[i] = product.row_start(batch, first + i) + skip
+                        starts[i] = product.row_start(batch, first + i) + skip * encoding.steps
                     slot = t if waiting > 1 else 0
-                    ahead = ~b[line * width + count * depth * (width + t * pace)]
-                    operands = a, starts, ~runs[run], count, depth, ~b[line * width]
-                    multiply_tile(tall, kernels, *operands, ~sums[slot, 0, 0], turn > 0, ahead, pace)
+                    operands = a, starts, ~runs[run], count, depth, ~b[line * line_length], ~sums[slot, 0, 0]
+                    ahead = ~b[line * line_length + count * depth * (line_length + t * pace)]
+                    of_columns = encoding.group and not encoding.is_integer
+                    factors = ~scales[(panel * len(product.runs) + run) * width if of_columns else 0]
+                    multiply_tile(tall, kernels, *operands, turn > 0, ahead, pace, factors)
                     if turn == turns - 1:
                         used = width if whole_panels else min(width, columns - panel * width)
                         for i, j in grid(tall, used, attrs=".v"):

@@ -10,10 +10,10 @@ from collections import defaultdict
 
 import hidet_ops as ops
 from hidet_core import FlowGraph, GraphPass, Operator, PassContext, Tensor, recording
-from hidet_core.ir import float32
 from hidet_ops.arithmetic import AddOp
 from hidet_ops.attention import AttentionOp
 from hidet_ops.matmul import MatmulOp
+from hidet_ops.quant import QuantizedMatmulOp
 
 
 def _towards_attention(graph: FlowGraph) -> set[Tensor]:
@@ -25,11 +25,14 @@ def _towards_attention(graph: FlowGraph) -> set[Tensor]:
     return reaching
 
 
-def _is_projection(op: Operator) -> bool:
-    if not isinstance(op, MatmulOp) or op.outputs[0].is_const:
-        return False
-    x, w = op.inputs
-    return w.is_const and w.ndim == 2 and x.dtype is w.dtype is float32 and x.shape[-1] == w.shape[0]
+def _kinship(op: Operator) -> object:
+    """What products must have in common to be merged, or None. Their weights' last axes are their columns."""
+    if not isinstance(op, MatmulOp | QuantizedMatmulOp) or op.outputs[0].is_const:
+        return None
+    x, *weights = op.inputs
+    if not all(w.is_const and w.ndim == 2 for w in weights) or x.shape[-1] != weights[0].shape[0]:
+        return None
+    return type(op), x, *op.attrs.values(), *((w.dtype, w.shape[0]) for w in weights)
 
 
 def _biases(graph: FlowGraph) -> dict[Tensor, tuple[Tensor, Tensor]]:
@@ -43,11 +46,11 @@ def _biases(graph: FlowGraph) -> dict[Tensor, tuple[Tensor, Tensor]]:
 
 
 def _merge(graph: FlowGraph, context: PassContext) -> FlowGraph:
-    families: defaultdict[Tensor, list[Operator]] = defaultdict(list)
+    families: defaultdict[object, list[Operator]] = defaultdict(list)
     reaching = _towards_attention(graph)
     for op in graph.nodes:
-        if _is_projection(op) and op.outputs[0] in reaching:
-            families[op.inputs[0]].append(op)
+        if (kinship := _kinship(op)) and op.outputs[0] in reaching:
+            families[kinship].append(op)
     leaders = {family[0]: family for family in families.values() if len(family) > 1}
     if not leaders:
         return graph
@@ -59,7 +62,8 @@ def _merge(graph: FlowGraph, context: PassContext) -> FlowGraph:
             pairs = [biases.get(y) or (ops.full(y.shape[-1:], -0.0, y.dtype), y) for y in products]
             sources = dict.fromkeys(name for y in (*products, *(y for _, y in pairs)) for name in y.op.sources)
             with recording(tuple(sources)):
-                merged = new.get(op.inputs[0], op.inputs[0]) @ ops.concat([member.inputs[1] for member in family], 1)
+                weights = [ops.concat(each, 1) for each in zip(*(member.inputs[1:] for member in family), strict=True)]
+                merged = type(op)(new.get(op.inputs[0], op.inputs[0]), *weights, **op.attrs).outputs[0]  # type: ignore[arg-type]
                 if not biases.keys().isdisjoint(products):
                     merged = merged + ops.concat([bias for bias, _ in pairs], 0)
                 parts = ops.split(merged, [y.shape[-1] for y in products], -1)

@@ -17,6 +17,7 @@ from hidet_core import DataType, Schedule, Target, TensorNode
 from hidet_core.ir import Dim, Expr, accumulator_type, ceil_div, float64, primitives, provable, unravel, volume
 from hidet_lang import Script, cast, grid, inline, script, workspace
 from hidet_ops.activation import SoftmaxTask
+from hidet_ops.affine import RangeTask
 from hidet_ops.normalize import NormalizeTask
 
 # A float32 total drifts over a long row, so that is summed in blocks, and the blocks in float64.
@@ -82,9 +83,26 @@ def _normalize(task: NormalizeTask, target: Target) -> Script:
     return normalize
 
 
+def _range(task: RangeTask, target: Target) -> Script:
+    (x,), (least, greatest) = task.inputs, task.outputs
+
+    @script
+    def both_ends() -> None:
+        for i in grid(x.shape[:-1], attrs="p" * (x.ndim - 1)):
+            low, high = cast(math.inf, accumulator_type(x.dtype)), cast(-math.inf, accumulator_type(x.dtype))
+            for j in grid(x.shape[-1], attrs="v"):
+                value = cast(x[*i, j], low.dtype)
+                low = min(low, value)
+                high = max(high, value)
+            least[*i, 0], greatest[*i, 0] = low, high
+
+    return both_ends
+
+
 def _along_last_axis(task: SoftmaxTask, target: Target) -> bool:
     return bool(task.attrs["axis"] == task.inputs[0].ndim - 1)
 
 
 SOFTMAX = Schedule("softmax", "cpu", _softmax, task=SoftmaxTask, applies=_along_last_axis, prologues=lambda task: [0])
 NORMALIZE = Schedule("normalize", "cpu", _normalize, task=NormalizeTask, prologues=lambda task: [0])
+RANGE = Schedule("range", "cpu", _range, task=RangeTask, prologues=lambda task: [0])

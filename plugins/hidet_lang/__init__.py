@@ -5,7 +5,7 @@ A schedule needs these exports, `hidet_lang.types` and `hidet_lang.mapping`. A b
 
 from hidet_core.ir import cast
 from hidet_lang.declarations import as_tensor_pointer, attrs, register_tensor, workspace
-from hidet_lang.intrinsics import fma, lane, larger, prefetch, shuffle, vload, vstore
+from hidet_lang.intrinsics import dot_bytes, fma, lane, larger, prefetch, shuffle, vload, vstore
 from hidet_lang.loops import grid
 from hidet_lang.translate import Script, inline, script
 
@@ -14,6 +14,7 @@ __all__ = [
     "as_tensor_pointer",
     "attrs",
     "cast",
+    "dot_bytes",
     "fma",
     "grid",
     "inline",

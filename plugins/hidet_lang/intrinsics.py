@@ -7,6 +7,7 @@
 | `vstore(address, v, n)` | store the first `n` lanes |
 | `prefetch(address)` | a hint; the address need not be valid |
 | `fma(a, b, c)` | `a * b + c` on vectors, rounded once or twice, whichever is quicker |
+| `dot_bytes(a, b, c, signed)` | `c` plus the four products of the bytes in each int32 lane of `a` and `b` |
 | `larger(a, b)` | in each lane, `b` if it is greater than `a`, and otherwise `a` |
 | `shuffle(a, b, i...)` | the lanes numbered `i...` among those of `a` and then `b` |
 | `splat(x)`, `ramp()` | `x` in every lane; 0, 1, 2, ... |
@@ -18,7 +19,7 @@
 from collections.abc import Sequence
 
 from hidet_core import DataType, HidetTypeError
-from hidet_core.ir import Call, Dim, Expr, ExprLike, Load, boolean, cast, int64
+from hidet_core.ir import Call, Dim, Expr, ExprLike, Load, boolean, cast, int32, int64
 
 ADDRESS = DataType("address", "address", "address", 8)
 ACROSS = "across_"
@@ -62,6 +63,13 @@ def fma(a: ExprLike, b: ExprLike, c: Expr) -> Expr:
     if c.dtype.lanes == 1:
         raise HidetTypeError(f"fma adds to a vector, not to a {c.dtype}")
     return Call("fma", (cast(a, c.dtype), cast(b, c.dtype), c), c.dtype)
+
+
+def dot_bytes(a: Expr, b: Expr, c: Expr, *, signed: bool = False) -> Expr:
+    """Each int32 lane of `c`, plus the products of that lane's four bytes in `a` and `b`. Those of `b` are signed."""
+    if c.dtype.lanes == 1 or not a.dtype is b.dtype is c.dtype is int32.vector(c.dtype.lanes):
+        raise HidetTypeError(f"dot_bytes takes three vectors of int32, not {a.dtype}, {b.dtype} and {c.dtype}")
+    return Call("dot_bytes", (a, b, c, cast(signed, boolean)), c.dtype)
 
 
 def larger(a: Expr, b: Expr) -> Expr:

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from hidet_core import DataType
-from hidet_core.ir import Call, Expr, Load, Var, as_dim, as_expr, loads, simplify
+from hidet_core import DataType, UnsupportedError
+from hidet_core.ir import Call, Const, Expr, Load, Var, as_dim, as_expr, float16, float64, loads, simplify
 from hidet_cpu.codegen.vectors import Vectors
-from hidet_lang.ir import ACROSS, Buffer, CWriter, Names, bare
+from hidet_lang.ir import ACROSS, Buffer, CWriter, Names, bare, is_half
 
 # The run's `hidet_context`, as something that a function can use or capture.
 CONTEXT = "cx"
@@ -21,6 +21,8 @@ class Expressions(CWriter):
         return self.vectors.type(dtype) if dtype.lanes > 1 else super().type(dtype)
 
     def element_type(self, dtype: DataType) -> str:
+        if dtype.lanes > 1 and is_half(dtype):
+            raise UnsupportedError(f"the CPU has no tensors of {dtype}; use vload on one of {dtype.scalar}")
         return f"{self.vectors.type(dtype)}_u" if dtype.lanes > 1 else super().element_type(dtype)
 
     def name(self, thing: Any) -> str:
@@ -46,10 +48,14 @@ class Expressions(CWriter):
                 return f"(({self.type(dtype)})hidet_fail({self.use(CONTEXT)}, {self.text(status)}))"
             case Call("fma", operands):
                 return vectors.fma(dtype, *map(self.text, operands))
+            case Call("dot_bytes", operands):
+                return vectors.dot_bytes(dtype, *map(self.text, operands))
             case Call("larger", operands):
                 return vectors.extreme("larger", dtype, *(self._named(dtype, self.text(x)) for x in operands))
             case Call("shuffle", (a, b, *order)):
                 return vectors.shuffle(dtype, self.text(a), self.text(b), [str(as_dim(i)) for i in order])
+            case Call("shl" | "shr" as op, (x, Call("splat", (Const(bits),)))) if 0 <= bits < 8 * dtype.scalar.nbytes:
+                return vectors.shift(op, self.text(x), int(bits))
             case Call("splat", (x,)):
                 return vectors.splat(dtype, self.text(x))
             case Call("ramp"):
@@ -59,7 +65,7 @@ class Expressions(CWriter):
             case Call("per_lane", (Var() as position, count, value)):
                 return self._per_lane(dtype, position, count, value)
             case Call("cast", (x,)) if dtype.lanes > 1:
-                return vectors.conversion(x.dtype, dtype, self.text(x))
+                return self._converted(x.dtype, dtype, self._named(x.dtype, self.text(x)))
             case Call("cond" | "select", (test, a, b)) if test.dtype.lanes > 1:
                 return vectors.select(dtype, *(self._named(x.dtype, self.text(x)) for x in (test, a, b)))
             case Call(op, (vector,)) if op.startswith(ACROSS):
@@ -74,6 +80,13 @@ class Expressions(CWriter):
     @staticmethod
     def _lane(dtype: DataType, vector: str, index: str) -> str:
         return f"({vector}[{index}] != 0)" if dtype.is_boolean() else f"{vector}[{index}]"
+
+    def _converted(self, source: DataType, dtype: DataType, x: str) -> str:
+        if (source.scalar, dtype.scalar) != (float64, float16):
+            return self.vectors.conversion(source, dtype, x)
+        position = Var("lane")  # by way of float32, it would be rounded twice
+        one_lane = self.scalars.conversion(float64, float16, f"{x}[{self.name(position)}]")
+        return self._fill_lanes(dtype, position, str(dtype.lanes), lambda: one_lane)
 
     def _on_vectors(self, expr: Call) -> str:
         op, operand, args = expr.op, expr.args[0].dtype, self.operands(expr)

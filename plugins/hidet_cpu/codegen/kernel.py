@@ -79,7 +79,7 @@ class _Writer(Expressions):
         match statement:
             case Allocate(buffer):
                 count = volume(buffer.shape) or 1
-                element = self.type(buffer.dtype) if buffer.dtype.lanes > 1 else self.element_type(buffer.dtype)
+                element = self.element_type(buffer.dtype).removesuffix("_u")  # it is aligned
                 body.line(f"{element} {self.name(buffer)}[{count}] __attribute__((aligned(64)));")
                 body.define(buffer)
             case Invoke(callee, args):

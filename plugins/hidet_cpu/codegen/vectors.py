@@ -1,7 +1,10 @@
-"""How C spells vector types and operations, with the help of vector.h."""
+"""How C spells vector types and operations, with the help of the headers.
+
+A vector of 16-bit floats is held as the floats that they equal, and is rounded after each operation.
+"""
 
 from hidet_core import DataType, UnsupportedError, data_type
-from hidet_core.ir import float32, int32, int64, uint8, uint64
+from hidet_core.ir import float32, int8, int32, int64, uint8, uint16, uint64
 from hidet_lang.ir import INFIX, Scalars, is_half
 
 _COMPARISONS = frozenset({"eq", "ne", "lt", "le"})
@@ -9,13 +12,17 @@ _ON_BOOLEANS = frozenset({"splat", "cast", "and", "or", "not"})
 _ON_NUMBERS = _COMPARISONS | {"splat", "cast", "add", "sub", "mul", "neg", "min", "max", "abs"}
 _ON_INTEGERS = _ON_NUMBERS | {"bitand", "bitor", "bitxor", "invert"}
 _ON_FLOATS = _ON_NUMBERS | {"div"}
-_IN_VECTOR_MATH = frozenset({"exp", "log", "erf", "tanh"})
+_IN_VECTOR_MATH = frozenset({"exp", "log", "erf", "tanh", "round"})
+
+
+def _held(dtype: DataType) -> DataType:
+    return float32.vector(dtype.lanes) if is_half(dtype) else dtype
 
 
 def is_native(op: str, dtype: DataType) -> bool:
     """Whether `op` on a register's worth of `dtype` needs no loop over the lanes."""
     if dtype.is_float():
-        return not is_half(dtype) and (op in _ON_FLOATS or (op in _IN_VECTOR_MATH and dtype.scalar is float32))
+        return op in _ON_FLOATS or (op in _IN_VECTOR_MATH and _held(dtype).scalar is float32)
     return op in (_ON_BOOLEANS if dtype.is_boolean() else _ON_INTEGERS)
 
 
@@ -27,9 +34,9 @@ class Vectors:
         self.typedefs: dict[str, None] = {}
 
     def type(self, dtype: DataType) -> str:
-        if is_half(dtype) or dtype.lanes & (dtype.lanes - 1):
+        if (is_half(dtype) and dtype.lanes != self.lanes) or dtype.lanes & (dtype.lanes - 1):
             raise UnsupportedError(f"the CPU has no vector type {dtype}")
-        element = int32 if dtype.is_boolean() else dtype.scalar
+        element = int32 if dtype.is_boolean() else _held(dtype).scalar
         name = f"{element.short_name}x{dtype.lanes}"
         self.typedefs[f"HIDET_VECTOR({name}, {Scalars().value_type(element)}, {dtype.lanes});"] = None
         return name
@@ -38,14 +45,18 @@ class Vectors:
         return is_native(op, dtype) and (op not in _IN_VECTOR_MATH or dtype.lanes == self.lanes)
 
     def _bits(self, dtype: DataType) -> str:
-        width = 4 if dtype.is_boolean() else dtype.scalar.nbytes
+        width = 4 if dtype.is_boolean() else _held(dtype).scalar.nbytes
         return self.type(data_type(f"int{8 * width}").vector(dtype.lanes))
 
     def _converted(self, x: str, dtype: DataType) -> str:
         return f"__builtin_convertvector({x}, {self.type(dtype)})"
 
     def _mask(self, comparison: str, operand: DataType) -> str:
-        return comparison if operand.scalar.nbytes == 4 else self._converted(comparison, int32.vector(operand.lanes))
+        return (
+            comparison
+            if _held(operand).scalar.nbytes == 4
+            else self._converted(comparison, int32.vector(operand.lanes))
+        )
 
     def splat(self, dtype: DataType, x: str) -> str:
         return f"HIDET_SPLAT({self.type(dtype)}, {f'-(int32_t){x}' if dtype.is_boolean() else x})"
@@ -66,21 +77,36 @@ class Vectors:
         return self.select(dtype, f"({a} {'<' if kind == 'larger' else '>'} {b})", b, a)
 
     def _is_vfloat(self, dtype: DataType) -> bool:
-        return dtype is float32.vector(self.lanes)
+        return _held(dtype) is float32.vector(self.lanes)
+
+    def _rounded(self, dtype: DataType, x: str) -> str:
+        kind = dtype.scalar.short_name
+        return f"hidet_widen_{kind}s(hidet_narrow_{kind}s({x}))" if is_half(dtype) else x
+
+    def _is_bytes(self, dtype: DataType) -> bool:
+        return dtype.scalar in (int8, uint8) and dtype.lanes == self.lanes
 
     def conversion(self, source: DataType, dtype: DataType, x: str) -> str:
+        words = int32.vector(dtype.lanes)
+        if self._is_bytes(source) and not self._is_bytes(dtype):
+            return self.conversion(words, dtype, f"hidet_widen_{source.scalar.short_name}s({x})")
         if dtype.is_boolean():
             return self._mask(f"({x} != 0)", source)
+        if self._is_bytes(dtype) and (source is words or source.is_boolean()):
+            return f"(({self.type(dtype)})hidet_low_bytes({'-' * source.is_boolean()}{x}))"
+        if self._is_vfloat(source) and dtype.is_integer() and dtype.scalar.nbytes <= words.scalar.nbytes:
+            return self.conversion(words, dtype, f"hidet_wrap_floats({x})")
         if source.is_float() and dtype.is_integer():
             wrapped = self._converted(self._converted(x, int64.vector(dtype.lanes)), dtype)
-            return (
-                self.select(dtype, f"({x} < 0)", wrapped, self._converted(x, dtype))
-                if dtype.scalar is uint64
-                else wrapped
-            )
-        return self._converted(f"-{x}" if source.is_boolean() else x, dtype)
+            is_wide = dtype.scalar is uint64
+            return self.select(dtype, f"({x} < 0)", wrapped, self._converted(x, dtype)) if is_wide else wrapped
+        return self._rounded(dtype, self._converted(f"-{x}" if source.is_boolean() else x, dtype))
 
     def operation(self, op: str, operand: DataType, args: list[str]) -> str:
+        text = self._operation(op, operand, args)
+        return text if op in _COMPARISONS else self._rounded(operand, text)
+
+    def _operation(self, op: str, operand: DataType, args: list[str]) -> str:
         a, b = args[0], args[-1]
         match op:
             case "not" | "invert":
@@ -101,7 +127,15 @@ class Vectors:
         return self._mask(text, operand) if op in _COMPARISONS else text
 
     def fma(self, dtype: DataType, a: str, b: str, c: str) -> str:
-        return f"hidet_fma({a}, {b}, {c})" if self._is_vfloat(dtype) else f"({a} * {b} + {c})"
+        return self._rounded(dtype, f"hidet_fma({a}, {b}, {c})" if self._is_vfloat(dtype) else f"({a} * {b} + {c})")
+
+    def dot_bytes(self, dtype: DataType, *operands: str) -> str:
+        if dtype.lanes != self.lanes:
+            raise UnsupportedError(f"dot_bytes takes whole registers of {self.lanes} lanes, not {dtype}")
+        return f"hidet_dot_bytes({', '.join(operands)})"
+
+    def shift(self, op: str, x: str, amount: int) -> str:
+        return f"({x} {'<<' if op == 'shl' else '>>'} {amount})"
 
     def _fills_register(self, dtype: DataType) -> bool:
         return dtype.scalar.nbytes == 4 and dtype.lanes == self.lanes
@@ -112,6 +146,8 @@ class Vectors:
             stored = uint8.vector(dtype.lanes)
             return self.conversion(stored, dtype, self.load(stored, pointer, count))
         name = self.type(dtype)
+        if is_half(dtype):
+            return f"hidet_widen_{dtype.scalar.short_name}s({self.load(uint16.vector(dtype.lanes), pointer, count)})"
         if count is None:
             return f"HIDET_LOAD({name}, {pointer})"
         if self._fills_register(dtype):
@@ -123,6 +159,9 @@ class Vectors:
             stored = uint8.vector(dtype.lanes)
             return self.store(stored, pointer, self.conversion(dtype, stored, value), count)
         name = self.type(dtype)
+        if is_half(dtype):
+            narrowed = f"hidet_narrow_{dtype.scalar.short_name}s({value})"
+            return self.store(uint16.vector(dtype.lanes), pointer, narrowed, count)
         if count is None:
             return f"*({name}_u *){pointer} = {value}"
         if self._fills_register(dtype):

@@ -3,12 +3,25 @@
 #ifndef HIDET_VECTOR_MATH_H
 #define HIDET_VECTOR_MATH_H
 
-#include "vector.h"
+#include "vector_narrow.h"
 
 HIDET_INLINE vfloat hidet_all(float x) { return HIDET_SPLAT(vfloat, x); }
 HIDET_INLINE vfloat hidet_where(vint mask, vfloat a, vfloat b) { return HIDET_SELECT(vfloat, vint, mask, a, b); }
 HIDET_INLINE vfloat hidet_magnitude(vfloat x) { return (vfloat)((vint)x & INT32_MAX); }
 HIDET_INLINE vfloat hidet_unit(vfloat sign) { return (vfloat)(((vint)sign & INT32_MIN) | (vint)hidet_all(1)); }
+
+/* To the nearest integer, ties to even. From 2^23 on floats are integers, so the addition does the rounding. */
+HIDET_INLINE vfloat hidet_round(vfloat x) {
+    vfloat size = hidet_magnitude(x), whole = (size + 0x1p23f) - 0x1p23f;
+    return hidet_where(size < 0x1p23f, (vfloat)((vint)whole | ((vint)x & INT32_MIN)), x);
+}
+
+/* Truncated, and wrapped to 32 bits. The instruction does only what fits, which is nearly always all. */
+HIDET_INLINE vint hidet_wrap_floats(vfloat x) {
+    vint fits = hidet_magnitude(x) < 0x1p31f, bits = (vint)x, up = (bits >> 23 & 0xff) - 150, sign = bits >> 31;
+    vint wrapped = (((bits & 0x7fffff) | 0x800000) << (up & 31)) & (up < 32);
+    return HIDET_SELECT(vint, vint, fits, __builtin_convertvector((vfloat)(bits & fits), vint), (wrapped ^ sign) - sign);
+}
 
 /* The polynomial with these coefficients, highest first. */
 #define HIDET_POLYNOMIAL(x, ...) hidet_horner(x, (const float[]){__VA_ARGS__}, sizeof((float[]){__VA_ARGS__}) / 4)

@@ -42,7 +42,7 @@ def _implement(task: WinogradTask, target: Target, fused: bool | None = None, bl
     tiles = ceil_div(rows, tile.rows)
 
     if fused is None:
-        fused = volume(w.shape) * f32.nbytes <= 3 * target.caches[1]
+        fused = volume(w.shape) * f32.nbytes <= target.caches[1]
     tile_bytes = positions * tile.rows * (width + channels * fused) * f32.nbytes
     most = block or max(_TILES_TO_HIDE_WEIGHTS, target.caches[1] // 2 // tile_bytes)
     block_rows = minimum(most * tile.rows, rows)
@@ -69,7 +69,9 @@ def _implement(task: WinogradTask, target: Target, fused: bool | None = None, bl
             matrix = (panel * positions + position) * channels * width
             operands = ~inputs[position, (row - skipped) * channels], starts, starts, 1, channels, ~weights[matrix]
             ahead = ~weights[matrix + channels * (width + t * pace)]
-            multiply_tile(tall, kernels, *operands, ~products[position, (row - origin) * width], False, ahead, pace)
+            multiply_tile(
+                tall, kernels, *operands, ~products[position, (row - origin) * width], False, ahead, pace, ahead
+            )
 
     @inline
     def finish(image: TensorNode, products: Expr, panel: Expr, row: Expr) -> None:
