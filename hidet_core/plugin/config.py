@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from numbers import Integral, Real
@@ -36,6 +37,12 @@ def _text(value: object) -> str:
     return value
 
 
+def _size(value: object) -> int:
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])I?)?B?", str(value).strip().upper())):
+        raise ValueError("a number of bytes, or a size such as '500M' or '2G'")
+    return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
+
+
 def _flag(value: object) -> bool:
     if not isinstance(value, bool):
         raise ValueError("true or false")
@@ -68,6 +75,7 @@ def _names(value: object) -> tuple[str, ...]:
 
 _KEYS: dict[str, Callable[[object], object]] = {
     "cache_dir": _path,
+    "cache_limit": _size,
     "cc": _text,
     "num_threads": _threads,
     "parallel_build": _flag,
@@ -79,6 +87,7 @@ _KEYS: dict[str, Callable[[object], object]] = {
 
 _ENVIRONMENT: dict[str, tuple[str, Callable[[str], object]]] = {
     "HIDET_CACHE_DIR": ("cache_dir", str),
+    "HIDET_CACHE_LIMIT": ("cache_limit", str),
     "CC": ("cc", str),
     "HIDET_NUM_THREADS": ("num_threads", lambda text: int(text) if text.strip().isdecimal() else text),
     "HIDET_DISABLE_PLUGINS": ("plugins.disable", lambda text: text.replace(",", " ").split()),

@@ -17,8 +17,10 @@ from hidet_core.plugin.cores import usable_cores
 
 __all__ = [
     "cache_dir",
+    "cache_limit",
     "context",
     "get_cache_dir",
+    "get_cache_limit",
     "get_cc",
     "get_num_threads",
     "get_parallel_build",
@@ -66,6 +68,16 @@ def cache_dir(path: str | os.PathLike[str]) -> None:
 def get_cache_dir() -> str:
     """Where compiled kernels are kept: the user's cache directory, unless set."""
     return str(_get("cache_dir") or platformdirs.user_cache_dir("hidet-core"))
+
+
+def cache_limit(size: int | str) -> None:
+    """Keep the cache within `size`: bytes, or text such as "500M". The least recently used entries go first."""
+    _set("cache_limit", size)
+
+
+def get_cache_limit() -> int:
+    """The cache's size cap in bytes: 2 GiB, unless set."""
+    return int(_get("cache_limit", 2 << 30))
 
 
 def search_space(level: int) -> None:
