@@ -80,6 +80,11 @@ class Signature:
         """The symbols that the input shapes decide."""
         return tuple(solution.symbol for solution in self._solutions)
 
+    @property
+    def solutions(self) -> tuple[_Solution, ...]:
+        """How each of `symbols` follows from the input shapes."""
+        return self._solutions
+
     def require_decided(self, sizes: Sequence[Dim]) -> None:
         """Raise unless the input shapes decide all of `sizes`, and every size in the signature."""
         own = [size for spec in self.inputs + self.outputs for size in spec.shape]
