@@ -1,61 +1,111 @@
 """The cache of compiled code: one folder for each distinct content, published by an atomic rename."""
 
+import errno
 import hashlib
 import json
+import os
 import shutil
-import tempfile
+from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from hidet_core.build.locks import Hold, hold
+from hidet_core.build.shelves import LAYOUT, MANIFEST, discard, draft_path, prune
 from hidet_core.errors import BuildError
-from hidet_core.plugin.option import get_cache_dir
+from hidet_core.plugin.option import get_cache_dir, get_cache_limit
 
-_LAYOUT = "v1"
-_MANIFEST = "checksums.json"
+# Callers read an entry just after they get it, so the latest few are held against pruning by any process.
+_in_use: deque[Hold] = deque(maxlen=16)
+
+# For each cache and limit, the bytes that this process may add before it measures the cache again.
+_allowance: dict[tuple[Path, int], int] = {}
+_MEASUREMENTS_PER_LIMIT = 32
 
 
 def _checksums(folder: Path) -> dict[str, str]:
-    files = sorted(path for path in folder.iterdir() if path.name != _MANIFEST)
+    files = sorted(path for path in folder.iterdir() if path.name != MANIFEST)
     return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
 
 
 def _is_whole(folder: Path) -> bool:
     try:
-        return bool(json.loads((folder / _MANIFEST).read_text()) == _checksums(folder))
+        return bool(json.loads((folder / MANIFEST).read_text()) == _checksums(folder))
     except (OSError, ValueError):
         return False
 
 
-def _publish(draft: Path, entry: Path) -> None:
-    if entry.exists() and not _is_whole(entry):
-        shutil.rmtree(entry, ignore_errors=True)
+def _take(entry: Path) -> bool:
+    """Hold the entry and mark it as used, if it is there and whole."""
+    if (held := hold(entry)) is None or not _is_whole(entry):
+        return False
+    _in_use.append(held)
+    with suppress(OSError):  # a read-only cache still serves what it has
+        os.utime(entry)
+    return True
+
+
+def _publish(draft: Path, held: Hold, entry: Path) -> None:
+    while True:
+        try:
+            draft.rename(entry)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+            if _take(entry):  # another process has published the same content
+                return
+            if (rival := hold(entry)) and not _is_whole(entry):
+                discard(entry)
+            elif not rival and entry.exists() and not os.access(entry, os.R_OK):
+                raise
+        else:
+            _in_use.append(held)
+            return
+
+
+def _build(entry: Path, fill: Callable[[Path], object]) -> int:
+    """Gives the bytes that were written."""
+    held = None
+    while held is None:  # until it is held, a draft looks abandoned and may be swept
+        (draft := draft_path(entry.parent)).mkdir(parents=True)
+        held = hold(draft)
     try:
-        draft.rename(entry)
-    except OSError:
-        if not _is_whole(entry):  # otherwise another process has published the same content
-            raise
+        fill(draft)
+        (draft / MANIFEST).write_text(json.dumps(_checksums(draft), indent=1))
+        nbytes = sum(file.stat().st_size for file in draft.iterdir())
+        _publish(draft, held, entry)
+        return nbytes
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _keep_to_limit(root: Path, added: int) -> None:
+    limit = get_cache_limit()
+    if (allowance := _allowance.get((root, limit), 0) - added) < 0:
+        with suppress(OSError):  # in a shared cache, some entries may be another user's
+            _, kept = prune(root, limit)
+            allowance = min(limit - sum(entry.nbytes for entry in kept), limit // _MEASUREMENTS_PER_LIMIT)
+    _allowance[root, limit] = allowance
+
+
+def release_entries() -> None:
+    """Let go of the entries that this process has used, so that it can remove them."""
+    _in_use.clear()
 
 
 def cached(kind: str, key: Sequence[str], fill: Callable[[Path], object]) -> Path:
-    """The folder for `key`, which must hold everything that decides its content.
+    """The folder for `key`, which must hold everything that decides its content. Read it soon: old entries are pruned.
 
     On a miss, `fill` writes the files into an empty folder. An entry that fails its checksums is a miss.
     """
-    shelf = Path(get_cache_dir(), _LAYOUT, kind)
-    entry = shelf / hashlib.sha256(json.dumps(list(key)).encode()).hexdigest()[:32]
-    if _is_whole(entry):
-        return entry
+    root = Path(get_cache_dir())
+    entry = root / LAYOUT / kind / hashlib.sha256(json.dumps(list(key)).encode()).hexdigest()[:32]
     try:
-        shelf.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".draft-", dir=shelf) as scratch:
-            draft = Path(scratch, "entry")
-            draft.mkdir()
-            fill(draft)
-            (draft / _MANIFEST).write_text(json.dumps(_checksums(draft), indent=1))
-            _publish(draft, entry)
+        if not _take(entry):
+            _keep_to_limit(root, _build(entry, fill))
     except OSError as error:
         raise BuildError(
-            f"cannot write to the kernel cache in {get_cache_dir()}: {error.strerror or error}; "
+            f"cannot write to the kernel cache in {root}: {error.strerror or error}; "
             "make room there, or point HIDET_CACHE_DIR at a writable folder"
         ) from error
     return entry
