@@ -21,6 +21,7 @@ from hidet_core.plugin.config import checked
 from hidet_core.plugin.option import get_search_space
 from hidet_core.plugin.registry import registry
 from hidet_core.runtime.compiled_graph import CompiledGraph
+from hidet_core.runtime.identify import saved_kind
 from hidet_core.runtime.signature import name_sources
 from hidet_core.tensor.device import DeviceLike, as_device
 
@@ -39,9 +40,11 @@ def _adapt(graph: FlowGraph, options: ImportOptions) -> FlowGraph:
         return graph.with_inputs(inputs)
 
 
-def _import(model: Any, options: ImportOptions) -> FlowGraph:
+def import_model(model: Any, options: ImportOptions) -> FlowGraph:
     if isinstance(model, FlowGraph):
         return _adapt(model, options)
+    if (kind := saved_kind(model)) in ("compiled graph", "compiled app"):
+        raise HidetValueError(f"{model} is a saved {kind}, and not a model; load_{kind.replace(' ', '_')} opens it")
     frontends = FRONTENDS.records()
     for frontend in frontends:
         with blame(f"the frontend {frontend.name!r}"):
@@ -95,7 +98,7 @@ def compile(
     context = derived_context({})
     if precision is not None:
         context.set_precision(precision)
-    graph = _import(model, ImportOptions(device=place, example_inputs=example_inputs, shapes=shapes or {}))
+    graph = import_model(model, ImportOptions(device=place, example_inputs=example_inputs, shapes=shapes or {}))
     _check_freed(graph, shapes or {})
     with context:
         graph = optimize(graph)

@@ -42,6 +42,8 @@ _EXTRA = struct.Struct("<HH")
 _PADDING_FIELD = 0xD935
 _ZIP64_FIELD_BYTES = 20
 _CHUNK = 1 << 20
+# The file most often given by mistake: a small version number in field 1, and then the tag of a later field.
+_ONNX_START = re.compile(rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a]")
 
 
 @frozen
@@ -204,6 +206,8 @@ def reading(path: PathLike, kind: Kind) -> Iterator[ArchiveReader]:
     with file:
         if (start := file.read(4)) != b"PK\3\4":
             found = "does not begin as one does" if start else "is empty"
+            if _ONNX_START.match(start):
+                found = "looks like an ONNX model, which `hidet compile` turns into one"
             raise HidetValueError(f"{given} is not a saved {kind.name}: it {found}")
         try:
             if not zipfile.is_zipfile(file):
