@@ -36,7 +36,7 @@ def is_model(model: object) -> bool:
     return isinstance(model, (str, os.PathLike, getattr(sys.modules.get("onnx"), "ModelProto", ())))
 
 
-def _parse(model: str | os.PathLike[str] | ModelProto) -> Graph:
+def parse_model(model: str | os.PathLike[str] | ModelProto) -> Graph:
     if not is_model(model):
         raise HidetTypeError(f"expected the path of an ONNX file or a ModelProto, not {type(model).__name__}")
     try:
@@ -52,7 +52,7 @@ def _input_names(graph: Graph, overridden: Collection[str] = ()) -> list[str]:
     return [name for name in graph.inputs if name not in graph.initializers or name in overridden]
 
 
-def _trace(graph: Graph, symbols: Mapping[str, Tensor], device: Device) -> FlowGraph:
+def trace(graph: Graph, symbols: Mapping[str, Tensor], device: Device) -> FlowGraph:
     conversion = convert(graph, symbols, device)
     traced = FlowGraph(conversion.outputs, list(symbols.values()))
     traced.input_names, traced.output_names = list(symbols), list(graph.outputs)
@@ -60,11 +60,8 @@ def _trace(graph: Graph, symbols: Mapping[str, Tensor], device: Device) -> FlowG
     return traced
 
 
-def load_graph(model: str | os.PathLike[str] | ModelProto, options: ImportOptions) -> FlowGraph:
-    """The frontend's `load`. An initialiser that is also an input is a weight, unless `shapes` names it."""
-    if options.example_inputs is not None:
-        raise HidetValueError("an ONNX model declares its inputs, so it takes no example_inputs; pin sizes with shapes")
-    graph = _parse(model)
+def input_symbols(graph: Graph, options: ImportOptions) -> dict[str, Tensor]:
+    """An initialiser that is also an input is a weight, unless `shapes` names it."""
     specs = []
     for name in _input_names(graph, options.shapes):
         declared = graph.inputs[name]
@@ -72,8 +69,15 @@ def load_graph(model: str | os.PathLike[str] | ModelProto, options: ImportOption
             raise HidetValueError(f"the model does not declare the rank of its input {name!r}; give it in `shapes`")
         shape = symbol(options.shapes[name]).shape if declared.shape is None else declared.shape
         specs.append(TensorSpec(name, declared.dtype, shape))
-    symbols = dict(zip([spec.name for spec in specs], options.input_symbols(specs), strict=True))
-    return _trace(graph, symbols, options.device)
+    return dict(zip([spec.name for spec in specs], options.input_symbols(specs), strict=True))
+
+
+def load_graph(model: str | os.PathLike[str] | ModelProto, options: ImportOptions) -> FlowGraph:
+    """The frontend's `load`."""
+    if options.example_inputs is not None:
+        raise HidetValueError("an ONNX model declares its inputs, so it takes no example_inputs; pin sizes with shapes")
+    graph = parse_model(model)
+    return trace(graph, input_symbols(graph, options), options.device)
 
 
 class OnnxModule(Module):
@@ -83,7 +87,7 @@ class OnnxModule(Module):
     """
 
     def __init__(self, model: str | os.PathLike[str] | ModelProto) -> None:
-        self._graph = _parse(model)
+        self._graph = parse_model(model)
         self.input_names = _input_names(self._graph)
         self.output_names = list(self._graph.outputs)
         self._traces: dict[Hashable, FlowGraph] = {}
@@ -146,7 +150,7 @@ class OnnxModule(Module):
         key = device, *shapes.items()
         if key not in self._traces:
             symbols = {name: symbol(shape, self._graph.inputs[name].dtype, device) for name, shape in shapes.items()}
-            self._traces[key] = _trace(self._graph, symbols, device)
+            self._traces[key] = trace(self._graph, symbols, device)
         return self._traces[key]
 
     def _run_on_symbols(self, tensors: Mapping[str, Tensor], device: Device) -> list[Tensor]:
