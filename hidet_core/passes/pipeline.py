@@ -15,6 +15,7 @@ from hidet_core.errors import HidetTypeError, HidetValueError, UnsupportedError,
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.lowering import Group, Kernel, lower
 from hidet_core.graph.operator import Operator
+from hidet_core.graph.outline import outline
 from hidet_core.graph.parameters import has_values
 from hidet_core.graph.pipeline import Pipeline
 from hidet_core.graph.prepare import split_weights
@@ -162,7 +163,9 @@ def build(
     configs = PassContext.current().configs | graph.configs
     search = plan_search(space, typical_sizes, graph.signature(), configs, backend, targets)
     variants = [_build_variant(graph, backend, target, donated, search) for target in targets]
-    return CompiledGraph(variants, device, get_num_threads(), str(graph))
+    compiled = CompiledGraph(variants, device, get_num_threads(), str(graph))
+    compiled._outline = outline(graph)
+    return compiled
 
 
 _eager: dict[object, CompiledGraph] = {}

@@ -19,6 +19,7 @@ from hidet_core.plugin.option import get_num_threads
 from hidet_core.runtime.archive import ArchiveReader, ArchiveWriter, Kind, reading, writing
 from hidet_core.runtime.binary import Binary
 from hidet_core.runtime.executor import Executor
+from hidet_core.runtime.outline import Outline, read_outline, write_outline
 from hidet_core.runtime.plan import Plan, Step
 from hidet_core.runtime.replace import PathLike
 from hidet_core.runtime.signature import TensorSpec
@@ -36,6 +37,8 @@ class CompiledGraph:
     Threads may share one, and the outputs belong to the caller. It may hold builds for several architectures: it runs
     the best that this machine can, and saves them all. `graph_string` is the text of the graph that was built.
     """
+
+    _outline: Outline = ()
 
     def __init__(self, variants: Sequence[Variant], device: Device, threads: int, graph_string: str) -> None:
         self._variants, self._device, self._threads, self.graph_string = list(variants), device, threads, graph_string
@@ -162,7 +165,9 @@ class CompiledGraph:
         tensors = {spec.name: asarray(values[spec.name]) for spec in self.parameters}
         _check_fit(self.parameters, list(tensors.values()))
         variants = [variant.bound(tensors, self._device, self._threads) for variant in self._variants]
-        return CompiledGraph(variants, self._device, self._threads, self.graph_string)
+        graph = CompiledGraph(variants, self._device, self._threads, self.graph_string)
+        graph._outline = self._outline
+        return graph
 
     def save(self, path: PathLike, save_dispatch_table: bool = False, *, save_source: bool = True) -> None:
         """Write one file, which `load_compiled_graph` opens with no compiler; see `save_compiled_graph`."""
@@ -237,6 +242,7 @@ def write_graph(
     return {
         "device": str(graph.device),
         "text": archive.add("graph.txt", graph.graph_string.encode(errors="replace")) if source else None,
+        "outline": write_outline(graph._outline) if source else None,
         "variants": [
             write_variant(archive, variant, weights=weights, source=source, learned=learned)
             for variant in graph._variants
@@ -248,7 +254,9 @@ def read_graph(archive: ArchiveReader, record: dict[str, Any], threads: int) -> 
     """It may be one that this machine cannot run, and then none of its code has been loaded."""
     variants = [read_variant(archive, variant) for variant in record["variants"]]
     text = archive.file(record["text"]).decode() if record["text"] else ""
-    return CompiledGraph(variants, as_device(record["device"]), threads, text)
+    graph = CompiledGraph(variants, as_device(record["device"]), threads, text)
+    graph._outline = read_outline(record.get("outline"))
+    return graph
 
 
 def save_compiled_graph(
