@@ -50,6 +50,12 @@ class _Solution:
     scale: int
     offset: Expr
 
+    def solve(self, size: Dim, sizes: dict[Symbol, Dim]) -> Dim:
+        numbers = {symbol: value for symbol, value in sizes.items() if isinstance(value, int)}
+        if isinstance(size, int) and len(numbers) == len(sizes):  # the simplifier would remember every size it saw
+            return (size - size_evaluator(numbers)(self.offset)) // self.scale
+        return as_dim((size - substitute(self.offset, sizes)) // self.scale)
+
 
 def _solve(inputs: Sequence[TensorSpec]) -> tuple[_Solution, ...]:
     solved: dict[Symbol, _Solution] = {}
@@ -115,7 +121,7 @@ class Signature:
         for solution in self._solutions:
             size = shapes[solution.input][solution.axis]
             if not (solution.scale == 1 and isinstance(solution.offset, Const) and solution.offset.value == 0):
-                size = as_dim((size - substitute(solution.offset, sizes)) // solution.scale)
+                size = solution.solve(size, sizes)
             sizes[solution.symbol] = max(size, 0) if isinstance(size, int) else size
 
         numbers = {symbol: size for symbol, size in sizes.items() if isinstance(size, int)}
