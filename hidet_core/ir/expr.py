@@ -7,6 +7,7 @@ a DAG with its common parts shared, and lets dictionaries and caches key on iden
 from __future__ import annotations
 
 import itertools
+import os
 import threading
 import weakref
 from collections.abc import Hashable
@@ -27,6 +28,14 @@ ReduceKind: TypeAlias = Literal["sum", "prod", "max", "min", "and", "or", "argma
 next_serial = itertools.count().__next__
 _interned: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 _interning = threading.RLock()
+
+
+def _unlock_in_child() -> None:
+    global _interning
+    _interning = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_unlock_in_child)
 
 
 class _Interned(type):
