@@ -27,15 +27,28 @@ def check_writable(path: Path) -> None:
 
 
 @contextmanager
+def _writing(path: Path) -> Iterator[BinaryIO]:
+    """A new file. Where the system allows, it gets its name only when it is whole, so a kill leaves nothing behind."""
+    nameless = None
+    if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
+        with suppress(OSError):
+            nameless = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
+    with open(path if nameless is None else nameless, "xb") as file:
+        yield file
+        if nameless is not None:  # a descriptor makes Python call linkat, and an absolute path then ignores it
+            os.link(f"/proc/self/fd/{nameless}", path, src_dir_fd=nameless)
+
+
+@contextmanager
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
     """A new file, which takes the place and the permissions of `path` once the block has ended well."""
     check_writable(given := as_path(path))
     final = given.resolve()
     draft = final.with_name(f".hidet-{os.urandom(8).hex()}.draft")
     try:
-        with draft.open("xb") as file:
+        with _writing(draft) as file:
             with suppress(FileNotFoundError):
-                draft.chmod(stat.S_IMODE(final.stat().st_mode))
+                os.fchmod(file.fileno(), stat.S_IMODE(final.stat().st_mode))
             yield file
             file.flush()
             os.fsync(file.fileno())
