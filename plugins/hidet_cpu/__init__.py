@@ -1,6 +1,21 @@
 """The CPU back end: C generation, the toolchain, threads, and a generic schedule that runs any task."""
 
-from hidet_core import Backend, Schedule, hookimpl
+import os
+from pathlib import Path
+
+from hidet_core import Backend, CompiledGraph, Schedule, hookimpl
+
+__all__ = ["export_c"]
+
+
+def export_c(compiled: CompiledGraph, folder: str | os.PathLike[str], name: str = "model") -> list[Path]:
+    """Write libNAME.so, NAME.h and NAME.weights into `folder`, for programs without Python. Gives their paths.
+
+    The library is for `compiled.arch`, and every name that it exports begins with `name`.
+    """
+    from hidet_cpu.export import export  # noqa: PLC0415 - entry modules are light
+
+    return export(compiled, Path(folder), name)
 
 
 @hookimpl

@@ -1,10 +1,11 @@
 """The system's C compiler, and shared libraries built with it through the cache."""
 
+import errno
 import os
 import shlex
 import shutil
 import subprocess
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib import resources
@@ -60,6 +61,11 @@ def run(command: Sequence[str], folder: Path | None = None) -> str:
         raise BuildError(f"cannot run the C compiler {command[0]}: {error.strerror}; {_INSTALL}") from None
     if done.returncode:
         lines = done.stderr.splitlines()
+        if full := next((code for code in (errno.ENOSPC, errno.EDQUOT) if os.strerror(code) in done.stderr), None):
+            raise BuildError(
+                f"the C compiler cannot write its files: {os.strerror(full)}; "
+                "make room, or point HIDET_CACHE_DIR and TMPDIR at folders that have some"
+            ) from OSError(full, os.strerror(full))
         complaint = next((line for line in lines if "error" in line), lines[0] if lines else "it printed nothing")
         raise BuildError(f"the C compiler {command[0]} failed with status {done.returncode}: {complaint.strip()}")
     return done.stdout
@@ -71,13 +77,19 @@ def build_library(
     flags: Sequence[str],
     compiled: Callable[[str], object] = lambda name: None,
     machine: str = "",
+    *,
+    portable: Collection[str] = (),
+    link_flags: Sequence[str] = (),
 ) -> Path:
-    """A cache folder with `files`, `build.sh`, and the `LIBRARY` that the script makes of the .c files among them."""
+    """A cache folder with `files`, `build.sh`, and the `LIBRARY` that the script makes of the .c files among them.
+
+    The `portable` ones are compiled without `flags`, so that they run on any processor of the kind.
+    """
     compiler = find_compiler(machine)
     units = [name for name in files if name.endswith(".c")]
     objects = [name.removesuffix(".c") + ".o" for name in units]
-    commands = [[*compiler, *_FLAGS, *_QUIET, *flags, "-c", unit] for unit in units]
-    link = [*compiler, "-shared", *objects, "-o", LIBRARY, "-pthread", "-lm"]
+    commands = [[*compiler, *_FLAGS, *_QUIET, *(() if unit in portable else flags), "-c", unit] for unit in units]
+    link = [*compiler, "-shared", *objects, "-o", LIBRARY, "-pthread", "-lm", *link_flags]
     contents = {**files, "build.sh": "".join(f"{shlex.join(line)}\n" for line in [*commands, link])}
 
     def write(folder: Path) -> None:

@@ -1,0 +1,231 @@
+import ctypes
+import platform
+import shutil
+import subprocess
+from ctypes import byref, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import hidet_core
+import hidet_ops as ops
+from hidet_core import HidetError, asarray, option, parameter, recording, symbol, trace_from
+from hidet_core.ir import Symbol, cast, float32, int64, primitives
+from hidet_cpu import export_c
+from tests.support.exported import EXAMPLE, link, run_example, start_example
+from tests.support.onnx_models import assert_same_outputs, ints, make_model, randn, run_reference
+
+HOSTILE = '*/ "marker" %s%n\n#error \\ é'
+TABLE = np.random.default_rng(0).standard_normal((50, 24), np.float32)
+BAD_ARGUMENT, BAD_DATA, BAD_WEIGHTS = 1, 2, 3
+DTYPES = {"int64": 5, "float32": 12}
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("bytes", c_size_t), ("dtype", c_int), ("rank", c_int), ("shape", c_int64 * 12))
+
+
+def tensors(*arrays):
+    return (Tensor * len(arrays))(*((x.ctypes.data, x.nbytes, DTYPES[x.dtype.name], x.ndim, x.shape) for x in arrays))
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    ids, odd = symbol([HOSTILE, 3], "int64"), symbol([2 * Symbol("half") + 1])
+    with recording([HOSTILE]):
+        pairs = ops.softmax(ops.take(asarray(TABLE), ids), -1).reshape([-1, 2, 72])
+    rounded = cast(primitives.ceil(cast(odd.shape[0], float32) * 0.3), int64)
+    graph = trace_from([ops.sum(pairs, [1]), ops.broadcast(ops.sum(odd, [0]), [rounded])], [ids, odd])
+    graph.input_names, graph.output_names = [HOSTILE, "odd"], ["pairs", "total"]
+    return hidet_core.compile(graph)
+
+
+@pytest.fixture(scope="module")
+def folder(compiled, tmp_path_factory):
+    export_c(compiled, folder := tmp_path_factory.mktemp("exported"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def library(folder):
+    library = ctypes.CDLL(str(folder / "libmodel.so"))
+    library.model_error.restype, library.model_input.restype = c_char_p, ctypes.POINTER(c_char_p)
+    library.handle = c_void_p()
+    assert library.model_open(bytes(folder / "model.weights"), 2, byref(library.handle)) == 0
+    yield library
+    library.model_close(library.handle)
+
+
+def feeds(rows=4, odd=5):
+    return {HOSTILE: np.random.randint(-50, 50, (rows, 3)), "odd": randn(odd)}
+
+
+def test_the_example_gives_the_bits_that_python_gives_at_every_size(compiled, folder):
+    program = link(EXAMPLE, folder, "model")
+    for given in feeds(0, 1), feeds(2, 7), feeds(600, 41):
+        assert_same_outputs(run_example(program, given), compiled.run(given), rtol=0, atol=0)
+    refused = start_example(program, feeds(odd=4))
+    assert (refused.returncode, "'odd' has size 4 on axis 0, expected 3" in refused.stderr) == (1, True)
+
+
+def test_only_its_own_functions_are_exported(folder):
+    listed = subprocess.run(["nm", "-D", "--defined-only", folder / "libmodel.so"], capture_output=True, text=True)
+    names = {line.split()[-1] for line in listed.stdout.splitlines()}
+    assert names == {f"model_{name}" for name in ("input", "output", "open", "close", "shapes", "run", "error")}
+
+
+def test_names_are_data_and_never_source(folder, library):
+    sources = [folder / "model.h", *Path(option.get_cache_dir()).glob("v1/exports/*/*.[ch]")]
+    assert any(file.name == "tables.h" for file in sources)
+    assert not any("marker" in file.read_text() for file in sources)
+    assert library.model_input(0)[0].decode() == HOSTILE
+    assert not library.model_input(2) and not library.model_input(-1)
+
+
+def setting(role, position, **fields):
+    def change(inputs, outputs):
+        tensor = {"input": inputs, "output": outputs}[role][position]
+        for name, value in fields.items():
+            setattr(tensor, name, value(inputs, tensor) if callable(value) else value)
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (setting("input", 1, dtype=5), "'odd' must have dtype float32"),
+        (setting("input", 1, rank=99), "'odd' has rank 99, expected 1"),
+        (setting("input", 1, shape=(-1,)), "'odd' has a negative size"),
+        (setting("input", 0, shape=(4, 2)), "has size 2 on axis 1, expected 3"),
+        (setting("input", 0, shape=(3, 3)), f"do not suit {HOSTILE!r}"),
+        (setting("input", 0, shape=(2**62, 3)), "more bytes than can be addressed"),
+        (setting("input", 1, shape=(7,)), "'odd' needs 28 bytes, and has 20"),
+        (setting("input", 1, data=None), "'odd' needs 20 bytes, and has 0"),
+        (setting("input", 1, data=lambda inputs, own: own.data + 1), "'odd' is not aligned"),
+        (setting("output", 0, bytes=8), "'pairs' needs 576 bytes, and has 8"),
+        (setting("output", 1, data=lambda inputs, own: inputs[1].data + 4), "'total' overlaps 'odd'"),
+    ],
+)
+def test_a_wrong_argument_is_a_status_with_a_message(library, change, message):
+    arrays = [*feeds().values(), randn(2, 72), randn(2)]
+    inputs, outputs = tensors(*arrays[:2]), tensors(*arrays[2:])
+    assert library.model_run(library.handle, inputs, outputs) == 0
+    change(inputs, outputs)
+    assert library.model_run(library.handle, inputs, outputs) == BAD_ARGUMENT
+    assert message in library.model_error().decode()
+
+
+def test_a_bad_index_and_null_pointers_are_statuses(library):
+    arrays = [np.full((4, 3), 50), randn(5), randn(2, 72), randn(2)]
+    inputs, outputs = tensors(*arrays[:2]), tensors(*arrays[2:])
+    assert library.model_run(library.handle, inputs, outputs) == BAD_DATA
+    assert library.model_error().decode() == f"index out of range in {HOSTILE!r}"
+    assert library.model_run(None, inputs, outputs) == library.model_shapes(None, outputs) == BAD_ARGUMENT
+    assert library.model_open(b"any", -1, byref(c_void_p())) == library.model_open(None, 0, None) == BAD_ARGUMENT
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: data[:-64], "is damaged: it has"),
+        (lambda data: data[:100] + bytes([data[100] ^ 4]) + data[101:], "does not match its checksum"),
+        (lambda data: b"", "not a file of exported weights"),
+        (None, "No such file"),
+    ],
+)
+def test_bad_weights_are_refused(folder, library, tmp_path, damage, message):
+    if damage:
+        (tmp_path / "weights").write_bytes(damage((folder / "model.weights").read_bytes()))
+    assert library.model_open(bytes(tmp_path / "weights"), 0, byref(handle := c_void_p(1))) == BAD_WEIGHTS
+    assert message in library.model_error().decode() and not handle
+
+
+def test_the_weights_are_mapped(folder, library):
+    assert str(folder / "model.weights") in Path("/proc/self/maps").read_text()
+
+
+def test_two_models_share_a_program_its_threads_and_its_children(tmp_path):
+    ids, x = symbol(["n"], "int64"), symbol(["n", 64])
+    table = np.arange(1, 51, dtype=np.float32)[:, None] * np.ones(64, np.float32)
+    taken = ops.take(asarray(table), ids)
+    rows = trace_from(ops.barrier(taken * 2) + taken, ids)
+    export_c(hidet_core.compile(rows), tmp_path, "rows")
+    export_c(hidet_core.compile(trace_from(x + x, x), donate={"input_0": "output_0"}), tmp_path, "twice")
+    program = link(Path(__file__).with_name("two_models.c"), tmp_path, "rows", "twice")
+    subprocess.run([program], cwd=tmp_path, check=True, timeout=600)
+
+
+def test_what_cannot_be_exported_says_why(compiled, tmp_path):
+    x = symbol([16])
+    compiled.save(tmp_path / "bare.hidet", save_source=False)
+    for graph, name, message in [
+        (compiled, "my-model", "C identifier"),
+        (compiled, "hidet", "C identifier"),
+        (compiled, "model", "cannot export to"),
+        (hidet_core.load_compiled_graph(tmp_path / "bare.hidet"), "model", "without its source"),
+        (hidet_core.compile(trace_from(x + parameter("w", [16]), x)), "model", "no weights"),
+        ("model.onnx", "model", "takes a CompiledGraph"),
+    ]:
+        with pytest.raises(HidetError, match=message):
+            export_c(graph, tmp_path / "bare.hidet", name)
+
+
+def needing(packages, *programs):
+    found = all(map(shutil.which, programs))
+    return pytest.mark.skipif(
+        not found, reason=f"needs {', '.join(programs)} (Debian and Ubuntu: apt install {packages})"
+    )
+
+
+@pytest.mark.long
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="builds for a level of x86-64")
+@needing("qemu-user", "qemu-x86_64")
+def test_an_older_processor_gets_a_status_and_not_an_illegal_instruction(tmp_path):
+    x = symbol([8])
+    export_c(hidet_core.compile(trace_from(x + 1, x), arch="x86-64-v3"), tmp_path)
+    emulator = [shutil.which("qemu-x86_64"), "-cpu", "Nehalem"]
+    done = start_example(link(EXAMPLE, tmp_path, "model"), {"x": randn(8)}, emulator)
+    assert (done.returncode, done.stderr) == (
+        1,
+        "run_model: the library was built for x86-64-v3, and this processor lacks avx\n",
+    )
+
+
+@pytest.mark.long
+@needing("gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user", "aarch64-linux-gnu-gcc", "qemu-aarch64")
+def test_a_model_built_here_for_neon_is_right_under_emulation(tmp_path):
+    body = """
+        _c = Conv <pads = [1, 1, 1, 1]> (x, kernel, bias)
+        _b = BatchNormalization (_c, gain, bias, bias, spread)
+        _r = Relu (_b)
+        _d = Conv <group = 24, strides = [2, 2]> (_r, depthwise)
+        _n = InstanceNormalization (_d, gain, bias)
+        _f = Reshape (_n, flat)
+        _t = Transpose <perm = [0, 2, 1]> (_f)
+        _l = LayerNormalization (_t, gain, bias)
+        _q = MatMul (_l, wq)
+        _k = MatMul (_l, wk)
+        _kt = Transpose <perm = [0, 2, 1]> (_k)
+        _s = MatMul (_q, _kt)
+        _p = Softmax (_s)
+        _a = MatMul (_p, _l)
+        _o = MatMul (_a, wo)
+        y = Gelu (_o)
+    """
+    weights = {"kernel": randn(24, 3, 3, 3), "depthwise": randn(24, 1, 3, 3), "bias": randn(24), "gain": randn(24)}
+    weights |= {"spread": 1 + randn(24) ** 2, "wq": randn(24, 16) / 8, "wk": randn(24, 16) / 8, "wo": randn(24, 37) / 5}
+    model = make_model("float[n,3,h,w] x", body, flat=ints(0, 24, -1), **weights)
+    export_c(hidet_core.compile(model, arch="armv8-a"), tmp_path)
+    listing = subprocess.run(
+        ["aarch64-linux-gnu-objdump", "-d", tmp_path / "libmodel.so"], capture_output=True, text=True
+    )
+    assert any("fmla" in line and ".4s" in line for line in listing.stdout.splitlines())
+
+    libc = subprocess.check_output(["aarch64-linux-gnu-gcc", "-print-file-name=libc.so.6"], text=True).strip()
+    emulator = [shutil.which("qemu-aarch64"), "-L", Path(libc).resolve().parents[1]]
+    program = link(EXAMPLE, tmp_path, "model", machine="aarch64")
+    for shape in (1, 3, 7, 7), (3, 3, 21, 18):
+        given = {"x": randn(*shape)}
+        assert_same_outputs(run_example(program, given, emulator), run_reference(model, given), rtol=1e-4, atol=1e-4)
