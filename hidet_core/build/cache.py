@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import shutil
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -58,6 +59,7 @@ def _publish(draft: Path, held: Hold, entry: Path) -> None:
                 discard(entry)
             elif not rival and entry.exists() and not os.access(entry, os.R_OK):
                 raise
+            time.sleep(0.01)  # another process may be removing it
         else:
             _in_use.append(held)
             return

@@ -26,7 +26,7 @@ class Hold:
 
 
 def hold(folder: Path, *, alone: bool = False) -> Hold | None:
-    """Users of a folder share it, and whoever removes it needs it `alone`. None if that cannot be had, or it is gone."""
+    """Users of a folder share it, and whoever removes it needs it `alone`. None if it is taken, or gone."""
     try:
         held = Hold(descriptor := os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW))
     except (FileNotFoundError, NotADirectoryError, PermissionError):

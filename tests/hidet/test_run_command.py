@@ -6,7 +6,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from hidet.cli import main
-from hidet.cli.run import parse_shape
+from hidet.cli.building import parse_shape
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3) - 2
 RUN = ["run", "model.onnx", "--inputs", "in.npz", "-o", "out.npz"]

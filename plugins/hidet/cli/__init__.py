@@ -8,12 +8,19 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 
 import hidet
+from hidet.cli.bench import BENCH
+from hidet.cli.cache import CACHE
+from hidet.cli.check import CHECK
 from hidet.cli.doctor import DOCTOR
+from hidet.cli.inspect import INSPECT
 from hidet.cli.plugins import COMMANDS, PLUGINS
 from hidet.cli.run import RUN
+from hidet.cli.ship import COMPILE, EXPORT_C
 from hidet_core import Command, HidetError, PluginWarning
 
-_BUILT_IN = {command.name: command for command in (RUN, PLUGINS, DOCTOR)}
+_BUILT_IN = {
+    command.name: command for command in (COMPILE, RUN, BENCH, CHECK, INSPECT, EXPORT_C, CACHE, PLUGINS, DOCTOR)
+}
 
 
 def _commands(wanted: str | None) -> dict[str, Command]:

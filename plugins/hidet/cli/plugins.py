@@ -4,6 +4,7 @@ import warnings
 from argparse import Namespace
 from typing import Any
 
+from hidet.cli.text import print_table
 from hidet_core import Command, Hook, PluginWarning
 from hidet_core.build.schedule import SCHEDULES
 from hidet_core.graph.frontend import FRONTENDS
@@ -34,9 +35,7 @@ def _run(arguments: Namespace) -> int:
     for plugin in examine_plugins():
         detail = plugin.reason or ", ".join(registry().hooks_of(plugin.name))
         rows.append((plugin.name, plugin.distribution, plugin.version, plugin.state, detail))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    print_table(rows, "<<<<<")
     return 0
 
 

@@ -1,0 +1,158 @@
+"""What the commands that take a model share: their options, and the way from a file to a compiled graph."""
+
+import re
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import hidet
+from hidet_core import CompiledGraph, HidetValueError, option
+from hidet_core.runtime.archive import reading
+from hidet_core.runtime.compiled_graph import GRAPH_FILE, read_graph
+from hidet_core.runtime.identify import saved_kind
+from hidet_core.runtime.replace import check_writable
+
+T = TypeVar("T")
+
+
+def parse_shape(text: str) -> tuple[str, tuple[int | str, ...]]:
+    """`ids=1x128` or `ids=batch,128`. An "x" parts sizes only beside a digit, since names may hold one."""
+    name, _, shape = text.rpartition("=")
+    sizes = re.split("," if "," in shape else r"(?<=\d)x|x(?=\d)", shape) if shape else []
+    sizes = [size.strip() for size in sizes]
+    if not name or not all(size.isdecimal() or size.isidentifier() for size in sizes):
+        raise ArgumentTypeError(f"expected NAME=1x128, or NAME=batch,128 to leave a size free, not {text!r}")
+    return name, tuple(int(size) if size.isdecimal() else size for size in sizes)
+
+
+def _parse_donation(text: str) -> tuple[str, str]:
+    giver, _, taker = text.partition("=")
+    if not giver or not taker:
+        raise ArgumentTypeError(f"expected INPUT=OUTPUT, not {text!r}")
+    return giver, taker
+
+
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "--shape": {
+        "metavar": "NAME=1x128",
+        "type": parse_shape,
+        "action": "append",
+        "help": "build for this shape of an input; a name in place of a number leaves that size free (repeatable)",
+    },
+    "--device": {"metavar": "D", "help": "the back end (default: cpu)"},
+    "--arch": {
+        "metavar": "A",
+        "action": "append",
+        "help": "the instruction set (default: this machine's); several may be repeated, or have commas between them",
+    },
+    "--precision": {"metavar": "P", "help": "compute in this type; the inputs and outputs keep theirs"},
+    "--space": {"metavar": "N", "type": int, "help": "0 takes the default schedules; 1 and 2 tune, the second longer"},
+    "--budget": {"metavar": "SECONDS", "type": float, "help": "stop tuning after this long"},
+    "--library": {"metavar": "L", "action": "append", "help": "offload what this library can run (repeatable)"},
+    "--donate": {
+        "metavar": "IN=OUT",
+        "type": _parse_donation,
+        "action": "append",
+        "help": "write this output over this input (repeatable)",
+    },
+}
+
+
+def add_model(parser: ArgumentParser, *, saved: bool = True, without: Sequence[str] = ()) -> None:
+    """The model, which may be a `saved` file, and the options of a build."""
+    also = ", or a file that `hidet compile` saved" if saved else ""
+    parser.add_argument("model", metavar="MODEL", help=f"the model's file, such as model.onnx{also}")
+    group = parser.add_argument_group("building")
+    for flag, settings in _OPTIONS.items():
+        if flag in without:
+            parser.set_defaults(**{flag[2:]: None})
+        else:
+            group.add_argument(flag, **settings)
+    parser.set_defaults(threads=None)
+
+
+def add_threads(parser: ArgumentParser) -> None:
+    parser.add_argument("--threads", metavar="N", type=int, help="threads for a run (default: the usable cores)")
+
+
+def by_name(pairs: Sequence[tuple[str, T]] | None, flag: str, things: str) -> dict[str, T]:
+    """The values of a repeatable option."""
+    found: dict[str, T] = {}
+    for name, value in pairs or ():
+        if found.setdefault(name, value) != value:
+            raise HidetValueError(f"{flag} gives {name!r} two {things}: {found[name]} and {value}")
+    return found
+
+
+def archs(arguments: Namespace) -> list[str]:
+    return list(dict.fromkeys(name.strip() for names in arguments.arch or () for name in names.split(",")))
+
+
+def compile_options(arguments: Namespace) -> dict[str, Any]:
+    """The keyword arguments of `hidet.compile`."""
+    return {
+        "device": arguments.device or "cpu",
+        "arch": archs(arguments) or None,
+        "shapes": by_name(arguments.shape, "--shape", "shapes"),
+        "precision": arguments.precision,
+        "space": arguments.space,
+        "libraries": arguments.library or (),
+        "donate": by_name(arguments.donate, "--donate", "outputs"),
+    }
+
+
+@contextmanager
+def settings(arguments: Namespace) -> Iterator[None]:
+    """Apply the options that are not arguments of `hidet.compile`."""
+    with option.context():
+        if arguments.threads is not None:
+            option.num_threads(arguments.threads)
+        if arguments.budget is not None:
+            if not (option.get_search_space() if arguments.space is None else arguments.space):
+                raise HidetValueError("--budget limits tuning, so it needs --space 1 or 2")
+            option.tuning_budget(arguments.budget)
+        yield
+
+
+def is_compiled(arguments: Namespace) -> bool:
+    return saved_kind(arguments.model) == GRAPH_FILE.name
+
+
+def refuse_building(arguments: Namespace, allowed: Sequence[str] = ()) -> None:
+    for flag in _OPTIONS:
+        if getattr(arguments, flag[2:]) is not None and flag not in allowed:
+            raise HidetValueError(f"{arguments.model} is compiled already, so {flag} cannot take effect")
+
+
+def obtain(arguments: Namespace, allowed: Sequence[str] = ()) -> CompiledGraph:
+    """The model compiled, or the saved file opened; `--arch` picks among its builds. It may be for other machines.
+
+    `allowed` are the options of a build that the command has another use for.
+    """
+    with settings(arguments):
+        if not is_compiled(arguments):
+            return hidet.compile(arguments.model, **compile_options(arguments))
+        refuse_building(arguments, [*allowed, "--arch", "--device"])
+        with reading(arguments.model, GRAPH_FILE) as archive:
+            record = archive.content | {"variants": chosen_variants(archive.content, arguments)}
+            return read_graph(archive, record, option.get_num_threads())
+
+
+def chosen_variants(graph: dict[str, Any], arguments: Namespace) -> list[dict[str, Any]]:
+    """Those of a saved graph's builds that `--arch` and `--device` ask for."""
+    if arguments.device not in (None, graph["device"], graph["device"].partition(":")[0]):
+        raise HidetValueError(f"{arguments.model} was built for {graph['device']}, and not for {arguments.device}")
+    builds = {variant["code"]["arch"]: variant for variant in graph["variants"]}
+    if missing := [name for name in archs(arguments) if name not in builds]:
+        raise HidetValueError(f"{arguments.model} was built for {', '.join(builds)}, and not for {missing[0]}")
+    return [builds[name] for name in archs(arguments) or builds]
+
+
+def check_destination(path: Path, what: str, **sources: str | Path) -> None:
+    """Refuse now, and not after a long build, a file that cannot be written or that is one of the `sources`."""
+    check_writable(path)
+    for role, source in sources.items():
+        if Path(source).exists() and path.exists() and path.samefile(source):
+            raise HidetValueError(f"{what} would overwrite the {role}, {source}; name another file")

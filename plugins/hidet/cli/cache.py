@@ -1,0 +1,53 @@
+"""`hidet cache`: measure the cache of compiled kernels, and make it smaller."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+from hidet.cli.text import amount, counted, print_table, printable
+from hidet_core import BuildError, Command, option
+from hidet_core.build.cache import release_entries
+from hidet_core.build.shelves import Entry, entries, prune
+from hidet_core.plugin.config import checked
+
+
+def _configure(parser: ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", metavar="ACTION")
+    actions.add_parser("size", help="say where the cache is and what it holds (the default)")
+    pruning = actions.add_parser("prune", help="remove the least recently used entries, until the rest fit the cap")
+    pruning.add_argument("--to", metavar="SIZE", help="a size such as 500M, in place of the cap")
+    actions.add_parser("clear", help="remove every entry that no running process is using")
+
+
+def _total(some: Sequence[Entry]) -> tuple[str, str]:
+    return counted(len(some), "entry", "entries"), amount(sum(entry.nbytes for entry in some))
+
+
+def _size(root: Path) -> None:
+    kinds: dict[str, list[Entry]] = {}
+    for entry in (found := entries(root)):
+        kinds.setdefault("unfinished" if entry.is_draft else entry.kind, []).append(entry)
+    print(printable(root))
+    rows = [(kind, *_total(some)) for kind, some in [*sorted(kinds.items()), ("total", found)]]
+    print_table([*rows, ("cap", "", amount(option.get_cache_limit()))], "<>>")
+
+
+def _run(arguments: Namespace) -> int:
+    root = Path(option.get_cache_dir())
+    if arguments.action in (None, "size"):
+        _size(root)
+        return 0
+    limit = -1 if arguments.action == "clear" else option.get_cache_limit()
+    if arguments.action == "prune" and arguments.to is not None:
+        limit = checked("cache_limit", arguments.to, "--to").value
+    release_entries()
+    try:
+        removed, kept = prune(root, limit)
+    except OSError as error:
+        raise BuildError(f"cannot remove entries from the kernel cache in {root}: {error.strerror or error}") from None
+    why = ", in use" if kept and sum(entry.nbytes for entry in kept) > limit else ""
+    print("removed {} ({}); kept {} ({}){}".format(*_total(removed), *_total(kept), why))
+    return 0
+
+
+CACHE = Command("cache", "show the size of the kernel cache, prune it, or clear it", _configure, _run)
