@@ -14,7 +14,9 @@ from hidet_core import FlowGraph, HidetValueError, ImportOptions, PluginError, T
 from hidet_onnx.module import input_symbols, parse_model, trace
 
 
-def trace_values(path: str | os.PathLike[str], options: ImportOptions) -> tuple[FlowGraph, dict[str, tuple[str, Tensor]]]:
+def trace_values(
+    path: str | os.PathLike[str], options: ImportOptions
+) -> tuple[FlowGraph, dict[str, tuple[str, Tensor]]]:
     """The graph that `compile` starts from; and, in order and by name, each value that a node computes for it.
 
     Each value has its node's name and its tensor in that graph.

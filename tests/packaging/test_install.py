@@ -9,8 +9,9 @@ import numpy as np
 import onnx
 import pytest
 
+import hidet
 from benchmarks.engines import ONNXRUNTIME
-from benchmarks.models import tokens
+from benchmarks.models import MINILM, RESNET50, tokens
 from benchmarks.race import TOLERANCE, relative_error
 from benchmarks.small_transformer import VOCABULARY, small_transformer
 from tests.support.processes import ROOT, Sandbox
@@ -27,11 +28,15 @@ def wheel(tmp_path_factory):
     return path
 
 
-def install_and_run_a_model(requirement, folder):
+def install(requirement, folder):
     venv.create(folder / "venv", symlinks=True)
     python = str(folder / "venv/bin/python")
     Sandbox(folder).run("-m", "pip", "--python", python, "install", "--no-compile", requirement)
-    user = Sandbox(folder, {"HIDET_CACHE_DIR": str(folder / "cache")}, python)
+    return Sandbox(folder, {"HIDET_CACHE_DIR": str(folder / "cache")}, python)
+
+
+def install_and_run_a_model(requirement, folder):
+    user = install(requirement, folder)
     done = user.script("import hidet, importlib.util as u; print(hidet.__file__, u.find_spec('torch'), sep='\\n')")
     location, torch = done.stdout.splitlines()
     assert location.startswith(str(folder / "venv"))
@@ -75,3 +80,22 @@ def test_installing_from_git_runs_a_model(tmp_path):
         subprocess.run([*git, *arguments], cwd=repository, check=True)
     (tmp_path / "user").mkdir()
     install_and_run_a_model(f"hidet-core[onnx] @ git+{repository.as_uri()}", tmp_path / "user")
+
+
+@pytest.mark.long
+def test_saved_models_run_with_only_the_base_dependencies_and_no_compiler(wheel, tmp_path):
+    user = install(wheel, tmp_path)
+    user.env |= {"PATH": str(tmp_path / "venv/bin"), "CC": ""}
+    user.script("""
+        import importlib.util, shutil
+        assert not any(map(importlib.util.find_spec, ["onnx", "onnxruntime", "torch"]))
+        assert not any(map(shutil.which, ["cc", "gcc", "clang"]))
+    """)
+    for model in MINILM, RESNET50:
+        hidet.compile(path := model.locate()).save(tmp_path / "model.hidet")
+        reference = ONNXRUNTIME.load(path, 1, tmp_path)
+        for feeds in model.cases().values():
+            np.savez(tmp_path / "in.npz", **feeds)
+            assert user.hidet("run", "model.hidet", "--inputs", "in.npz", "-o", "out.npz").stderr == ""
+            assert relative_error(dict(np.load(tmp_path / "out.npz")), reference.run(feeds)) <= TOLERANCE
+    assert not (tmp_path / "cache").exists()
