@@ -2,6 +2,7 @@
 
     v1/KIND/0123...cdef/checksums.json      an entry; its folder's time is that of its last use
     v1/KIND/.draft-xxxxxxxx/                an entry on its way in or out
+    tuning/0123...cdef.json                 a tuning record, which is small and dear, and so is never pruned
 
 The cache's folder may be anybody's, so nothing is counted or removed that does not have exactly this form.
 """
@@ -27,7 +28,7 @@ _DIGEST = re.compile(r"[0-9a-f]{64}")
 
 @frozen
 class Entry:
-    folder: Path
+    path: Path
     kind: str
     nbytes: int
     last_used: float
@@ -65,6 +66,15 @@ def entries(root: Path) -> list[Entry]:
     return sorted(found, key=lambda entry: entry.last_used)
 
 
+def tuning_records(root: Path) -> list[Entry]:
+    found = []
+    for file in root.glob("tuning/*.json"):
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            if _ENTRY.fullmatch(file.stem) and json.loads(file.read_bytes())["kind"] == "tuning record":
+                found.append(Entry(file, "tuning records", file.stat().st_size, file.stat().st_mtime, False))
+    return found
+
+
 def discard(folder: Path) -> None:
     """Readers see all of the folder or none of it, and what a kill leaves of it is swept up as a draft."""
     with suppress(FileNotFoundError):
@@ -80,8 +90,8 @@ def prune(root: Path, limit: int) -> tuple[list[Entry], list[Entry]]:
     total = sum(entry.nbytes for entry in found)
     removed, kept = [], []
     for entry in found:
-        if (entry.is_draft or total > limit) and (held := hold(entry.folder, alone=True)):
-            discard(entry.folder)
+        if (entry.is_draft or total > limit) and (held := hold(entry.path, alone=True)):
+            discard(entry.path)
             held.release()
             removed.append(entry)
             total -= entry.nbytes

@@ -15,6 +15,8 @@ from hidet_core.ir import Symbol, cast, float32, int64, primitives
 from hidet_cpu import export_c
 from tests.support.exported import EXAMPLE, link, run_example, start_example
 from tests.support.onnx_models import assert_same_outputs, ints, make_model, randn, run_reference
+from tests.support.registry import scratch_registry  # noqa: F401
+from tests.support.tuning import SLOW, double, offer, oracle  # noqa: F401
 
 HOSTILE = '*/ "marker" %s%n\n#error \\ é'
 TABLE = np.random.default_rng(0).standard_normal((50, 24), np.float32)
@@ -155,6 +157,16 @@ def test_two_models_share_a_program_its_threads_and_its_children(tmp_path):
     export_c(hidet_core.compile(trace_from(x + x, x), donate={"input_0": "output_0"}), tmp_path, "twice")
     program = link(Path(__file__).with_name("two_models.c"), tmp_path, "rows", "twice")
     subprocess.run([program], cwd=tmp_path, check=True, timeout=600)
+
+
+def test_the_tuners_choices_are_honoured(offer, oracle, tmp_path):  # noqa: F811
+    """The rival that wins from 65 to 128 elements gives itself away by its factor."""
+    offer(rival := {"spin": 0, "factor": 2.5, "scratch": True})
+    oracle.in_place = lambda knobs, sizes: 1 if knobs == (rival if sizes["n"] == 128 else {}) else SLOW
+    export_c(hidet_core.compile(trace_from(double(symbol(["n"]))), space=1), tmp_path)
+    program = link(EXAMPLE, tmp_path, "model")
+    factors = [set(run_example(program, {"x": np.ones(n, np.float32)})["output_0"]) for n in (64, 65, 128, 129)]
+    assert factors == [{2}, {2.5}, {2.5}, {2}]
 
 
 def test_what_cannot_be_exported_says_why(compiled, tmp_path):

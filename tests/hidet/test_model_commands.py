@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 import numpy as np
 import onnx
 import pytest
+from attrs import astuple
 
 import hidet
 from hidet.cli import bench, main
@@ -77,6 +78,14 @@ def test_compile_takes_the_options_of_a_build(hidet_):
     assert "without its source" in hidet_("inspect all.hidet --source", 1)
     assert "only the kernels" in hidet_("inspect all.hidet --picture graph.svg")
     assert "MatMul" in Path("graph.svg").read_text() and "Before" not in Path("graph.svg").read_text()
+
+
+def test_compile_hands_the_search_to_the_tuner(hidet_):
+    with mock.patch("hidet_core.build.tuning.tuner.tune", side_effect=lambda variant, *rest: variant) as tune:
+        hidet_("compile model.onnx -o model.hidet --space 2 --budget 7.5 --typical n=3 --typical n=40")
+    space, budget, typical = astuple(tune.call_args.args[-1], recurse=False)
+    assert (space, budget, [list(sizes.values()) for sizes in typical]) == (2, 7.5, [[3], [40]])
+    assert hidet.option.get_tuning_budget() is None
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,13 @@ def _parse_donation(text: str) -> tuple[str, str]:
     return giver, taker
 
 
+def parse_size(text: str) -> tuple[str, int]:
+    name, _, size = text.rpartition("=")
+    if not name or not size.isdecimal():
+        raise ArgumentTypeError(f"expected NAME=128, not {text!r}")
+    return name, int(size)
+
+
 _OPTIONS: dict[str, dict[str, Any]] = {
     "--shape": {
         "metavar": "NAME=1x128",
@@ -50,6 +57,12 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "--precision": {"metavar": "P", "help": "compute in this type; the inputs and outputs keep theirs"},
     "--space": {"metavar": "N", "type": int, "help": "0 takes the default schedules; 1 and 2 tune, the second longer"},
     "--budget": {"metavar": "SECONDS", "type": float, "help": "stop tuning after this long"},
+    "--typical": {
+        "metavar": "NAME=1,NAME=128",
+        "type": lambda text: dict(map(parse_size, text.split(","))),
+        "action": "append",
+        "help": "tune at these values of the free sizes (repeatable)",
+    },
     "--library": {"metavar": "L", "action": "append", "help": "offload what this library can run (repeatable)"},
     "--donate": {
         "metavar": "IN=OUT",
@@ -98,6 +111,7 @@ def compile_options(arguments: Namespace) -> dict[str, Any]:
         "shapes": by_name(arguments.shape, "--shape", "shapes"),
         "precision": arguments.precision,
         "space": arguments.space,
+        "typical_sizes": arguments.typical,
         "libraries": arguments.library or (),
         "donate": by_name(arguments.donate, "--donate", "outputs"),
     }

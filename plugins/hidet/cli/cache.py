@@ -7,7 +7,7 @@ from pathlib import Path
 from hidet.cli.text import amount, counted, print_table, printable
 from hidet_core import BuildError, Command, option
 from hidet_core.build.cache import release_entries
-from hidet_core.build.shelves import Entry, entries, prune
+from hidet_core.build.shelves import Entry, entries, prune, tuning_records
 from hidet_core.plugin.config import checked
 
 
@@ -16,7 +16,7 @@ def _configure(parser: ArgumentParser) -> None:
     actions.add_parser("size", help="say where the cache is and what it holds (the default)")
     pruning = actions.add_parser("prune", help="remove the least recently used entries, until the rest fit the cap")
     pruning.add_argument("--to", metavar="SIZE", help="a size such as 500M, in place of the cap")
-    actions.add_parser("clear", help="remove every entry that no running process is using")
+    actions.add_parser("clear", help="remove all that no running process is using, the tuning records too")
 
 
 def _total(some: Sequence[Entry]) -> tuple[str, str]:
@@ -25,7 +25,7 @@ def _total(some: Sequence[Entry]) -> tuple[str, str]:
 
 def _size(root: Path) -> None:
     kinds: dict[str, list[Entry]] = {}
-    for entry in (found := entries(root)):
+    for entry in (found := entries(root) + tuning_records(root)):
         kinds.setdefault("unfinished" if entry.is_draft else entry.kind, []).append(entry)
     print(printable(root))
     rows = [(kind, *_total(some)) for kind, some in [*sorted(kinds.items()), ("total", found)]]
@@ -43,6 +43,9 @@ def _run(arguments: Namespace) -> int:
     release_entries()
     try:
         removed, kept = prune(root, limit)
+        for record in tuning_records(root) if arguments.action == "clear" else ():
+            record.path.unlink(missing_ok=True)
+            removed.append(record)
     except OSError as error:
         raise BuildError(f"cannot remove entries from the kernel cache in {root}: {error.strerror or error}") from None
     why = ", in use" if kept and sum(entry.nbytes for entry in kept) > limit else ""

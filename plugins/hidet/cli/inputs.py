@@ -2,7 +2,7 @@
 
 import math
 import re
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from hidet.cli.building import by_name
+from hidet.cli.building import by_name, parse_size
 from hidet.cli.npz import read_npz
 from hidet_core import HidetIndexError, HidetValueError, TensorSpec
 from hidet_core.errors import suggest
@@ -90,19 +90,12 @@ def carried(feeds: Arrays, specs: Sequence[TensorSpec]) -> Arrays:
     }
 
 
-def _parse_size(text: str) -> tuple[str, int]:
-    name, _, size = text.rpartition("=")
-    if not name or not size.isdecimal():
-        raise ArgumentTypeError(f"expected NAME=128, not {text!r}")
-    return name, int(size)
-
-
 def add_inputs(parser: ArgumentParser, *, file: bool = True) -> None:
     group = parser.add_mutually_exclusive_group()
     if file:
         group.add_argument("--inputs", metavar="IN.npz", type=Path, help="one array for each input (default: made up)")
     words = "a value for one of the model's free sizes, which stays free in the build (repeatable)"
-    group.add_argument("--size", metavar="NAME=128", type=_parse_size, action="append", help=words)
+    group.add_argument("--size", metavar="NAME=128", type=parse_size, action="append", help=words)
 
 
 def shapes_for(arguments: Namespace, signature: Signature) -> list[tuple[int, ...]]:

@@ -16,6 +16,7 @@ from hidet_core.ir.evaluate import size_evaluator
 from hidet_core.runtime.archive import reading
 from hidet_core.runtime.compiled_graph import GRAPH_FILE
 from hidet_core.runtime.outline import Outline, read_outline
+from hidet_core.runtime.plan import bucket_of
 from hidet_core.runtime.replace import replacing
 from hidet_core.runtime.variant import Variant, read_variant
 from hidet_core.tensor.storage import ALIGNMENT
@@ -74,6 +75,7 @@ def _report(subject: _Subject, arguments: Namespace) -> dict[str, Any]:
         "parameters": list(map(_spec, variant.preparation.parameters if variant.preparation else ())),
         "donated": {signature.inputs[i].name: signature.outputs[o].name for o, i in plan.donated.items()},
         "guards": [{"condition": str(x.condition), "reason": x.reason, "nodes": x.sources} for x in signature.guards],
+        "tuned_for": [{s.name: n for s, n in zip(signature.symbols, bucket, strict=True)} for bucket in plan.table],
         "sizes": {symbol.name: size for symbol, size in sizes.items()},
         "threads": threads,
         "memory": {
@@ -87,11 +89,13 @@ def _report(subject: _Subject, arguments: Namespace) -> dict[str, Any]:
             {
                 "name": step.name,
                 "provider": step.provider,
+                "schedule": step.schedule,
+                "knobs": dict(step.knobs),
                 "nodes": step.sources,
                 "output_shapes": [list(map(value, spec.shape)) for spec in step.outputs],
                 "flops": value(step.flops),
             }
-            for step in plan.steps
+            for step in plan.choose(plan.table.get(bucket_of(map(value, signature.symbols)), plan.defaults)).steps
         ],
     }
 
@@ -106,6 +110,8 @@ def _print(report: dict[str, Any]) -> None:
     for role in "input", "output", "parameter":
         rows += [(role, x["name"], f"{x['dtype']}[{', '.join(map(str, x['shape']))}]") for x in report[f"{role}s"]]
     rows += [("donated", giver, f"to {taker}") for giver, taker in report["donated"].items()]
+    for bucket in report["tuned_for"]:
+        rows.append(("tuned", "", ", ".join(f"{name} near {size}" for name, size in bucket.items()) or "at its sizes"))
     print_table(rows, "<<<")
     for condition, reason in {guard["condition"]: guard["reason"] for guard in report["guards"]}.items():
         print(printable(f"needs {condition}: {reason}"))

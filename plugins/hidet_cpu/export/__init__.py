@@ -37,8 +37,9 @@ def _check(compiled: CompiledGraph, name: str) -> None:
     if not binary.sources:
         raise HidetValueError("the graph was saved without its source, which exporting compiles; export from the model")
     ports = compiled.inputs + compiled.outputs
-    known = len(ports) + len(compiled.weights) + len(plan.slots)
-    if any(buffer >= known for step in plan.steps for buffer in step.buffers):
+    read = {buffer for step in plan.steps for buffer in step.buffers[: len(step.inputs)]}
+    written = {buffer for step in plan.steps for buffer in step.buffers[len(step.inputs) :]}
+    if not compiled.weights and any(buffer >= len(ports) for buffer in read - written):
         raise HidetValueError("the graph has no weights to export; bind its parameters, or call set_weights")
     for spec in ports:
         if len(spec.shape) > _MAX_RANK:

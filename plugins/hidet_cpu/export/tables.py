@@ -3,12 +3,13 @@
 Names from the model are needed for messages. They are written as numbers, so none of their text is in the source.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 
 from hidet_core import Binary, Plan, TensorSpec
 from hidet_core.ir import Dim, Failure, as_expr, primitives
 from hidet_cpu.export.sizes import Sizes
+from hidet_lang.ir import braced
 
 # The features that every supported compiler can test for, as it spells them. The others of a level come with these.
 _TESTABLE = {
@@ -57,6 +58,25 @@ def _lacking(binary: Binary) -> str:
     return f"static const char *lacking(void) {{\n{start}{tests}    return NULL;\n}}"
 
 
+def _steps(plan: Plan, kernels: Sequence[str]) -> Iterator[str]:
+    """A table for run.c for each of the tuner's sets of choices; and `steps_for`, which picks one by the sizes.
+
+    A bucket is the power of two to which each size rounds up. Sizes that were never tuned get the default kernels.
+    """
+    names = {choices: f"steps{i}" for i, choices in enumerate(dict.fromkeys([plan.defaults, *plan.table.values()]))}
+    for choices, name in names.items():
+        rows = [
+            [f"(intptr_t){kernels[step.kernel]}", len(step.buffers), len(step.sizes), *step.buffers, *step.sizes]
+            for step in plan.choose(choices).steps
+        ]
+        yield _array("int64_t", name, (", ".join(map(str, words)) for words in rows))
+    lines = []
+    for bucket, choices in plan.table.items():
+        tests = [f"sizes[{i}] > {top // 2 if top else -1} && sizes[{i}] <= {top}" for i, top in enumerate(bucket, 1)]
+        lines.append(f"if ({' && '.join(tests) or 'true'}) return {names[choices]};")
+    yield "\n".join(braced("static const int64_t *steps_for(const int64_t *sizes)", [*lines, "return steps0;"]))
+
+
 def tables(plan: Plan, binary: Binary, weight_offsets: Sequence[int]) -> str:
     signature, sizes, kernels = plan.signature, Sizes(plan), binary.details["kernels"]
     ports = [_port(spec, -1, sizes) for spec in signature.inputs]
@@ -66,10 +86,6 @@ def tables(plan: Plan, binary: Binary, weight_offsets: Sequence[int]) -> str:
         f"{guard.reason}, which needs {guard.condition}"
         for guard in signature.guards
     }
-    steps = [
-        [f"(intptr_t){kernels[step.kernel]}", len(step.buffers), len(step.sizes), *step.buffers, *step.sizes]
-        for step in plan.steps
-    ]
     arrays = [
         _array("port", "ports", ports),
         _array("char *const", "dtype_names", (f'"{spec.dtype.name}"' for spec in signature.inputs)),
@@ -77,7 +93,6 @@ def tables(plan: Plan, binary: Binary, weight_offsets: Sequence[int]) -> str:
         _array("labelled", "guards", (_braces([value, _string(text)]) for value, text in guards.items())),
         _array("int", "slots", (sizes.position(_largest(slot)) for slot in plan.slots)),
         _array("size_t", "weight_offsets", weight_offsets),
-        _array("int64_t", "steps", (", ".join(map(str, words)) for words in steps)),
         _array("char *const", "step_names", (_string(_where(s.sources, f"the kernel {s.name}")) for s in plan.steps)),
         _array("char *const", "failures", (f'[{f.value}] = "{f.name.lower().replace("_", " ")}"' for f in Failure)),
     ]
@@ -87,13 +102,14 @@ def tables(plan: Plan, binary: Binary, weight_offsets: Sequence[int]) -> str:
         "GUARDS": guards,
         "SLOTS": plan.slots,
         "WEIGHTS": weight_offsets,
-        "STEPS": steps,
+        "STEPS": plan.steps,
     }
     parts = [
         f'#define ARCH "{binary.arch}"',
         f"enum {_braces(f'{name} = {len(items)}' for name, items in counts.items())};",
         "\n".join(f"void {name}(hidet_context *, void *const *, const int64_t *);" for name in dict.fromkeys(kernels)),
         *arrays,
+        *_steps(plan, kernels),
         sizes.function(),
         _lacking(binary),
     ]

@@ -294,7 +294,7 @@ hidet_status MODEL_run(MODEL_handle *opened, const hidet_tensor *inputs, hidet_t
     for (int i = 0; i < WEIGHTS; i++) buffers[INPUTS + OUTPUTS + i] = (void *)(opened->weights + weight_offsets[i]);
     for (int i = 0; i < SLOTS; i++) buffers[INPUTS + OUTPUTS + WEIGHTS + i] = space->start + offsets[i];
     for (int i = 0; i < SYMBOLS; i++) sizes[i] = values[symbols[i].value];
-    int64_t result = hidet_run(steps, STEPS, buffers, sizes, NULL);
+    int64_t result = hidet_run(steps_for(sizes), STEPS, buffers, sizes, NULL);
     give_back(opened, space);
     if (result) return refuse(HIDET_BAD_DATA, "%s in %s", failures[result & 0xff], step_names[(result >> 8) - 1]);
 

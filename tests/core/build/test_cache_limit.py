@@ -11,6 +11,8 @@ from hidet.cli import main
 from hidet_core import HidetValueError, cached, option
 from hidet_core.build.cache import release_entries
 from hidet_core.build.shelves import entries, prune
+from hidet_core.build.tuning import records
+from hidet_core.build.tuning.trial import Result
 
 BUILDER = """
 import sys, hidet_core
@@ -80,6 +82,16 @@ def test_the_command(root, capsys):
     assert main(["cache", "prune", "--to", "some"]) == 1
     assert main(["cache", "clear"]) == 0 and kept(root) == set()
     assert capsys.readouterr().out.endswith("removed 2 entries (19.7 KiB); kept 0 entries (0 B)\n")
+
+
+def test_tuning_records_outlast_pruning_but_not_clearing(root, capsys):
+    with records.measuring():
+        records.write_record({"a": 1}, "", records.Record(Result(), 1.0))
+    (stranger := root / "tuning" / f"{'0' * 32}.json").write_text("[]")
+    assert main(["cache", "prune", "--to", "0"]) == main(["cache", "size"]) == 0
+    assert "tuning records 1 entry" in " ".join(capsys.readouterr().out.split())
+    assert main(["cache", "clear"]) == 0
+    assert list(root.glob("tuning/*.json")) == [stranger]
 
 
 def test_only_what_the_cache_wrote_is_removed(root, tmp_path_factory):
