@@ -21,7 +21,7 @@ from hidet.cli.compare import relative_error, tolerance_for
 from hidet.cli.inputs import Arrays, add_inputs, copied, describe, inputs_for
 from hidet.cli.reference import Reference, Value, exposing, find_reference
 from hidet.cli.text import counted, print_table, printable
-from hidet_core import Command, CompiledGraph, FlowGraph, HidetValueError, ImportOptions
+from hidet_core import Command, CompiledGraph, FlowGraph, HidetValueError, ImportOptions, option
 from hidet_core.graph.flow_graph import operators_behind
 from hidet_core.passes.pipeline import build
 from hidet_core.tensor.device import as_device
@@ -59,11 +59,13 @@ class _Examiner:
 
         return list(map(difference, values))
 
-    def look(self, values: Sequence[Value], *, optimised: bool) -> list[Difference]:
-        graph = exposing(self.reference.graph, values)
+    def look(self, values: Sequence[Value], *, optimised: bool, tuned: bool = True) -> list[Difference]:
+        graph, options = exposing(self.reference.graph, values), dict(self._options, donate=None)
         if optimised:
-            return self.differences(hidet.compile(graph, **self._options | {"donate": None}), values)
-        return self.differences(build(graph, self._options["arch"]), values)
+            return self.differences(hidet.compile(graph, **options), values)
+        space = option.get_search_space() if options["space"] is None else options["space"]
+        search = {"space": space, "typical_sizes": options["typical_sizes"]} if tuned else {}
+        return self.differences(build(graph, options["arch"], **search), values)
 
     def bisect(self) -> tuple[Value, list[Value], Difference] | None:
         """The value that brings the fault, the cut just after it, and what departs there."""
@@ -132,7 +134,7 @@ def _check(arguments: Namespace) -> int:
 
     examiner = _Examiner(reference, options, feeds, arguments.tolerance)
     outputs = examiner.differences(compiled, list(map(Value, graph.output_names, graph.output_names, graph.outputs)))
-    nodes = examiner.look(reference.values, optimised=False)
+    nodes = examiner.look(reference.values, optimised=False, tuned=False)
     rows = [("output", each.value.name, each) for each in outputs]
     rows += [("node", each.value.node, each) for each in nodes if arguments.all]
     print_table([(role, name, f"{x.error:.1e}", "departs" if x.departs else "ok") for role, name, x in rows], "<<><")
