@@ -43,7 +43,7 @@ def _adapt(graph: FlowGraph, options: ImportOptions) -> FlowGraph:
 def import_model(model: Any, options: ImportOptions) -> FlowGraph:
     if isinstance(model, FlowGraph):
         return _adapt(model, options)
-    if (kind := saved_kind(model)) in ("compiled graph", "compiled app"):
+    if (kind := saved_kind(model)) and kind.startswith("compiled "):
         raise HidetValueError(f"{model} is a saved {kind}, and not a model; load_{kind.replace(' ', '_')} opens it")
     frontends = FRONTENDS.records()
     for frontend in frontends:
