@@ -15,6 +15,8 @@ from attrs import astuple
 
 import hidet
 from hidet.cli import bench, main
+from hidet_core.runtime.archive import Kind, writing
+from hidet_core.runtime.compiled_graph import write_graph
 from hidet_cpu.library import CpuLibrary
 from tests.support.exported import EXAMPLE, link, run_example
 from tests.support.onnx_models import assert_same_outputs, make_model, randn, run_reference
@@ -185,6 +187,18 @@ def test_inspect_describes_a_saved_file_and_loads_none_of_its_code(hidet_, saved
     assert "float32[n, 24]" in text and "matmul_relu" in text
     assert "hidet_context" in source and "= Softmax(" in graph
     assert json.loads(hidet_("inspect model.onnx --json --size n=10")) == report | {"model": "model.onnx"}
+
+
+def test_inspect_lists_the_parts_of_an_app(hidet_):
+    with writing("app.hidet", Kind("compiled app", 1, "")) as archive:
+        graph = write_graph(archive, hidet.compile("model.onnx"), weights=True, source=True)
+        function = {"name": "launch", "variant": graph["variants"][0]}
+        archive.content = {"graphs": {"encode": graph}, "modules": {"tools": {"functions": [function]}}}
+    parts = json.loads(hidet_("inspect app.hidet --json"))["parts"]
+    assert [part["name"] for part in parts] == ["graphs/encode", "modules/tools/launch"]
+    assert "2 kernels  (x: float32[n, 24]) -> (y: float32[n, 24])" in hidet_("inspect app.hidet")
+    assert "only a summary" in hidet_("inspect app.hidet --source", 1)
+    assert "is a saved compiled app" in hidet_("bench app.hidet", 1)
 
 
 def test_the_picture_sets_each_kernel_level_with_its_operators(hidet_, saved):
