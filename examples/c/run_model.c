@@ -48,7 +48,8 @@ static void write_output(int position, const hidet_tensor *tensor) {
     char path[32];
     snprintf(path, sizeof path, "output%d.bin", position);
     FILE *file = fopen(path, "wb");
-    require(file && fwrite(tensor->data, 1, tensor->bytes, file) == tensor->bytes && !fclose(file), "cannot write ", path);
+    require(file && fwrite(tensor->data, 1, tensor->bytes, file) == tensor->bytes && !fclose(file),
+            "cannot write ", path);
     printf("%s [", model_output(position)->name);
     for (int axis = 0; axis < tensor->rank; axis++) printf("%s%" PRId64, axis ? ", " : "", tensor->shape[axis]);
     printf("] is in %s\n", path);

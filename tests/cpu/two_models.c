@@ -1,6 +1,6 @@
 /* Two exported models in one program, under many threads and a fork.
  *
- * `twice` adds its input [n, 64] to itself in place. `rows` gives 3 * (row index + 1) for the rows that it is asked for.
+ * `twice` adds its input [n, 64] to itself in place. `rows` gives 3 * (row index + 1) for each row asked for.
  */
 #define _POSIX_C_SOURCE 200809L
 #include <assert.h>

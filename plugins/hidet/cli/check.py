@@ -60,11 +60,12 @@ class _Examiner:
         return list(map(difference, values))
 
     def look(self, values: Sequence[Value], *, optimised: bool, tuned: bool = True) -> list[Difference]:
-        graph, options = exposing(self.reference.graph, values), dict(self._options, donate=None)
+        graph, options = exposing(self.reference.graph, values), dict(self._options)
+        del options["donate"]  # it names outputs that this part may lack
         if optimised:
             return self.differences(hidet.compile(graph, **options), values)
         space = option.get_search_space() if options["space"] is None else options["space"]
-        search = {"space": space, "typical_sizes": options["typical_sizes"]} if tuned else {}
+        search: dict[str, Any] = {"space": space, "typical_sizes": options["typical_sizes"]} if tuned else {}
         return self.differences(build(graph, options["arch"], **search), values)
 
     def bisect(self) -> tuple[Value, list[Value], Difference] | None:

@@ -83,7 +83,9 @@ const char *MODEL_error(void) { return message; }
 
 /* Shapes */
 
-const hidet_spec *MODEL_input(int position) { return position >= 0 && position < INPUTS ? &ports[position].spec : NULL; }
+const hidet_spec *MODEL_input(int position) {
+    return position >= 0 && position < INPUTS ? &ports[position].spec : NULL;
+}
 
 const hidet_spec *MODEL_output(int position) {
     return position >= 0 && position < OUTPUTS ? &ports[INPUTS + position].spec : NULL;
@@ -106,11 +108,13 @@ static hidet_status bind(const hidet_tensor *inputs, const hidet_tensor *outputs
     }
     bool wrapped = evaluate(inputs, threads, values);
     for (int i = 0; i < INPUTS && !wrapped; i++)
-        for (int axis = 0; axis < inputs[i].rank; axis++)
-            if (inputs[i].shape[axis] != values[ports[i].sizes[axis]])
-                return with_sizes(refuse(HIDET_BAD_ARGUMENT, "the input '%s' has size %" PRId64 " on axis %d, expected %" PRId64,
-                                         ports[i].spec.name, inputs[i].shape[axis], axis, values[ports[i].sizes[axis]]),
-                                  values);
+        for (int axis = 0; axis < inputs[i].rank; axis++) {
+            int64_t given = inputs[i].shape[axis], expected = values[ports[i].sizes[axis]];
+            if (given == expected) continue;
+            refuse(HIDET_BAD_ARGUMENT, "the input '%s' has size %" PRId64 " on axis %d, expected %" PRId64,
+                   ports[i].spec.name, given, axis, expected);
+            return with_sizes(HIDET_BAD_ARGUMENT, values);
+        }
     for (int i = 0; i < GUARDS && !wrapped; i++)
         if (!values[guards[i].value]) return with_sizes(refuse(HIDET_BAD_ARGUMENT, "%s", guards[i].text), values);
     for (int i = 0; i < INPUTS + OUTPUTS; i++) {
@@ -179,9 +183,11 @@ static uint64_t checksum(const uint64_t *words, size_t count) {
 static hidet_status map_weights(int file, const char *path, const char **weights) {
     weights_header header;
     struct stat about;
-    if (fstat(file, &about) || pread(file, &header, sizeof header, 0) != sizeof header || memcmp(header.magic, "HIDETWTS", 8))
+    if (fstat(file, &about) || pread(file, &header, sizeof header, 0) != sizeof header ||
+        memcmp(header.magic, "HIDETWTS", 8))
         return refuse(HIDET_BAD_WEIGHTS, "%s is not a file of exported weights", path);
-    if (header.version != WEIGHTS_VERSION || header.bytes != WEIGHTS_BYTES || memcmp(header.layout, layout, sizeof layout))
+    if (header.version != WEIGHTS_VERSION || header.bytes != WEIGHTS_BYTES ||
+        memcmp(header.layout, layout, sizeof layout))
         return refuse(HIDET_BAD_WEIGHTS, "%s was exported for another library", path);
     if ((uint64_t)about.st_size != header.bytes)
         return refuse(HIDET_BAD_WEIGHTS, "%s is damaged: it has %jd bytes of %" PRIu64, path, (intmax_t)about.st_size,
@@ -205,7 +211,8 @@ hidet_status MODEL_open(const char *path, int threads, MODEL_handle **opened) {
     if (threads < 0 || threads > MAX_THREADS)
         return refuse(HIDET_BAD_ARGUMENT, "threads must be from 0 to %d, not %d", MAX_THREADS, threads);
     if (lacking())
-        return refuse(HIDET_UNSUPPORTED_CPU, "the library was built for " ARCH ", and this processor lacks %s", lacking());
+        return refuse(HIDET_UNSUPPORTED_CPU, "the library was built for " ARCH ", and this processor lacks %s",
+                      lacking());
 
     const char *weights = NULL;
     int file = open(path, O_RDONLY | O_CLOEXEC);
@@ -254,10 +261,12 @@ static void give_back(MODEL_handle *opened, workspace *space) {
 }
 
 /* Fills in the first of `buffers`. */
-static hidet_status place(const hidet_tensor *inputs, const hidet_tensor *outputs, const size_t *bytes, void **buffers) {
+static hidet_status place(const hidet_tensor *inputs, const hidet_tensor *outputs, const size_t *bytes,
+                          void **buffers) {
     for (int i = 0; i < INPUTS + OUTPUTS; i++) {
         const hidet_spec *spec = &ports[i].spec;
-        const hidet_tensor *given = i < INPUTS ? &inputs[i] : spec->donor < 0 ? &outputs[i - INPUTS] : &inputs[spec->donor];
+        const hidet_tensor *given =
+            i < INPUTS ? &inputs[i] : spec->donor < 0 ? &outputs[i - INPUTS] : &inputs[spec->donor];
         const char *role = i < INPUTS ? "input" : "output";
         uintptr_t start = (uintptr_t)(buffers[i] = given->data);
         if (!bytes[i]) continue;
@@ -300,6 +309,7 @@ hidet_status MODEL_run(MODEL_handle *opened, const hidet_tensor *inputs, hidet_t
 
     describe(outputs, values);
     for (int i = 0; i < OUTPUTS; i++)
-        if (ports[INPUTS + i].spec.donor >= 0) outputs[i].data = buffers[INPUTS + i], outputs[i].bytes = bytes[INPUTS + i];
+        if (ports[INPUTS + i].spec.donor >= 0)
+            outputs[i].data = buffers[INPUTS + i], outputs[i].bytes = bytes[INPUTS + i];
     return HIDET_OK;
 }
