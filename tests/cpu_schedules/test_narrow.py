@@ -128,7 +128,7 @@ def test_a_tied_table_is_kept_once(dtype):
         return QuantizedMatmulOp(rows, table.transpose(), ops.full([1, 192], 1.0), 8).outputs
 
     compiled = build(tied, ids)
-    assert weight_bytes(compiled) == array.nbytes
+    assert [weight.nbytes for weight in compiled.weights if weight.size > 192] == [array.nbytes]
     np.testing.assert_array_equal(compiled(ids).numpy(), array[ids].astype(float) @ array.T)
     with pytest.raises(IndexError):
         compiled(ids + 1)
