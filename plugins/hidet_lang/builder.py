@@ -6,11 +6,11 @@ from contextvars import ContextVar
 
 from attrs import evolve
 
-from hidet_core import HidetValueError
+from hidet_core import HidetValueError, PassContext
 from hidet_core.ir import Call, Const, Expr, Load, Var, variables
 from hidet_core.ir.traverse import is_arithmetic
 from hidet_lang.intrinsics import address
-from hidet_lang.statements import Declare, Statement
+from hidet_lang.statements import Declare, Function, Statement
 
 
 class Builder:
@@ -54,6 +54,7 @@ class Builder:
 
 
 _current: ContextVar[Builder | None] = ContextVar("hidet_lang_builder", default=None)
+_module: ContextVar[tuple[list[Function], object] | None] = ContextVar("hidet_lang_module", default=None)
 
 
 def current() -> Builder:
@@ -69,3 +70,18 @@ def building() -> Iterator[Builder]:
         yield builder
     finally:
         _current.reset(token)
+
+
+@contextmanager
+def collecting(functions: list[Function]) -> Iterator[None]:
+    token = _module.set((functions, PassContext.current().configs.get("target")))
+    try:
+        yield
+    finally:
+        _module.reset(token)
+
+
+def collected() -> list[Function] | None:
+    """The functions of the script module that is open. The scripts of a build that starts inside it are not its own."""
+    module = _module.get()
+    return module[0] if module and module[1] is PassContext.current().configs.get("target") else None

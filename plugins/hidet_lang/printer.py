@@ -18,6 +18,7 @@ from hidet_lang.statements import (
     Function,
     If,
     Invoke,
+    Print,
     Store,
     While,
 )
@@ -64,6 +65,8 @@ def function_text(function: Function) -> str:
                     yield text(value)
                 case Invoke(callee, args):
                     yield f"{callee.name}({', '.join(map(text, args))})"
+                case Print(form, args):
+                    yield f"printf({', '.join([repr(form), *map(text, args)])})"
                 case For(var, kind, body):
                     over = "range" if kind == "serial" else kind
                     yield from nested(f"for {name(var)} in {over}({text(statement.extent)})", body)

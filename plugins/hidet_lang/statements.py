@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import string
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, TypeAlias
 
@@ -74,6 +75,21 @@ class Evaluate(Statement):
 
 
 @frozen(eq=False)
+class Print(Statement):
+    """C's printf. Each of `args` has the type that its conversion needs: `%lld` for an int64, and so on."""
+
+    format: str
+    args: tuple[Expr, ...]
+
+    @property
+    def literal(self) -> str:
+        """The format as a C string, in which all but the plainest characters are escaped."""
+        plain = (string.ascii_letters + string.digits + " %.,:=+-#()[]").encode()
+        letters = (chr(byte) if byte in plain else f"\\{byte:03o}" for byte in self.format.encode(errors="replace"))
+        return f'"{"".join(letters)}"'
+
+
+@frozen(eq=False)
 class Invoke(Statement):
     function: Function
     args: tuple[Expr, ...]
@@ -128,7 +144,7 @@ def expressions(statement: Statement) -> tuple[Expr, ...]:
             return (value,)
         case Store(place, value):
             return place, value
-        case Invoke(_, args):
+        case Invoke(_, args) | Print(_, args):
             return args
         case For():
             return (statement.extent,)
@@ -157,7 +173,7 @@ def map_expressions(statement: Statement, change: Callable[[Expr], Expr]) -> Sta
             return evolve(statement, place=Load(place.tensor, tuple(map(change, place.indices))), value=change(value))
         case Bind():
             return evolve(statement, address=change(statement.address))
-        case Invoke():
+        case Invoke() | Print():
             return evolve(statement, args=tuple(map(change, statement.args)))
         case While() | If():
             return evolve(statement, condition=change(statement.condition))

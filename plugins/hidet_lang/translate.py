@@ -16,10 +16,10 @@ from typing import Any
 from attrs import frozen
 
 from hidet_core import DataType, HidetError, HidetTypeError, HidetValueError, TensorNode
-from hidet_core.ir import Expr, Load, Var, as_expr, as_shape, boolean, cast
+from hidet_core.ir import Expr, Load, Var, as_expr, as_shape, boolean, cast, is_static, volume
 from hidet_core.ir.dtypes import TensorType
-from hidet_lang.builder import Builder, building, current
-from hidet_lang.intrinsics import address, addressed, has_effect
+from hidet_lang.builder import Builder, building, collected, current
+from hidet_lang.intrinsics import addressed, has_effect
 from hidet_lang.loops import Loops, script_range
 from hidet_lang.printer import function_text
 from hidet_lang.python_source import BUILTINS, assigns, compiled, parse, settled
@@ -37,6 +37,7 @@ from hidet_lang.statements import (
     Store,
     While,
 )
+from hidet_lang.tensors import Flat, LaidOut, layout_of, start_of, view
 
 _AUGMENTED: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
@@ -60,6 +61,17 @@ class ScriptError(HidetValueError):
 class _Returned(Exception):
     def __init__(self, value: Any) -> None:
         self.value = value
+
+
+@frozen
+class _Unaimed:
+    """A `tensor_pointer` that has no address yet, declared inside `depth` loops and branches."""
+
+    kind: TensorType
+    depth: int
+
+    def __getitem__(self, key: object) -> None:
+        raise HidetValueError("this tensor pointer has not been given an address")
 
 
 class _Translator:
@@ -127,7 +139,8 @@ class _Translator:
             case ast.Assign([target], value):
                 self._assign(target, self.value(value))
             case ast.AnnAssign(ast.Name(name), annotation, ast.expr() as value):
-                self.define(name, cast(self.value(value), self.value(annotation)))
+                given, kind = self.value(value), self.value(annotation)
+                self.define(name, view(kind, given) if isinstance(kind, TensorType) else cast(given, kind))
             case ast.AugAssign(target, op, value) if type(op) in _AUGMENTED:
                 self._assign(target, _AUGMENTED[type(op)](self.value(target), self.value(value)))
             case ast.Expr(value):
@@ -185,6 +198,10 @@ class _Translator:
             case ast.Name(name) if name in self._variables and not fresh:
                 var = self._variables[name]
                 self._builder.emit(Assign(var, _converted(value, var.dtype)))
+            case ast.Name(name) if isinstance(self.names.get(name), _Unaimed) and not fresh:
+                if self.names[name].depth != self._at_run_time:
+                    raise HidetValueError(f"{name} must be given its address in the block that declares it")
+                self.define(name, view(self.names[name].kind, value))
             case ast.Name(name):
                 self.define(name, value)
             case ast.Tuple(parts) | ast.List(parts):
@@ -202,6 +219,8 @@ class _Translator:
         self._variables.pop(name, None)
         if not assigns(self._ahead, name):
             self.names[name] = self._held(value, name)
+        elif isinstance(value, TensorType):
+            self.names[name] = _Unaimed(value, self._at_run_time)
         elif isinstance(value, Expr | int | float) and as_expr(value).dtype.kind != "address":
             self.names[name] = self._variables[name] = self._builder.declare(name, as_expr(value), mutable=True)
         else:
@@ -235,31 +254,48 @@ def _breaks(body: list[ast.stmt]) -> bool:
 
 @frozen(eq=False, repr=False)
 class Script(Function):
-    """A translated function. `str` gives its text, and another script may call it if it is internal."""
+    """A translated function. `str` gives its text.
+
+    Any script may call an internal one. In a script module, a public function may call kernels and its like too.
+    """
 
     def __repr__(self) -> str:
         return function_text(self)
 
     def __call__(self, *args: Any) -> None:
-        if not self.kind.endswith("_internal"):
-            raise HidetTypeError(f"{self.name} is a kernel; give it func_kind 'cpu_internal' to call it")
+        internal, builder = self.kind.endswith("_internal"), current()
+        if not internal and (builder.kind != "public" or collected() is None):
+            raise HidetTypeError(
+                f"{self.name} is a kernel; give it func_kind 'cpu_internal' to call it, "
+                "or call it from a public function of a script module"
+            )
         if len(args) != len(self.params):
             raise HidetTypeError(f"{self.name} takes {len(self.params)} arguments, not {len(args)}")
-        current().emit(Invoke(self, tuple(map(_argument, self.params, args))))
+        values = tuple(map(_argument, self.params, args))
+        builder.emit(Invoke(self, values if internal else tuple(map(builder.snapshot, values))))
 
 
 def _argument(param: Var | TensorNode, value: Any) -> Expr:
     if isinstance(param, Var):
         return _converted(value, param.dtype)
-    pointer: Expr = address(value[[0] * value.ndim]) if isinstance(value, TensorNode) else value
+    pointer = start_of(value)
     if addressed(pointer).dtype is not param.dtype:
         raise HidetTypeError(f"{param.name} must point to {param.dtype}, not to {addressed(pointer).dtype}")
+    given = value.buffer if isinstance(value, LaidOut) else value
+    if (
+        isinstance(given, TensorNode)
+        and is_static(given.shape + param.shape)
+        and volume(given.shape) < volume(param.shape)
+    ):
+        raise HidetValueError(f"the parameter {param!r} is larger than the {given.dtype}{list(given.shape)} given")
     return pointer
 
 
-def _parameter(name: str, annotation: object) -> Var | Buffer:
+def _parameter(name: str, annotation: object) -> Var | Buffer | LaidOut:
     if isinstance(annotation, DataType):
         return Var(name, annotation)
+    if isinstance(annotation, TensorType) and (layout := layout_of(annotation)):
+        return LaidOut(Flat(name, annotation.dtype, (layout.size,), "parameter"), layout)
     if isinstance(annotation, TensorType):
         shape = (UNBOUNDED,) if annotation.shape is None else as_shape(annotation.shape)
         return Buffer(name, annotation.dtype, shape, "parameter")
@@ -278,11 +314,17 @@ def script(function: Callable[..., Any]) -> Script:
                 annotation = function.__annotations__.get(arg.arg)
                 if isinstance(annotation, str) and arg.annotation is not None:
                     annotation = translator.value(arg.annotation)
-                params.append(_parameter(arg.arg, annotation))
-                translator.define(arg.arg, params[-1])
+                if isinstance(annotation, str):  # quoted, so that it can name an earlier parameter
+                    annotation = translator.value(ast.parse(annotation, mode="eval").body)
+                param = _parameter(arg.arg, annotation)
+                params.append(param.buffer if isinstance(param, LaidOut) else param)
+                translator.define(arg.arg, param)
             if translator.run() is not None:
                 raise HidetValueError("a script returns nothing; store its results, or make it @inline")
-    return Script(function.__name__, builder.kind, tuple(params), tuple(builder.statements))
+    result = Script(function.__name__, builder.kind, tuple(params), tuple(builder.statements))
+    if (module := collected()) is not None:
+        module.append(result)
+    return result
 
 
 def inline(function: Callable[..., Any]) -> Callable[..., Any]:

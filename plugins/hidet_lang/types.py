@@ -13,5 +13,21 @@ from hidet_core.ir import uint8 as u8
 from hidet_core.ir import uint16 as u16
 from hidet_core.ir import uint32 as u32
 from hidet_core.ir import uint64 as u64
+from hidet_lang.tensors import tensor_pointer
 
-__all__ = ["bf16", "boolean", "f16", "f32", "f64", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64"]
+__all__ = [
+    "bf16",
+    "boolean",
+    "f16",
+    "f32",
+    "f64",
+    "i8",
+    "i16",
+    "i32",
+    "i64",
+    "tensor_pointer",
+    "u8",
+    "u16",
+    "u32",
+    "u64",
+]

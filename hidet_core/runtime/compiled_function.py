@@ -1,0 +1,78 @@
+"""One entry point of native code: a plan whose every buffer the caller gives."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from hidet_core.errors import HidetTypeError, HidetValueError, UnsupportedError
+from hidet_core.runtime.arguments import Parameter, as_input
+from hidet_core.runtime.executor import Executor
+from hidet_core.runtime.plan import Launcher
+from hidet_core.runtime.timing import measure
+from hidet_core.runtime.variant import Variant
+from hidet_core.tensor.device import Device
+from hidet_core.tensor.storage import memory_of
+from hidet_core.tensor.tensor import Tensor
+
+
+class CompiledFunction:
+    """A function of a `CompiledModule`. It returns nothing: results go into its arguments. Threads may share one.
+
+    `func_type` has a record for each parameter, with its `name`, `kind`, `dtype`, and whether it is `written`.
+    """
+
+    _find_file: Callable[[], Path]  # given by its module
+
+    def __init__(
+        self, name: str, func_type: Sequence[Parameter], variant: Variant, device: Device, threads: int
+    ) -> None:
+        self.name, self.func_type, self.device = name, tuple(func_type), device
+        self._variant, self._threads = variant, threads
+
+    def __repr__(self) -> str:
+        return f"CompiledFunction {self.name}({', '.join(map(str, self.func_type))}) on {self.device}"
+
+    @property
+    def lib_path(self) -> Path:
+        """The saved file that holds its code."""
+        return self._find_file()
+
+    @cached_property
+    def ctypes_func(self) -> Launcher:
+        """The back end's unchecked entry point, which takes tables of addresses and of sizes."""
+        self._check_hardware()
+        return self._variant.library().launcher(self._variant.plan)
+
+    def _check_hardware(self) -> None:
+        variant = self._variant
+        if variant.lacking is not None:
+            raise UnsupportedError(
+                f"{self.name} was built for {variant.arch}, and this machine lacks {variant.lacking}"
+            )
+
+    @cached_property
+    def _executor(self) -> Executor:
+        launch, variant = self.ctypes_func, self._variant
+        if variant.weights is None:
+            raise HidetValueError(f"{self.name} comes from a graph that had no weights")
+        weights = [weight.to(device=self.device) for weight in variant.weights]
+        return Executor(variant.plan, launch, weights, memory_of(self.device), self.device)
+
+    def _inputs(self, args: Sequence[Any]) -> list[Tensor]:
+        if len(args) != len(self.func_type):
+            listed = ", ".join(map(str, self.func_type))
+            raise HidetTypeError(f"{self.name}({listed}) takes {len(self.func_type)} arguments, not {len(args)}")
+        return [as_input(*pair, self.device) for pair in zip(self.func_type, args, strict=True)]
+
+    def _run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return self._executor.run(inputs, self._threads)
+
+    def __call__(self, *args: Any) -> None:
+        """Run on Python scalars, and on hidet tensors, torch tensors or arrays. Each is checked first."""
+        self._run(self._inputs(args))
+
+    def profile(self, *args: Any, warmup: int = 1, number: int = 2, repeat: int = 10) -> list[float]:
+        """After `warmup` calls, `repeat` means over `number` calls each, in milliseconds."""
+        inputs = self._inputs(args)
+        return measure(lambda: self._run(inputs), self.device, warmup, number, repeat)

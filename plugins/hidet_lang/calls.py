@@ -1,0 +1,173 @@
+"""Functions applied to arguments: how a launch function becomes the kernels that a back end is given.
+
+def launch(a, n):                      kernel:                         one kernel on the host,
+    scale(a, n)            ->              for i in range(n): ...      with its calls replaced by their bodies;
+    shift(a, n // 2)                       for i in range(n // 2): ... or, on another device, one for each call
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+from attrs import evolve, fields, has
+
+from hidet_core import HidetValueError, TensorNode
+from hidet_core.ir import Call, Expr, Load, Var, as_shape, loads, rewrite, simplify, walk
+from hidet_core.tensor.device import HOST
+from hidet_lang.intrinsics import addressed
+from hidet_lang.statements import (
+    Allocate,
+    Bind,
+    Block,
+    Buffer,
+    Declare,
+    For,
+    Function,
+    Invoke,
+    Statement,
+    Store,
+    all_statements,
+    expressions,
+    transform,
+)
+
+T = TypeVar("T")
+
+
+class _Copier:
+    """Copies any part of a function, with new variables and buffers for those that it defines."""
+
+    def __init__(self) -> None:
+        self.new: dict[Any, Any] = {}
+
+    def _renamed(self, node: Expr) -> Expr | None:
+        if isinstance(node, Load) and node.tensor in self.new:
+            return Load(self.new[node.tensor], node.indices)
+        return self.new.get(node) if isinstance(node, Var) else None
+
+    def buffer(self, old: Buffer) -> Buffer:
+        self.new[old] = new = evolve(old, shape=as_shape(self.copy(old.shape)))
+        return new
+
+    def copy(self, part: T) -> T:
+        match part:
+            case Declare(var) | For(var):
+                self.new[var] = Var(
+                    var.name, var.dtype, None if var.extent is None else simplify(self.copy(var.extent))
+                )
+            case Allocate(buffer) | Bind(buffer):
+                self.buffer(buffer)
+        result: Any = part
+        if isinstance(part, Expr):
+            result = rewrite(part, self._renamed)
+        elif isinstance(part, TensorNode):
+            result = self.new.get(part, part)
+        elif isinstance(part, tuple):
+            result = tuple(map(self.copy, part))
+        elif isinstance(part, dict):
+            result = {key: self.copy(value) for key, value in part.items()}
+        elif has(type(part)) and type(part).__module__.startswith(__package__) and not isinstance(part, Function):
+            result = self.record(part)
+        return result  # type: ignore[no-any-return]
+
+    def record(self, old: Any) -> Any:
+        return evolve(old, **{f.alias: self.copy(getattr(old, f.name)) for f in fields(type(old)) if f.init})
+
+
+def apply(function: Function, args: Sequence[Expr]) -> Function:
+    """The function with no parameters. Each argument is an address or a scalar, and must not change while it runs."""
+    copier = _Copier()
+    pairs = list(zip(function.params, args, strict=True))
+    copier.new |= {param: arg for param, arg in pairs if isinstance(param, Var)}
+    views = tuple(Bind(copier.buffer(param), arg) for param, arg in pairs if isinstance(param, Buffer))
+    applied: Function = copier.record(evolve(function, params=()))
+    return evolve(applied, body=views + applied.body)
+
+
+def callees(function: Function) -> Iterator[Function]:
+    """The function itself, and all that it calls, directly or not."""
+    yield function
+    for statement in all_statements(function.body):
+        if isinstance(statement, Invoke):
+            yield from callees(statement.function)
+
+
+def backend_of(function: Function) -> str:
+    """The back end that a function's kind names, or the kinds of those it calls. A public one is the host's."""
+    names = {each.kind.rpartition("_")[0] for each in callees(function)} - {""}
+    if len(names) > 1:
+        raise HidetValueError(f"{function.name} calls functions of both {' and '.join(sorted(names))}")
+    return names.pop() if names else HOST.kind
+
+
+def _is_launch(statement: Statement) -> bool:
+    return isinstance(statement, Invoke) and statement.function.kind.endswith("_kernel")
+
+
+def inline_host_calls(function: Function) -> Function:
+    """The function with the body of each public function and host kernel in the place of its call."""
+
+    def rule(statement: Statement) -> Block | None:
+        match statement:
+            case Invoke(callee, args) if callee.kind in ("public", f"{HOST.kind}_kernel"):
+                return inline_host_calls(apply(callee, args)).body
+        return None
+
+    return evolve(function, body=transform(function.body, rule))
+
+
+def kernels_of(function: Function, constants: Sequence[TensorNode] = ()) -> list[Function]:
+    """What to run in order, for a function with no parameters. Nothing writes to `constants`.
+
+    A function that only launches a device's kernels becomes those kernels. One that also loops or branches is left
+    whole, as a public function that holds an `Invoke` for each launch, and it is for the back end to run or refuse.
+    """
+    function = inline_host_calls(function)
+    preamble: Block = ()
+    kernels: list[Function] = []
+    for statement in function.body:
+        if isinstance(statement, Invoke) and _is_launch(statement):
+            kernel = apply(statement.function, statement.args)
+            kernels.append(evolve(kernel, body=preamble + kernel.body))
+        elif _can_repeat(statement, constants):
+            preamble += (statement,)
+        else:
+            return [function]
+    return kernels or [function]
+
+
+def _can_repeat(statement: Statement, constants: Sequence[TensorNode]) -> bool:
+    """Whether each kernel may do this for itself, whatever those before it have written."""
+    match statement:
+        case Bind(_, pointer):
+            return not loads(*addressed(pointer).indices)
+        case Declare(_, value):
+            return all(load.tensor in constants for load in loads(value))
+    return False
+
+
+def written(function: Function) -> set[object]:
+    """The tensors that the function may store to, through any view or call."""
+    stored: set[object] = set()
+    views: list[Bind] = []
+    for statement in all_statements(function.body):
+        match statement:
+            case Bind():
+                views.append(statement)
+                continue
+            case Invoke(callee, args):
+                inner = written(callee)
+                stored |= {
+                    addressed(arg).tensor for param, arg in zip(callee.params, args, strict=True) if param in inner
+                }
+                stored |= inner
+                continue
+            case Store(place):
+                stored.add(place.tensor)
+        roots = expressions(statement)
+        users = [node for node in walk(*roots) if isinstance(node, Call) and node.op not in ("vload", "prefetch")]
+        pointers = [x for x in (*roots, *(arg for node in users for arg in node.args)) if x.dtype.kind == "address"]
+        stored |= {addressed(x).tensor for x in pointers if isinstance(x, Call) and x.op == "address"}
+    for bind in reversed(views):
+        if bind.buffer in stored:
+            stored.add(addressed(bind.address).tensor)
+    return stored

@@ -1,0 +1,136 @@
+"""From the public functions of a script module to plans, by way of the calls that any back end has."""
+
+from collections.abc import Mapping, Sequence
+
+from attrs import evolve
+
+from hidet_core import THREADS, Device, HidetTypeError, HidetValueError, KernelCode, Plan, Task, TensorNode, TensorSpec
+from hidet_core.build.backend import find_backend
+from hidet_core.build.modules import cache_home
+from hidet_core.ir import Dim, Expr, Fusion, Symbol, Var, as_shape, substitute
+from hidet_core.ir.compute import TensorInput
+from hidet_core.ir.traverse import symbols_in
+from hidet_core.plugin.option import get_num_threads
+from hidet_core.runtime.arguments import Parameter, integer_input
+from hidet_core.runtime.compiled_function import CompiledFunction
+from hidet_core.runtime.compiled_module import CompiledModule
+from hidet_core.runtime.plan import Step
+from hidet_core.runtime.signature import Signature
+from hidet_core.runtime.variant import Variant
+from hidet_lang.calls import apply, backend_of, kernels_of, written
+from hidet_lang.statements import UNBOUNDED, Declare, Function
+from hidet_lang.tensors import Flat, start_of
+
+
+class _Undefined(Task):
+    """The task of a function that nothing defines but its own text. It has only the memory that it reads and writes."""
+
+    def __init__(self, name: str, inputs: Sequence[TensorNode], outputs: Sequence[TensorNode]) -> None:
+        self.name, self.inputs, self.outputs, self.attrs, self.guards = name, list(inputs), list(outputs), {}, ()
+        self.stages = {}
+
+
+class _Entry:
+    """One public function, over the inputs of a plan; `hidet_core.runtime.arguments` says how they carry its own."""
+
+    def __init__(self, function: Function) -> None:
+        self.name, self.parameters = function.name, list[Parameter]()
+        self._specs: list[TensorSpec] = []
+        self._positions: dict[TensorNode, int] = {}
+        self._floats: list[Declare] = []
+        self._integers: dict[Var, Expr] = {}
+        stored = written(function)
+        args = [self._add(param, param in stored) for param in function.params]
+
+        outputs = tuple(node for node, i in self._positions.items() if self.parameters[i].written)
+        inputs = tuple(node for node in self._positions if node not in outputs)
+        task = _Undefined(function.name, inputs, outputs)
+        self.fusion = Fusion(task, inputs, outputs, {node: node for node in self._positions}, {}, {})
+        applied = apply(function, args)
+        scalars = [node for node, i in self._positions.items() if self.parameters[i].kind == "scalar"]
+        self.kernels = kernels_of(evolve(applied, body=(*self._floats, *applied.body)), scalars)
+
+    def _add(self, param: Var | TensorNode, stored: bool) -> Expr:
+        """Give the plan an input for `param`, and return what the function is to be applied to."""
+        name, dtype = param.name, param.dtype
+        if dtype.lanes > 1:
+            raise HidetTypeError(f"the parameter {name} of {self.name} holds vectors, which Python cannot pass")
+        if isinstance(param, Var):
+            self.parameters.append(Parameter(name, "scalar", dtype))
+            if dtype.is_float():
+                self._floats.append(Declare(Var(name, dtype), self._memory(name, param, ())[()]))
+                return self._floats[-1].var
+            spec, self._integers[param] = integer_input(name, dtype)
+            self._specs.append(spec)
+            return self._integers[param]
+        bare = UNBOUNDED in set(param.shape)
+        self.parameters.append(
+            Parameter(name, "pointer" if bare or isinstance(param, Flat) else "tensor", dtype, stored)
+        )
+        sizes = [size if isinstance(size, int) else substitute(size, self._integers) for size in param.shape]
+        return start_of(self._memory(name, param, [Symbol(f"<length of {name}>")] if bare else sizes))
+
+    def _memory(self, name: str, param: Var | TensorNode, shape: Sequence[Dim]) -> TensorNode:
+        node = TensorInput("argument", param.dtype, as_shape(shape))
+        self._positions[node] = len(self._specs)
+        self._specs.append(TensorSpec(name, node.dtype, node.shape))
+        return node
+
+    def plan(self, codes: Sequence[KernelCode], first: int) -> Plan:
+        """`codes` are those of its kernels, which the library numbers from `first` on."""
+        bare = Plan(Signature(tuple(self._specs), ()), (), (), {})
+        scratch = tuple(code.workspace_bytes for code in codes if code.workspace_bytes != 0)
+        sizes = [
+            *scratch,
+            *(size for spec in self._specs for size in spec.shape),
+            *(s for c in codes for s in c.symbols),
+        ]
+        positions = {symbol: i for i, symbol in enumerate(bare.symbols)}
+        if THREADS in set(bare.signature.symbols):
+            raise HidetValueError(f"the size name {THREADS.name!r} is reserved")
+        for symbol in symbols_in(sizes):
+            if symbol not in positions:
+                what = "the length of a pointer" if symbol is UNBOUNDED else f"the size {symbol.name!r}"
+                raise HidetValueError(f"{self.name} uses {what}, which the shape of no parameter decides")
+        buffers = tuple(self._positions[node] for node in self.fusion.inputs + self.fusion.outputs)
+        steps = tuple(
+            Step(
+                kernel.name,
+                "script",
+                (),
+                first + i,
+                buffers + ((len(self._specs),) if code.workspace_bytes != 0 else ()),
+                tuple(positions[symbol] for symbol in code.symbols),
+            )
+            for i, (kernel, code) in enumerate(zip(self.kernels, codes, strict=True))
+        )
+        return evolve(bare, slots=(scratch,) if scratch else (), steps=steps)
+
+
+def _build_for(name: str, functions: Mapping[str, Function], arch: str | None) -> dict[str, CompiledFunction]:
+    """Functions of one back end share one library."""
+    backend = find_backend(name)
+    target = backend.target(arch)
+    entries = {function: _Entry(function) for function in functions.values()}
+    codes: list[KernelCode] = []
+    plans: dict[Function, Plan] = {}
+    for function, entry in entries.items():
+        own = [backend.generate(entry.fusion, kernel, target) for kernel in entry.kernels]
+        plans[function] = entry.plan(own, len(codes))
+        codes += own
+    library = backend.compile(codes, target, lambda done: None)
+
+    compiled = {}
+    for key, function in functions.items():
+        variant = Variant(target.arch, plans[function], library, None, (), (), None)
+        if not backend.can_run(target):
+            variant.lacking = backend.lacking(variant.binary()) or "the hardware"
+        compiled[key] = CompiledFunction(key, entries[function].parameters, variant, Device(name), get_num_threads())
+    return compiled
+
+
+def build_module(functions: Mapping[str, Function], arch: str | None) -> CompiledModule:
+    compiled: dict[str, CompiledFunction] = {}
+    for name in dict.fromkeys(map(backend_of, functions.values())):
+        compiled |= _build_for(name, {key: each for key, each in functions.items() if backend_of(each) == name}, arch)
+    return CompiledModule._of(compiled, cache_home)
