@@ -1,13 +1,15 @@
 """What a script declares: its own attributes, and memory."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from hidet_core import DataType, HidetValueError, data_type
 from hidet_core.errors import suggest
-from hidet_core.ir import Dim, DTypeLike, Expr, as_shape, cast, int64
+from hidet_core.ir import Dim, DTypeLike, as_shape
 from hidet_lang.builder import current
-from hidet_lang.intrinsics import addressed
-from hidet_lang.statements import Allocate, Bind, Buffer
+from hidet_lang.layout import DataLayout
+from hidet_lang.statements import Allocate, Buffer
+from hidet_lang.tensors import start_of, tensor, tensor_pointer
 
 _KINDS = ("public", "cpu_kernel", "cpu_internal")
 
@@ -31,11 +33,9 @@ class _Attributes:
 attrs = _Attributes()
 
 
-def register_tensor(dtype: DTypeLike, shape: Sequence[Dim]) -> Buffer:
+def register_tensor(dtype: DTypeLike, shape: Sequence[Dim] | None = None, layout: DataLayout | None = None) -> Any:
     """An uninitialised array of fixed size: in registers if its indices are constants, otherwise on the stack."""
-    buffer = Buffer("local", data_type(dtype), as_shape(shape), "local")
-    current().emit(Allocate(buffer))
-    return buffer
+    return tensor("register", dtype, shape, layout)
 
 
 def workspace(dtype: DTypeLike, shape: Sequence[Dim]) -> Buffer:
@@ -45,10 +45,8 @@ def workspace(dtype: DTypeLike, shape: Sequence[Dim]) -> Buffer:
     return buffer
 
 
-def as_tensor_pointer(expr: Expr, dtype: DataType | str, shape: Sequence[Dim]) -> Buffer:
-    """The memory at an address such as `~a[i, 0]`, seen as a tensor."""
-    addressed(expr)
-    sizes = as_shape(current().snapshot(cast(size, int64)) for size in shape)
-    buffer = Buffer("view", data_type(dtype), sizes, "view")
-    current().emit(Bind(buffer, expr))
-    return buffer
+def as_tensor_pointer(
+    expr: Any, dtype: DataType | str, shape: Sequence[Dim] | None = None, layout: DataLayout | None = None
+) -> Any:
+    """The memory of a tensor, or at an address such as `~a[i, 0]`, seen as a tensor."""
+    return tensor_pointer(dtype, shape, layout, start_of(expr))

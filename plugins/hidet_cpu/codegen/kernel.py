@@ -27,6 +27,7 @@ from hidet_lang.ir import (
     Function,
     Invoke,
     Names,
+    Print,
     Statement,
     VectorUnit,
     braced,
@@ -82,6 +83,10 @@ class _Writer(Expressions):
                 element = self.element_type(buffer.dtype).removesuffix("_u")  # it is aligned
                 body.line(f"{element} {self.name(buffer)}[{count}] __attribute__((aligned(64)));")
                 body.define(buffer)
+            case Print():
+                self._function.callees.append("#include <stdio.h>")
+                super().statement(statement)
+                body.line("fflush(stdout);")
             case Invoke(callee, args):
                 source = _internal(callee, self._function.unit)
                 self._function.callees += [*source.shared, source.text]

@@ -14,6 +14,7 @@ from hidet_lang.statements import (
     Evaluate,
     For,
     If,
+    Print,
     Statement,
     Store,
     While,
@@ -61,6 +62,8 @@ class CWriter(ExpressionWriter):
                 body.line(f"{self.element(place)} = {self.scalars.to_memory(place.dtype, stored)};")
             case Evaluate(value):
                 body.line(f"{self.text(value)};")
+            case Print(_, args):
+                body.line(f"printf({', '.join([statement.literal, *map(self.value, args)])});")
             case If(Const(taken), then, otherwise):
                 if lines := self.block(then if taken else otherwise):
                     body.attach("", lines)

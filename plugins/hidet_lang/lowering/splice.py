@@ -14,7 +14,17 @@ from hidet_core import PluginError, Task, TensorNode
 from hidet_core.ir import Call, Expr, Fusion, Load, Var, replace_loads, substitute, walk
 from hidet_core.ir.fusion import Epilogue
 from hidet_core.ir.traverse import rewrite
-from hidet_lang.statements import Block, Declare, Function, Statement, Store, expressions, map_expressions, transform
+from hidet_lang.statements import (
+    Bind,
+    Block,
+    Declare,
+    Function,
+    Statement,
+    Store,
+    expressions,
+    map_expressions,
+    transform,
+)
 from hidet_lang.verifier import InvalidKernel
 
 
@@ -59,7 +69,9 @@ def splice(body: Block, fusion: Fusion) -> Block:
         return fusion.prologues[load.tensor].at(load.indices) if load.tensor in fusion.prologues else None
 
     def rule(statement: Statement) -> Sequence[Statement]:
-        for node in walk(*expressions(statement)):
+        # The parameter of a hand-written kernel is plain memory, and nothing is fused into such a kernel.
+        own = isinstance(statement, Bind) and statement.buffer.scope == "parameter"
+        for node in () if own else walk(*expressions(statement)):
             match node:
                 case Call("address", (Load(tensor),)) if tensor in fusion.task.outputs:
                     raise InvalidKernel(statement, f"the output {tensor.name} must be stored element by element")
