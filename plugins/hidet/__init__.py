@@ -73,10 +73,16 @@ publish(option, "hidet.option")
 
 if TYPE_CHECKING:
     from hidet import lang, onnx
-    from hidet.lang import script
+    from hidet.lang import script, script_module
 else:
     __getattr__, __dir__ = lazy_names(
-        __name__, {"lang": "hidet.lang", "onnx": "hidet.onnx", "script": "hidet.lang:script"}
+        __name__,
+        {
+            "lang": "hidet.lang",
+            "onnx": "hidet.onnx",
+            "script": "hidet.lang:script",
+            "script_module": "hidet.lang:script_module",
+        },
     )
 
 __all__ = [
@@ -128,6 +134,7 @@ __all__ = [
     "runtime",
     "save_compiled_graph",
     "script",
+    "script_module",
     "symbol",
     "symbol_like",
     "trace_from",

@@ -1,15 +1,19 @@
 """The kernel language, on which schedules and back ends build. docs/kernels.md is its guide.
 
-A schedule needs these exports, `hidet_lang.types` and `hidet_lang.mapping`. A back end also needs `hidet_lang.ir`.
+A schedule needs these exports, and the modules `types`, `mapping` and `layout`. A back end also needs `hidet_lang.ir`.
 """
 
 from hidet_core.ir import cast
 from hidet_lang.declarations import as_tensor_pointer, attrs, register_tensor, workspace
 from hidet_lang.intrinsics import dot_bytes, fma, lane, larger, prefetch, shuffle, vload, vstore
 from hidet_lang.loops import grid
+from hidet_lang.module import IRModule, script_module
+from hidet_lang.printing import printf
+from hidet_lang.tensors import tensor
 from hidet_lang.translate import Script, inline, script
 
 __all__ = [
+    "IRModule",
     "Script",
     "as_tensor_pointer",
     "attrs",
@@ -21,9 +25,12 @@ __all__ = [
     "lane",
     "larger",
     "prefetch",
+    "printf",
     "register_tensor",
     "script",
+    "script_module",
     "shuffle",
+    "tensor",
     "vload",
     "vstore",
     "workspace",
