@@ -8,7 +8,7 @@ A plan takes only tensors, and reads its sizes from their shapes. So each kind o
 | pointer | the tensor, flattened |
 | size | no memory, under the shape `[0, value]` |
 | scalar, a float | a tensor of rank 0 |
-| scalar, an integer | no memory, under the shape `[0, bits, sign]`, where `value = bits ^ -sign` |
+| scalar, an integer | no memory, under the shape `[0, bits, sign]`, for `bits` or, with a sign, `~bits` |
 
 That keeps integers on the host, where they can decide the size of a workspace or of a launch.
 """
@@ -21,7 +21,7 @@ from attrs import frozen
 
 from hidet_core.errors import HidetTypeError, HidetValueError
 from hidet_core.ir.dtypes import DataType, int64, uint8
-from hidet_core.ir.expr import Expr, Symbol, cast, const
+from hidet_core.ir.expr import Expr, Symbol, cast, const, select
 from hidet_core.runtime.signature import TensorSpec
 from hidet_core.tensor.creation import asarray, from_numpy
 from hidet_core.tensor.device import HOST, Device
@@ -50,7 +50,7 @@ def size_input(symbol: Symbol) -> tuple[Parameter, TensorSpec]:
 def integer_input(name: str, dtype: DataType) -> tuple[TensorSpec, Expr]:
     """The input that carries an integer or a boolean, and its value. It takes two sizes, since none is negative."""
     bits, sign = Symbol(f"<bits of {name}>"), Symbol(f"<sign of {name}>")
-    return TensorSpec(name, uint8, (0, bits, sign)), cast(bits ^ -sign, dtype)
+    return TensorSpec(name, uint8, (0, bits, sign)), cast(select(sign > 0, -1 - bits, bits), dtype)
 
 
 def as_input(parameter: Parameter, value: Any, device: Device) -> Tensor:

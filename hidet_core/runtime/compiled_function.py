@@ -12,7 +12,6 @@ from hidet_core.runtime.plan import Launcher
 from hidet_core.runtime.timing import measure
 from hidet_core.runtime.variant import Variant
 from hidet_core.tensor.device import Device
-from hidet_core.tensor.storage import memory_of
 from hidet_core.tensor.tensor import Tensor
 
 
@@ -53,11 +52,10 @@ class CompiledFunction:
 
     @cached_property
     def _executor(self) -> Executor:
-        launch, variant = self.ctypes_func, self._variant
-        if variant.weights is None:
+        self._check_hardware()
+        if (weights := self._variant.weights) is None:
             raise HidetValueError(f"{self.name} comes from a graph that had no weights")
-        weights = [weight.to(device=self.device) for weight in variant.weights]
-        return Executor(variant.plan, launch, weights, memory_of(self.device), self.device)
+        return self._variant.executor([weight.to(device=self.device) for weight in weights], self.device)
 
     def _inputs(self, args: Sequence[Any]) -> list[Tensor]:
         if len(args) != len(self.func_type):

@@ -1,8 +1,10 @@
-"""Functions applied to arguments: how a launch function becomes the kernels that a back end is given.
+"""Functions applied to arguments: how a launch function becomes the one function that a back end is given.
 
-def launch(a, n):                      kernel:                         one kernel on the host,
-    scale(a, n)            ->              for i in range(n): ...      with its calls replaced by their bodies;
-    shift(a, n // 2)                       for i in range(n // 2): ... or, on another device, one for each call
+    def launch(a, n):                      def launch():
+        scale(a, n)            ->              for i in range(n): ...
+        shift(a, n // 2)                       for i in range(n // 2): ...
+
+That is on the host. The call of another device's kernel stays an `Invoke`, which is for its back end to launch.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,7 +13,7 @@ from typing import Any, TypeVar
 from attrs import evolve, fields, has
 
 from hidet_core import HidetValueError, TensorNode
-from hidet_core.ir import Call, Expr, Load, Var, as_shape, loads, rewrite, simplify, walk
+from hidet_core.ir import Call, Expr, Load, Var, as_shape, rewrite, simplify, walk
 from hidet_core.tensor.device import HOST
 from hidet_lang.intrinsics import addressed
 from hidet_lang.statements import (
@@ -42,7 +44,12 @@ class _Copier:
     def _renamed(self, node: Expr) -> Expr | None:
         if isinstance(node, Load) and node.tensor in self.new:
             return Load(self.new[node.tensor], node.indices)
-        return self.new.get(node) if isinstance(node, Var) else None
+        if not isinstance(node, Var):
+            return None
+        # An index that the hardware defines has no statement, and its extent may still come from a parameter.
+        if node not in self.new and node.extent is not None and (extent := self.copy(node.extent)) is not node.extent:
+            self.new[node] = evolve(node, extent=simplify(extent))
+        return self.new.get(node)
 
     def buffer(self, old: Buffer) -> Buffer:
         self.new[old] = new = evolve(old, shape=as_shape(self.copy(old.shape)))
@@ -99,10 +106,6 @@ def backend_of(function: Function) -> str:
     return names.pop() if names else HOST.kind
 
 
-def _is_launch(statement: Statement) -> bool:
-    return isinstance(statement, Invoke) and statement.function.kind.endswith("_kernel")
-
-
 def inline_host_calls(function: Function) -> Function:
     """The function with the body of each public function and host kernel in the place of its call."""
 
@@ -113,36 +116,6 @@ def inline_host_calls(function: Function) -> Function:
         return None
 
     return evolve(function, body=transform(function.body, rule))
-
-
-def kernels_of(function: Function, constants: Sequence[TensorNode] = ()) -> list[Function]:
-    """What to run in order, for a function with no parameters. Nothing writes to `constants`.
-
-    A function that only launches a device's kernels becomes those kernels. One that also loops or branches is left
-    whole, as a public function that holds an `Invoke` for each launch, and it is for the back end to run or refuse.
-    """
-    function = inline_host_calls(function)
-    preamble: Block = ()
-    kernels: list[Function] = []
-    for statement in function.body:
-        if isinstance(statement, Invoke) and _is_launch(statement):
-            kernel = apply(statement.function, statement.args)
-            kernels.append(evolve(kernel, body=preamble + kernel.body))
-        elif _can_repeat(statement, constants):
-            preamble += (statement,)
-        else:
-            return [function]
-    return kernels or [function]
-
-
-def _can_repeat(statement: Statement, constants: Sequence[TensorNode]) -> bool:
-    """Whether each kernel may do this for itself, whatever those before it have written."""
-    match statement:
-        case Bind(_, pointer):
-            return not loads(*addressed(pointer).indices)
-        case Declare(_, value):
-            return all(load.tensor in constants for load in loads(value))
-    return False
 
 
 def written(function: Function) -> set[object]:

@@ -17,7 +17,7 @@ from hidet_core.runtime.compiled_module import CompiledModule
 from hidet_core.runtime.plan import Step
 from hidet_core.runtime.signature import Signature
 from hidet_core.runtime.variant import Variant
-from hidet_lang.calls import apply, backend_of, kernels_of, written
+from hidet_lang.calls import apply, backend_of, inline_host_calls, written
 from hidet_lang.statements import UNBOUNDED, Declare, Function
 from hidet_lang.tensors import Flat, start_of
 
@@ -47,8 +47,7 @@ class _Entry:
         task = _Undefined(function.name, inputs, outputs)
         self.fusion = Fusion(task, inputs, outputs, {node: node for node in self._positions}, {}, {})
         applied = apply(function, args)
-        scalars = [node for node, i in self._positions.items() if self.parameters[i].kind == "scalar"]
-        self.kernels = kernels_of(evolve(applied, body=(*self._floats, *applied.body)), scalars)
+        self.kernel = inline_host_calls(evolve(applied, body=(*self._floats, *applied.body)))
 
     def _add(self, param: Var | TensorNode, stored: bool) -> Expr:
         """Give the plan an input for `param`, and return what the function is to be applied to."""
@@ -76,35 +75,23 @@ class _Entry:
         self._specs.append(TensorSpec(name, node.dtype, node.shape))
         return node
 
-    def plan(self, codes: Sequence[KernelCode], first: int) -> Plan:
-        """`codes` are those of its kernels, which the library numbers from `first` on."""
+    def plan(self, code: KernelCode, number: int) -> Plan:
+        """`code` is that of its kernel, which has this `number` in the library."""
         bare = Plan(Signature(tuple(self._specs), ()), (), (), {})
-        scratch = tuple(code.workspace_bytes for code in codes if code.workspace_bytes != 0)
-        sizes = [
-            *scratch,
-            *(size for spec in self._specs for size in spec.shape),
-            *(s for c in codes for s in c.symbols),
-        ]
         positions = {symbol: i for i, symbol in enumerate(bare.symbols)}
         if THREADS in set(bare.signature.symbols):
             raise HidetValueError(f"the size name {THREADS.name!r} is reserved")
-        for symbol in symbols_in(sizes):
+        for symbol in symbols_in(
+            [*code.symbols, code.workspace_bytes, *(x for spec in self._specs for x in spec.shape)]
+        ):
             if symbol not in positions:
                 what = "the length of a pointer" if symbol is UNBOUNDED else f"the size {symbol.name!r}"
                 raise HidetValueError(f"{self.name} uses {what}, which the shape of no parameter decides")
-        buffers = tuple(self._positions[node] for node in self.fusion.inputs + self.fusion.outputs)
-        steps = tuple(
-            Step(
-                kernel.name,
-                "script",
-                (),
-                first + i,
-                buffers + ((len(self._specs),) if code.workspace_bytes != 0 else ()),
-                tuple(positions[symbol] for symbol in code.symbols),
-            )
-            for i, (kernel, code) in enumerate(zip(self.kernels, codes, strict=True))
-        )
-        return evolve(bare, slots=(scratch,) if scratch else (), steps=steps)
+        slots = ((code.workspace_bytes,),) if code.workspace_bytes != 0 else ()
+        buffers = [self._positions[node] for node in self.fusion.inputs + self.fusion.outputs]
+        buffers += [len(self._specs)] * len(slots)
+        step = Step(self.name, "script", (), number, tuple(buffers), tuple(positions[x] for x in code.symbols))
+        return evolve(bare, slots=slots, steps=(step,))
 
 
 def _build_for(name: str, functions: Mapping[str, Function], arch: str | None) -> dict[str, CompiledFunction]:
@@ -112,12 +99,8 @@ def _build_for(name: str, functions: Mapping[str, Function], arch: str | None) -
     backend = find_backend(name)
     target = backend.target(arch)
     entries = {function: _Entry(function) for function in functions.values()}
-    codes: list[KernelCode] = []
-    plans: dict[Function, Plan] = {}
-    for function, entry in entries.items():
-        own = [backend.generate(entry.fusion, kernel, target) for kernel in entry.kernels]
-        plans[function] = entry.plan(own, len(codes))
-        codes += own
+    codes = [backend.generate(entry.fusion, entry.kernel, target) for entry in entries.values()]
+    plans = {function: entry.plan(codes[i], i) for i, (function, entry) in enumerate(entries.items())}
     library = backend.compile(codes, target, lambda done: None)
 
     compiled = {}

@@ -13,7 +13,7 @@ from hidet_core.build.modules import KernelModule
 from hidet_core.ir import volume
 from hidet_core.runtime.compiled_module import CompiledModule
 from hidet_lang.builder import collecting
-from hidet_lang.calls import apply, backend_of, callees, inline_host_calls, kernels_of, written
+from hidet_lang.calls import apply, backend_of, callees, inline_host_calls, written
 from hidet_lang.entries import build_module
 from hidet_lang.printer import function_text
 from hidet_lang.statements import UNBOUNDED, Function
@@ -61,8 +61,7 @@ class IRModule(KernelModule):
         applied = apply(launch, [start_of(node) for node in tensors] if launch.params else [])
         if changed := [node for node in task.inputs if node in written(applied)]:
             raise HidetValueError(f"the kernel {launch.name} writes to {changed[0].name}, an input of {task.name!r}")
-        kernels = kernels_of(applied, task.inputs)
-        return kernels[0] if len(kernels) == 1 else inline_host_calls(applied)
+        return inline_host_calls(applied)
 
 
 def _fits(param: object, node: TensorNode) -> bool:

@@ -8,9 +8,8 @@ import hidet
 from hidet.lang import as_tensor_pointer, attrs, grid, printf, register_tensor, tensor, vload, vstore, workspace
 from hidet.lang.layout import column_major, local_layout, row_major
 from hidet.lang.types import boolean, f16, f32, f64, i8, i32, i64, tensor_pointer, u64
-from hidet_core.ir import Load, Symbol, Var, walk
-from hidet_lang.calls import apply, backend_of, kernels_of
-from hidet_lang.statements import Invoke, all_statements, expressions, transform
+from hidet_core.ir import Symbol
+from hidet_lang.calls import apply, backend_of, inline_host_calls
 from hidet_lang.tensors import start_of
 
 
@@ -284,7 +283,7 @@ def test_modules_that_cannot_be_built():
         source.build()
 
 
-def test_launches_of_a_devices_kernels_become_its_kernels():
+def test_the_call_of_a_devices_kernel_is_left_to_its_back_end():
     with hidet.script_module():
 
         @hidet.script
@@ -294,28 +293,14 @@ def test_launches_of_a_devices_kernels_become_its_kernels():
                 x[i] = 1.0
 
         @hidet.script
-        def plain(x: ~f32, n: i64):
+        def launch(x: ~f32, n: i64):
             fill(x, n)
-            fill(~x[n], 2 * n)
 
-        @hidet.script
-        def looped(x: ~f32, n: i64):
-            for i in range(n):
-                fill(x, i)
-
-    device, memory, n = evolve(fill, kind="toy_kernel"), plain.params[0], Symbol("n")
-
-    def on_device(function):
-        body = transform(function.body, lambda s: [evolve(s, function=device)] if isinstance(s, Invoke) else None)
-        assert backend_of(function) == "cpu" and backend_of(evolve(function, body=body)) == "toy"
-        return kernels_of(apply(evolve(function, body=body), [start_of(memory), n]))
-
-    kernels = on_device(plain)
-    assert [(each.kind, each.params, str(each.body[-1].extent)) for each in kernels] == [
-        ("toy_kernel", (), "n"),
-        ("toy_kernel", (), str(hidet.symbol([2 * n]).shape[0])),
-    ]
-    used = set(walk(*(x for each in kernels for s in all_statements(each.body) for x in expressions(s))))
-    assert not {node for node in used if isinstance(node, Var)} & {*fill.params, *plain.params}
-    assert not {node.tensor for node in used if isinstance(node, Load)} & {*fill.params}
-    assert [each.kind for each in on_device(looped)] == ["public"]
+    device, arguments = evolve(fill, kind="toy_kernel"), [start_of(launch.params[0]), Symbol("size")]
+    on_device = evolve(launch, body=(evolve(launch.body[0], function=device),))
+    assert (backend_of(launch), backend_of(on_device)) == ("cpu", "toy")
+    assert inline_host_calls(apply(launch, arguments)).body[-1].extent is Symbol("size")
+    call = inline_host_calls(apply(on_device, arguments)).body[-1]
+    assert call.function is device and call.args[1] is Symbol("size")
+    with pytest.raises(hidet.HidetValueError, match="both cpu and toy"):
+        backend_of(evolve(launch, body=launch.body + on_device.body))
