@@ -1,7 +1,7 @@
 """What a script declares: its own attributes, and memory."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
 from hidet_core import DataType, HidetValueError, data_type
 from hidet_core.errors import suggest
@@ -45,6 +45,12 @@ def workspace(dtype: DTypeLike, shape: Sequence[Dim]) -> Buffer:
     return buffer
 
 
+@overload
+def as_tensor_pointer(expr: Any, dtype: DataType | str, shape: Sequence[Dim]) -> Buffer: ...
+@overload
+def as_tensor_pointer(
+    expr: Any, dtype: DataType | str, shape: Sequence[Dim] | None = None, layout: Any = None
+) -> Any: ...
 def as_tensor_pointer(
     expr: Any, dtype: DataType | str, shape: Sequence[Dim] | None = None, layout: DataLayout | None = None
 ) -> Any:
