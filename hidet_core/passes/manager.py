@@ -8,6 +8,7 @@ from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.ir.dtypes import float32
 from hidet_core.passes.context import PassContext, derived_context
 from hidet_core.passes.graph_pass import BUILD_PHASES, OPTIMIZE_PHASES, PASSES, GraphPass, runs_in
+from hidet_core.passes.handwritten import adopt_kernels
 from hidet_core.passes.resolve import RESOLVE_RULES, resolve_pass
 from hidet_core.passes.rewrite import REWRITE_RULES, rewrite_pass
 from hidet_core.runtime.signature import name_sources
@@ -67,6 +68,5 @@ def specialize(graph: FlowGraph, target: Target) -> FlowGraph:
         if op.task is None:
             where = name_sources(op.sources, "the graph")
             raise UnsupportedError(f"the operator {op.name} in {where} has no task, and no resolve rule replaced it")
-        if hasattr(op.task, method := f"implement_{target.backend}"):
-            raise UnsupportedError(f"the task of {op.name} has {method}, which is not supported; register a Schedule")
-    return graph
+    with derived_context(graph.configs | {"target": target}):
+        return adopt_kernels(graph, target.backend)

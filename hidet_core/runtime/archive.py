@@ -26,6 +26,7 @@ from attrs import frozen
 
 from hidet_core.errors import HidetError, HidetValueError, UnsupportedError
 from hidet_core.ir.dtypes import data_type
+from hidet_core.ir.semantics import Array
 from hidet_core.plugin.cores import usable_cores
 from hidet_core.runtime.replace import PathLike, as_path, replacing
 from hidet_core.tensor.creation import from_numpy
@@ -44,6 +45,7 @@ _ZIP64_FIELD_BYTES = 20
 _CHUNK = 1 << 20
 # The file most often given by mistake: a small version number in field 1, and then the tag of a later field.
 _ONNX_START = re.compile(rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a]")
+_MOST_PRIVATE_MAPPINGS = 256  # each holds a file descriptor, of which a process often has 1024
 
 
 @frozen
@@ -120,6 +122,7 @@ class ArchiveReader:
         self._tensors: dict[object, Tensor] = {}
         self._files: dict[str, bytes] = {}
         self._spans: dict[str, tuple[int, int]] = {}
+        self._private_mappings = 0
         self._check(manifest["members"])
 
     def file(self, name: str) -> bytes:
@@ -135,14 +138,22 @@ class ArchiveReader:
             return self._tensors[key]
         if record["data"] in self._spans:
             start, size = self._spans[record["data"]]
-            data = np.frombuffer(self._mapping(mmap.ACCESS_COPY) if writable else self._map, np.uint8, size, start)
+            data = self._private(start, size) if writable else np.frombuffer(self._map, np.uint8, size, start)
         else:  # a zip tool has packed the file again
             data = np.frombuffer(bytearray(self._files[record["data"]]), np.uint8)
         tensor = from_numpy(data.view(data_type(record["dtype"]).numpy).reshape(record["shape"]))
         return tensor if writable else self._tensors.setdefault(key, tensor)
 
-    def _mapping(self, access: int) -> mmap.mmap:
-        pages = mmap.mmap(self._file.fileno(), 0, access=access)
+    def _private(self, start: int, size: int) -> Array:
+        """Bytes of the file that are copied when they are written; or at once, where a mapping is not worth it."""
+        if size < mmap.ALLOCATIONGRANULARITY or self._private_mappings >= _MOST_PRIVATE_MAPPINGS:
+            return np.frombuffer(self._map, np.uint8, size, start).copy()
+        self._private_mappings += 1
+        lead = start % mmap.ALLOCATIONGRANULARITY
+        return np.frombuffer(self._mapping(mmap.ACCESS_COPY, start - lead, lead + size), np.uint8, size, lead)
+
+    def _mapping(self, access: int, start: int = 0, size: int = 0) -> mmap.mmap:
+        pages = mmap.mmap(self._file.fileno(), size, access=access, offset=start)
         with suppress(OSError, AttributeError):  # not every system has huge pages for files
             pages.madvise(mmap.MADV_HUGEPAGE)
         return pages
