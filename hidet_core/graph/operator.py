@@ -153,6 +153,7 @@ class Operator:
         return outputs
 
     def _compute(self) -> list[Tensor]:
-        if self.task is None or self.device != HOST or self.task.work > SMALL_WORK:
+        own_kernel = hasattr(self.task, f"implement_{self.build_target}")
+        if self.task is None or own_kernel or self.device != HOST or self.task.work > SMALL_WORK:
             return pipeline().execute(self)
         return [from_numpy(array) for array in evaluate_task(self.task, [x.numpy() for x in self.inputs])]

@@ -18,6 +18,7 @@ from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.lowering import Group, View
 from hidet_core.graph.operator import Operator
 from hidet_core.passes.cluster import AnchorCluster, Cluster, FormulaCluster, Nodes, is_trivial, task_of
+from hidet_core.passes.handwritten import HandwrittenTask
 from hidet_core.tensor.tensor import Tensor
 
 
@@ -34,7 +35,7 @@ def _grow_epilogues(graph: FlowGraph, target: Target, nodes: Nodes) -> list[Anch
             found = None if op.effectful else find_schedule(task, target)
             position = len(clusters)
             clusters.append(AnchorCluster(op, found.record.prologues(task) if found else (), nodes))
-        elif position >= 0:
+        elif position >= 0 and not isinstance(clusters[position].root.task, HandwrittenTask):
             clusters[position].follow(op, {x for x in op.inputs if latest[x] == position})
         latest.update(dict.fromkeys(op.outputs, position))
     return clusters

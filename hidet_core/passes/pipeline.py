@@ -22,6 +22,7 @@ from hidet_core.graph.prepare import split_weights
 from hidet_core.ir.fusion import Fusion, structure
 from hidet_core.passes.context import PassContext, derived_context
 from hidet_core.passes.fuse import fuse
+from hidet_core.passes.handwritten import register_schedule as register_schedule
 from hidet_core.passes.manager import specialize
 from hidet_core.plugin.hooks import hookimpl
 from hidet_core.plugin.option import get_num_threads
@@ -176,7 +177,7 @@ def execute(op: Operator) -> list[Tensor]:
     """Run one operator on its concrete inputs, as a graph of its own."""
     definition = op.task and structure([op.task.inputs, op.task.outputs])
     types = tuple((x.shape, x.dtype) for x in op.inputs)
-    key = type(op), repr(op.attrs), types, definition, op.device, get_num_threads()
+    key = type(op), type(op.task), repr(op.attrs), types, definition, op.device, get_num_threads()
     if (compiled := _eager.get(key)) is None:
         symbols = [Tensor(x.shape, x.dtype, x.device) for x in op.inputs]
         with PassContext():

@@ -38,7 +38,7 @@ def under(context, action):
 
 class WithKernel(Task):
     def implement_cpu(self, working_dir):
-        raise AssertionError
+        return None
 
 
 def with_kernel():
@@ -57,7 +57,7 @@ def with_kernel():
         (lambda: op_pattern(ops.activation.ReluOp, TensorPattern.tensor()), "a list of TensorPatterns"),
         (lambda: subgraph_rewrite_pass(SubgraphRewriteRule("empty"))(graph()), "'empty' .* has no valid source"),
         (lambda: hidet.compile(hidet.nn.Module()), "must be traced first"),
-        (lambda: with_kernel().build(), "has implement_cpu"),
+        (lambda: with_kernel().build(), "implement_cpu .* must return an ir_module"),
         (lambda: under(PassContext().set_precision("float16"), hidet.FlowGraph.build), "not optimised for float16"),
         (lambda: under(PassContext().save_graph_instrument(f"{__file__}/x"), hidet.graph.optimize), "cannot write"),
         (
