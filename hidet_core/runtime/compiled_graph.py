@@ -16,13 +16,17 @@ from hidet_core.errors import HidetTypeError, HidetValueError, UnsupportedError,
 from hidet_core.ir.semantics import Array
 from hidet_core.plugin.config import checked
 from hidet_core.plugin.option import get_num_threads
+from hidet_core.runtime import views
 from hidet_core.runtime.archive import ArchiveReader, ArchiveWriter, Kind, reading, writing
 from hidet_core.runtime.binary import Binary
+from hidet_core.runtime.compiled_module import CompiledModule
+from hidet_core.runtime.compiled_task import CompiledTask
 from hidet_core.runtime.executor import Executor
 from hidet_core.runtime.outline import Outline, read_outline, write_outline
 from hidet_core.runtime.plan import Plan, Step
 from hidet_core.runtime.replace import PathLike
 from hidet_core.runtime.signature import TensorSpec
+from hidet_core.runtime.timing import measure
 from hidet_core.runtime.variant import Variant, read_variant, write_variant
 from hidet_core.tensor.creation import asarray, from_numpy
 from hidet_core.tensor.device import Device, as_device
@@ -97,6 +101,21 @@ class CompiledGraph:
     def graph_execution(self) -> Plan:
         """All that one run does, as plain data."""
         return self._plan
+
+    @property
+    def meta(self) -> views.GraphMeta:
+        """Its `inputs`, `outputs`, `device`, `archs` and `num_kernels`, as one record."""
+        return views.GraphMeta(self.inputs, self.outputs, self._device, self.archs, len(self.kernels))
+
+    @property
+    def graph_module(self) -> CompiledModule:
+        """A module whose `launch(*inputs, *outputs)` runs the graph, on its present weights, into given outputs."""
+        return views.graph_module(self._variant, self._device, self._threads)
+
+    @cached_property
+    def compiled_tasks(self) -> list[CompiledTask]:
+        """Each of `kernels` as a task, which takes its weights as inputs. They share the graph's code."""
+        return views.compiled_tasks(self._variant, self._device, self._threads)
 
     @property
     def device(self) -> Device:
@@ -188,6 +207,11 @@ class CompiledGraph:
         outputs = (self._executor or self._ready()).run(self._ordered(feeds), self._threads)
         specs = self._plan.signature.outputs
         return {spec.name: output.cpu().numpy() for spec, output in zip(specs, outputs, strict=True)}
+
+    def profile(self, *args: Any, warmup: int = 1, number: int = 2, repeat: int = 10) -> list[float]:
+        """After `warmup` calls, `repeat` means over `number` calls each, in milliseconds."""
+        inputs = self._tensors(args)
+        return measure(lambda: self.run_async(inputs), self._device, warmup, number, repeat)
 
     def time_kernels(self, feeds: Mapping[str, Any], repeat: int = 20) -> list[float]:
         """The median time of each of `kernels` over `repeat` runs, in milliseconds."""
