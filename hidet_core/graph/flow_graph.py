@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import statistics
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from attrs import evolve
+import numpy as np
+from attrs import evolve, fields
 
 from hidet_core.errors import HidetTypeError, HidetValueError, blame
 from hidet_core.graph.literals import known_values
 from hidet_core.graph.operator import SMALL_WORK, Operator
 from hidet_core.graph.pipeline import pipeline
+from hidet_core.graph.saving import GraphParts, load_graph, save_graph
 from hidet_core.graph.text import graph_text
 from hidet_core.ir.expr import Dim, Expr, Symbol
 from hidet_core.ir.guards import Guard
@@ -21,7 +24,10 @@ from hidet_core.ir.traverse import substitute
 from hidet_core.plugin.config import checked
 from hidet_core.plugin.option import get_search_space
 from hidet_core.runtime.compiled_graph import CompiledGraph
+from hidet_core.runtime.replace import PathLike
 from hidet_core.runtime.signature import Signature, TensorSpec
+from hidet_core.runtime.timing import check_counts
+from hidet_core.tensor.creation import asarray
 from hidet_core.tensor.dispatch import find_operator
 from hidet_core.tensor.tensor import Tensor
 
@@ -151,6 +157,45 @@ class FlowGraph:
         """
         level = checked("search_space", get_search_space() if space is None else space, "build").value
         return pipeline().build(self, space=level)
+
+    def latency(
+        self,
+        warmup: int = 1,
+        number: int = 3,
+        repeat: int = 3,
+        median: bool = True,
+        dummy_inputs: Sequence[Tensor] | None = None,
+    ) -> float | list[float]:
+        """The milliseconds of a run of the graph, built as it stands: `repeat` means of `number` runs, or their median.
+
+        Without `dummy_inputs`, floats are normal samples and all else is zero.
+        """
+        check_counts(warmup, number, repeat)
+        inputs = list(map(_dummy, self.signature().inputs, self.inputs)) if dummy_inputs is None else dummy_inputs
+        self._built = self._built or self.build(space=None)
+        times = self._built.profile(*inputs, warmup=warmup, number=number, repeat=repeat)
+        return statistics.median(times) if median else times
+
+    def save(self, model_file: PathLike) -> None:
+        """Write the operators and weights, with no code, in a file that any later release can build for any machine."""
+        save_graph(GraphParts(*(getattr(self, part.name) for part in fields(GraphParts))), model_file)
+
+    @staticmethod
+    def load(model_file: PathLike) -> FlowGraph:
+        """Open a saved graph. The class of an operator that is not bundled must be imported, or in a plugin."""
+        parts = load_graph(model_file)
+        graph = FlowGraph(parts.outputs, parts.inputs, parts.nodes)
+        graph.input_names, graph.output_names = list(parts.input_names), list(parts.output_names)
+        graph.guards, graph.configs = tuple(dict.fromkeys([*parts.guards, *graph.guards])), dict(parts.configs)
+        return graph
+
+
+def _dummy(spec: TensorSpec, like: Tensor) -> Tensor:
+    shape = [size for size in spec.shape if isinstance(size, int)]
+    if len(shape) < len(spec.shape):
+        raise HidetValueError(f"the input {spec} has a symbolic size, so latency needs dummy_inputs")
+    values = np.random.default_rng(0).standard_normal(shape) if spec.dtype.is_float() else np.zeros(shape)
+    return asarray(values, dtype=spec.dtype, device=like.device)
 
 
 def _is_small(op: Operator, sizes: Mapping[Symbol, Dim]) -> bool:

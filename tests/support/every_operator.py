@@ -1,0 +1,63 @@
+"""A graph that holds every bundled operator."""
+
+import importlib
+import inspect
+import pkgutil
+
+import numpy as np
+
+import hidet_ops as ops
+from hidet_core import Guard, Operator, asarray, recording, symbol, trace_from
+from hidet_ops.create import assume, from_values
+from hidet_ops.elementwise import BinaryOp, UnaryOp
+from hidet_ops.layout import ChannelsLastOp
+from hidet_ops.reduce import ReduceOp
+from hidet_ops.transform.slicing import gather_elements
+
+
+def bundled_classes():
+    """Those that a traced or optimised graph can hold. The rest are bases, or exist only during a build."""
+    names = [found.name for found in pkgutil.walk_packages(ops.__path__, "hidet_ops.")]
+    members = {each for name in names for each in vars(importlib.import_module(name)).values() if inspect.isclass(each)}
+    classes = {each for each in members if issubclass(each, Operator) and each not in (Operator, ChannelsLastOp)}
+    return sorted(classes - {base for each in classes for base in each.__mro__[1:]}, key=lambda each: each.__name__)
+
+
+def _by_family(x, whole):
+    for each in bundled_classes():
+        operand = whole if "Bitwise" in each.__name__ else x
+        if issubclass(each, UnaryOp | BinaryOp):
+            yield each(*[operand] * (1 + issubclass(each, BinaryOp))).outputs[0]
+        elif issubclass(each, ReduceOp):
+            yield each(x, [1], True).outputs[0]
+
+
+def every_operator():
+    """The graph, and inputs for it."""
+    x, whole, image = symbol(["n", 4]), symbol(["n", 4], "int64"), symbol(["n", 2, 4, 4])
+    n, vector = x.shape[0], asarray(np.float32([0.5, 2]))
+    weight = asarray(np.arange(36, dtype=np.float32).reshape(2, 2, 3, 3) / 36)
+    with recording(["node"]):
+        outputs = [
+            *_by_family(x, whole),
+            *(ops.where(x > 1, x, 0.0), ops.leaky_relu(x, 0.1), ops.gelu(x, True), ops.softmax(x), ops.logsoftmax(x)),
+            *(ops.argmax(x, 1), ops.argmin(x, 1, True), ops.cumsum(x, 1, True, True), ops.layer_norm(x, 1, 1e-3)),
+            *(ops.batch_norm_infer(image, vector, vector), ops.matmul(image, image), ops.einsum("ij,kj->ik", [x, x])),
+            *(ops.attention(image, image, image, image), ops.attention(image, image, image, is_causal=True)),
+            *(ops.conv2d(image, weight, 2, padding=1), ops.conv2d_transpose(image, weight, 2, 1, output_padding=1)),
+            *(ops.max_pool2d(image, 3, 2, 1, True), ops.avg_pool2d(image, 2, 1, 1), ops.adaptive_avg_pool2d(image, 3)),
+            *(ops.resize2d(image, scale_factor=1.5, method="linear"), ops.resize2d(image, size=[3, 5])),
+            ops.symmetric_dequantize(*ops.symmetric_quantize(x)),
+            *(ops.reshape(x, [2 * n, 2]), ops.transpose(x), ops.broadcast(x, [2, n, 4]), ops.tile(x, [2, 1])),
+            *(ops.cast(x, "float16"), ops.barrier(x), ops.concat([x, x], 0), ops.pad(x, [1, 0, 0, 2], value=-np.inf)),
+            *(x[1:, ::-2], x[n - 1], ops.take(x, whole, 1), gather_elements(x, whole, 1), ops.triu(x, 1), ops.tril(x)),
+            *(ops.full([n], np.nan), ops.arange(0.5, n, 0.5), from_values([n, 3], [2])),
+            assume(x, [Guard(n < 100, "it must be short", ("limit",))]),
+        ]
+    arrays = (
+        np.arange(1, 13).reshape(3, 4) / 13,
+        np.arange(12).reshape(3, 4) % 3 + 1,
+        np.cos(np.arange(96)).reshape(3, 2, 4, 4),
+    )
+    inputs = [x, whole, image]
+    return trace_from(outputs, inputs), [asarray(a, dtype=each.dtype) for a, each in zip(arrays, inputs, strict=True)]
