@@ -8,7 +8,7 @@ This package only hands on the names of the core and of the bundled plugins, and
 
 from typing import TYPE_CHECKING
 
-from hidet import graph, ir, nn, runtime
+from hidet import drivers, graph, ir, nn, runtime
 from hidet._names import lazy_names, publish
 from hidet.graph import ops
 from hidet_core import (
@@ -104,6 +104,7 @@ __all__ = [
     "bfloat16",
     "boolean",
     "compile",
+    "drivers",
     "empty",
     "empty_like",
     "float16",

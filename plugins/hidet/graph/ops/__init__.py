@@ -15,7 +15,12 @@ def _publish_modules() -> None:
     publish(utils, "hidet.ops.utils")
     for qualified, module in list(sys.modules.items()):
         parent, _, name = qualified.partition(".")
-        if parent == hidet_ops.__name__ and name.isidentifier() and name != "plugin" and not name.startswith("_"):
+        if (
+            parent == hidet_ops.__name__
+            and name.isidentifier()
+            and name not in ("plugin", "nn")
+            and not name.startswith("_")
+        ):
             publish(module, f"{__name__}.{name}", f"hidet.ops.{name}")
             vars(package).setdefault(name, module)
 
