@@ -1,0 +1,87 @@
+"""Make a small saved file of each kind, in its newest version: `python -m tests.formats.make`, on x86-64 Linux.
+
+The files of a released version are evidence, and are never made again; `--replace` is for one not yet released.
+"""
+
+import argparse
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import hidet
+from hidet.lang.types import f32, i32
+from hidet_core import recording
+from hidet_core.graph.saving import FLOW_GRAPH_FILE
+from hidet_core.runtime.compiled_app import APP_FILE
+from hidet_core.runtime.compiled_graph import GRAPH_FILE
+from hidet_core.runtime.compiled_module import MODULE_FILE
+from hidet_core.runtime.compiled_task import TASK_FILE
+from tests.support.every_operator import every_operator
+
+FOLDER, ARCH = Path(__file__).parent, "x86-64-v2"
+KINDS = GRAPH_FILE, MODULE_FILE, TASK_FILE, APP_FILE, FLOW_GRAPH_FILE
+WEIGHT = np.arange(-6, 6, dtype=np.float32).reshape(3, 4)
+
+
+def file_of(kind, version=None):
+    return FOLDER / f"{kind.name.replace(' ', '-')}-v{version or kind.version}.hidet"
+
+
+def _graph():
+    x = hidet.symbol(["rows", 3])
+    with recording(["layer"]):
+        graph = hidet.trace_from(hidet.ops.relu(x @ hidet.asarray(WEIGHT)))
+    graph.input_names, graph.output_names = ["x"], ["y"]
+    return hidet.compile(graph, arch=ARCH)
+
+
+def _module():
+    with hidet.script_module() as module:
+
+        @hidet.script
+        def launch(x: f32[4], y: ~f32, by: f32, shift: i32):
+            for i in range(4):
+                y[i] = x[i] * by + shift
+
+    return module.build(arch=ARCH)
+
+
+def _save_from_folder(module, path):
+    with tempfile.TemporaryDirectory() as folder:
+        module.save(folder)
+        [file] = Path(folder).glob("*.hidet")
+        shutil.copyfile(file, path)
+
+
+def _save_flow_graph(path):
+    graph, inputs = every_operator()
+    graph.save(path)
+    arrays = {f"input_{i}": x.numpy() for i, x in enumerate(inputs)}
+    results = [y.numpy().astype(np.float64).ravel() for y in graph.forward(inputs)]
+    np.savez_compressed(path.with_suffix(".npz"), **arrays, results=np.concatenate(results))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--replace", action="store_true")
+    replace = parser.parse_args().replace
+    graph, module = _graph(), _module()
+    task = hidet.drivers.build_task(hidet.ops.cumsum(hidet.symbol(["n"]), 0).op.task, "cpu", arch=ARCH)
+    parts = {"layer": graph}, {"scale": module, "cumsum": task}, {"weight": hidet.asarray(WEIGHT)}, {"eos": [1, 2]}
+    savers = {
+        GRAPH_FILE: graph.save,
+        MODULE_FILE: lambda path: _save_from_folder(module, path),
+        TASK_FILE: lambda path: _save_from_folder(task, path),
+        APP_FILE: hidet.runtime.create_compiled_app(*parts, name="sample").save,
+        FLOW_GRAPH_FILE: _save_flow_graph,
+    }
+    for kind in KINDS:
+        if replace or not file_of(kind).exists():
+            savers[kind](file_of(kind))
+            print("wrote", file_of(kind))
+
+
+if __name__ == "__main__":
+    main()

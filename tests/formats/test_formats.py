@@ -1,0 +1,118 @@
+"""Every version of every format still opens. make.py wrote the files, each with the release that defined it."""
+
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+
+import hidet
+from hidet import runtime
+from hidet_cpu import architectures
+from tests.formats.make import ARCH, KINDS, WEIGHT, file_of
+from tests.support.archives import edit_manifest, members
+from tests.support.processes import ROOT
+
+X = np.float32([[1, 2, 3], [3, 0, 1]])
+
+
+def in_folder(name, load):
+    def opened(path):
+        path.replace(path.with_name(name))
+        return load(path.parent)
+
+    return opened
+
+
+def check_graph(graph):
+    assert graph.run({"x": X})["y"].tolist() == np.maximum(X @ WEIGHT, 0).tolist()
+    assert "layer" in graph.kernels[0].sources
+
+
+def check_module(module):
+    module(WEIGHT[2], y := np.zeros(4, np.float32), 0.5, -3)
+    assert y.tolist() == [-2, -1.5, -1, -0.5]
+
+
+def check_task(task):
+    assert task(X[0]).tolist() == [1, 3, 6]
+    task["launch_0"](X[1], y := np.zeros(3, np.float32))
+    assert y.tolist() == [3, 3, 4]
+
+
+def check_app(app):
+    check_graph(app.graphs["layer"])
+    check_module(app.modules["scale"])
+    check_task(app.modules["cumsum"])
+    assert (app.name, app.attributes, app.tensors["weight"].tolist()) == ("sample", {"eos": [1, 2]}, WEIGHT.tolist())
+
+
+COMPILED = {
+    "compiled graph": (runtime.load_compiled_graph, check_graph),
+    "compiled module": (in_folder("module.hidet", runtime.load_compiled_module), check_module),
+    "compiled task": (in_folder("task.hidet", runtime.load_compiled_task), check_task),
+    "compiled app": (runtime.load_compiled_app, check_app),
+}
+VERSIONS = [
+    pytest.param(kind, version, id=file_of(kind, version).stem)
+    for kind in KINDS
+    for version in range(1, kind.version + 1)
+]
+COMPILED_VERSIONS = [each for each in VERSIONS if each.values[0].name in COMPILED]
+
+
+def copied(kind, version, folder):
+    return shutil.copyfile(file_of(kind, version), folder / "file")
+
+
+@pytest.mark.parametrize(("kind", "version"), COMPILED_VERSIONS)
+@pytest.mark.parametrize("machine", ["this", "aarch64"])
+def test_compiled_code_runs_or_is_refused_with_the_reason(kind, version, machine, tmp_path, monkeypatch):
+    (load, check), path = COMPILED[kind.name], copied(kind, version, tmp_path)
+    monkeypatch.setenv("PATH", "")
+    if machine != "this":
+        monkeypatch.setattr(architectures, "host_machine", lambda: machine)
+    if missing := architectures.lacking(["linux", "x86_64", *architectures.ARCHITECTURES[ARCH].features]):
+        with pytest.raises(
+            hidet.UnsupportedError, match=f"cannot load .* built for {ARCH}, and this machine lacks {missing}"
+        ):
+            load(path)
+    else:
+        check(load(path))
+
+
+@pytest.mark.parametrize(("kind", "version"), [each for each in VERSIONS if each not in COMPILED_VERSIONS])
+def test_a_flow_graph_of_every_operator_means_what_it_did(kind, version):
+    graph, arrays = hidet.FlowGraph.load(file_of(kind, version)), np.load(file_of(kind, version).with_suffix(".npz"))
+    outputs = graph.forward([hidet.asarray(arrays[name]) for name in graph.input_names])
+    results = np.concatenate([y.numpy().astype(np.float64).ravel() for y in outputs])
+    np.testing.assert_allclose(results, arrays["results"], rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
+def test_a_newer_version_is_refused(kind, tmp_path):
+    edit_manifest(
+        path := copied(kind, kind.version, tmp_path), lambda manifest: manifest.update(version=kind.version + 1)
+    )
+    with pytest.raises(hidet.UnsupportedError, match=f"format version {kind.version + 1}"):
+        COMPILED.get(kind.name, [hidet.FlowGraph.load])[0](path)
+
+
+def field_names(record, parent=""):
+    """The keys of a manifest, other than those that are names given by a user, a back end or an operator."""
+    named = parent in ("members", "files", "sources", "graphs", "modules", "tensors")
+    if isinstance(record, dict) and parent not in ("attrs", "attributes", "configs", "knobs", "bucket"):
+        for key, value in record.items():
+            yield from [*([] if named else [key]), *field_names(value, key)]
+    elif isinstance(record, list):
+        for item in record:
+            yield from field_names(item)
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
+def test_the_specification_has_the_version_and_every_field(kind):
+    text = (ROOT / "docs/formats.md").read_text()
+    assert re.search(rf"^\| `{kind.name}` \| {kind.version} \|", text, re.MULTILINE)
+    words = {word for code in re.findall("`([^`]+)`", text) for word in re.findall(r"\w+", code)}
+    assert set(field_names(json.loads(members(file_of(kind))["manifest.json"]))) <= words
