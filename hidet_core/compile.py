@@ -17,6 +17,7 @@ from hidet_core.ir.traverse import symbols_in
 from hidet_core.passes.context import derived_context
 from hidet_core.passes.manager import optimize
 from hidet_core.passes.pipeline import Archs, build, find_targets
+from hidet_core.passes.reuse import build_or_reuse
 from hidet_core.plugin.config import checked
 from hidet_core.plugin.option import get_search_space
 from hidet_core.plugin.registry import registry
@@ -43,7 +44,9 @@ def _adapt(graph: FlowGraph, options: ImportOptions) -> FlowGraph:
 def import_model(model: Any, options: ImportOptions) -> FlowGraph:
     if isinstance(model, FlowGraph):
         return _adapt(model, options)
-    if (kind := saved_kind(model)) and kind.startswith("compiled "):
+    if (kind := saved_kind(model)) == "flow graph":
+        return _adapt(FlowGraph.load(model), options)
+    if kind and kind.startswith("compiled "):
         raise HidetValueError(f"{model} is a saved {kind}, and not a model; load_{kind.replace(' ', '_')} opens it")
     frontends = FRONTENDS.records()
     for frontend in frontends:
@@ -88,7 +91,8 @@ def compile(
     tuned at `typical_sizes=[{"batch": 1}, {"batch": 32}]`, or else at a few that the tuner picks.
     """
     place = as_device(device)
-    find_targets(find_backend(place.kind), arch)  # refuse a missing back end before the model is read
+    backend = find_backend(place.kind)
+    targets = find_targets(backend, arch)  # refuse a missing back end before the model is read
     space = checked("search_space", get_search_space() if space is None else space, "compile").value
     if libraries:
         raise UnsupportedError(f"no enabled plugin offloads to the libraries {libraries!r}")
@@ -100,6 +104,11 @@ def compile(
         context.set_precision(precision)
     graph = import_model(model, ImportOptions(device=place, example_inputs=example_inputs, shapes=shapes or {}))
     _check_freed(graph, shapes or {})
+
+    def optimize_and_build(graph: FlowGraph) -> CompiledGraph:
+        return build(optimize(graph), arch, donate, space=space, typical_sizes=typical_sizes)
+
     with context:
-        graph = optimize(graph)
-        return build(graph, arch, donate, space=space, typical_sizes=typical_sizes)
+        if space or typical_sizes or arch is not None or not backend.can_run(targets[0]):
+            return optimize_and_build(graph)
+        return build_or_reuse(graph, place, donate and dict(donate), optimize_and_build)

@@ -17,6 +17,7 @@ from functools import lru_cache
 from hidet_core.ir.dtypes import int64
 from hidet_core.ir.expr import Call, Const, Expr, ExprLike, Load, Symbol, Var, as_expr, const
 from hidet_core.ir.polynomial import Polynomial, rank
+from hidet_core.ir.samples import has_counterexample
 from hidet_core.ir.traverse import children, is_arithmetic, variables, with_children
 
 _PROOF_STEPS = 200
@@ -137,7 +138,7 @@ def nonnegative(p: Polynomial) -> bool:
         if (value := p.constant) is not None:
             return value >= 0
         steps -= 1
-        if steps < 0:
+        if steps < 0 or has_counterexample(p):
             return False
         atom = max(p.atoms, key=rank)
         slope, rest = p.split((atom,))

@@ -31,20 +31,25 @@ def _own_packages() -> set[str]:
     return {"hidet_core", *(module.name for module in iter_modules() if module.name.startswith("hidet_"))}
 
 
+def is_repeatable() -> bool:
+    """Whether a build may be skipped: no rule has been registered by a direct call, and nobody watches the passes."""
+    context = PassContext.current()
+    return not (registry().is_altered or context.instruments or context.configs.get("verbose"))
+
+
 def build_fingerprint(device: DeviceLike = "cpu") -> str:
     """Text that changes with the hardware, the settings, and the code of the core and of every active plugin.
 
     Where a rule has been registered by a direct call, or the passes are being watched, it is new every time.
     """
-    context = PassContext.current()
-    if registry().is_altered or context.instruments or context.configs.get("verbose"):
+    if not is_repeatable():
         return os.urandom(32).hex()
     packages = registry().packages()
     parts = [
         sorted(packages.items()),
         [_stamps(package) for package in sorted({*packages.values(), *_own_packages()})],
         find_backend(as_device(device).kind).target(None),
-        sorted(context.configs.items()),
+        sorted(PassContext.current().configs.items()),
         get_cc(),
         get_search_space() and (get_search_space(), get_tuning_budget(), get_num_threads()),
     ]

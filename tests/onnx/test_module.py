@@ -64,7 +64,7 @@ def test_the_module_does_not_need_its_message(dense):
 def test_a_large_concrete_call_is_one_build_for_all_sizes(monkeypatch):
     model = make_model("float[n,256] x", "_p = MatMul(x, w)  _r = Relu(_p)  y = MatMul(_r, w)", w=randn(256, 256) / 16)
     builds, build = [], hidet_core.FlowGraph.build
-    monkeypatch.setattr(hidet_core.FlowGraph, "build", lambda graph: builds.append(graph) or build(graph))
+    monkeypatch.setattr(hidet_core.FlowGraph, "build", lambda graph, **options: builds.append(graph) or build(graph))
     module = from_onnx(model)
     for rows in 40, 50:
         feeds = {"x": randn(rows, 256)}
