@@ -49,6 +49,15 @@ def with_children(expr: Expr, parts: tuple[Expr, ...]) -> Expr:
 
 def walk(*roots: Expr) -> Iterator[Expr]:
     """Every distinct node, children before their parents, left to right."""
+    return iter(_nodes_of(roots[0])) if len(roots) == 1 else _walk(roots)
+
+
+@lru_cache(maxsize=1 << 12)
+def _nodes_of(root: Expr) -> tuple[Expr, ...]:
+    return tuple(_walk((root,)))
+
+
+def _walk(roots: tuple[Expr, ...]) -> Iterator[Expr]:
     seen: set[Expr] = set()
     stack = [(root, False) for root in reversed(roots)]
     while stack:
@@ -58,17 +67,18 @@ def walk(*roots: Expr) -> Iterator[Expr]:
         elif node not in seen:
             seen.add(node)
             stack.append((node, True))
-            stack.extend((child, False) for child in reversed(children(node)))
+            stack += [(child, False) for child in children(node)[::-1] if child not in seen]
 
 
 def rewrite(expr: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
     """Rebuild from the leaves up. `rule` sees each node over its new children, and returns a replacement or None."""
     new: dict[Expr, Expr] = {}
     for node in walk(expr):
-        rebuilt = with_children(node, tuple(new[child] for child in children(node)))
-        replacement = rule(rebuilt)
-        new[node] = rebuilt if replacement is None else replacement
-    return new[expr]
+        parts = children(node)
+        rebuilt = node if new.keys().isdisjoint(parts) else with_children(node, tuple(map(new.get, parts, parts)))
+        if (replacement := rule(rebuilt)) is not None or rebuilt is not node:
+            new[node] = rebuilt if replacement is None else replacement
+    return new.get(expr, expr)
 
 
 def substitute(expr: Expr, values: Mapping[Var, ExprLike] | Mapping[Symbol, ExprLike]) -> Expr:

@@ -176,7 +176,7 @@ def _implement(task: FusedAttentionTask, target: Target, key_share: int = 8, que
             for d in range(0, padded_depth, lanes):
                 turned = ~keys[first // key_width, d, first % key_width]
                 tile_transposer(lanes)(~strip[0, d], padded_depth, turned, key_width)
-        for i in range(count):
+        for i in grid(count):
             for panel, column in enumerate(range(0, columns, value_width)):
                 for j in grid(min(value_width, columns - column), attrs="v"):
                     values[panel, i, j] = of_key(v, head, start + i, column + j)

@@ -53,7 +53,8 @@ class Encoding:
         if not self.nibbles:
             return b[*outer, panel, k // self.steps, place * self.steps + k % self.steps]
         byte = b[*outer, panel, k, place % (width // 2)]
-        return select(place < width // 2, byte << 4, byte) >> cast(4, int8)
+        level: Expr = select(place < width // 2, byte << 4, byte) >> cast(4, int8)
+        return level
 
     def multiply_add(self, element: Expr, vector: Expr, total: Expr) -> Expr:
         if self.is_integer:

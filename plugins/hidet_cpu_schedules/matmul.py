@@ -77,7 +77,7 @@ def _product(task: PackedMatmulTask) -> Product:
         rows=volume(rows),
         columns=c.shape[-1],
         depth=encoding.group // encoding.steps if scales else b.shape[-2],
-        runs=range(0, b.shape[-2] * encoding.steps, encoding.group) if scales else (0,),  # type: ignore[arg-type]
+        runs=range(0, b.shape[-2] * encoding.steps, encoding.group) if scales else (0,),
         a=a,
         b=b,
         c=c,

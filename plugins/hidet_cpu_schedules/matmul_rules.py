@@ -49,14 +49,14 @@ def _quantized_matmul(op: Operator, target: Target) -> Tensor | None:
     nibbles, groups = op.attrs["bits"] == 4, scales.shape[0]
     if groups == 1:  # the scales can wait for the epilogue
         return packed_matmul(a, levels, c.shape, target, Encoding(b=int8, nibbles=nibbles)) * scales[0]
-    encoding = Encoding(b=int8, nibbles=nibbles, group=levels.shape[0] // groups)  # type: ignore[arg-type]
+    encoding = Encoding(b=int8, nibbles=nibbles, group=levels.shape[0] // groups)
     return packed_matmul(a, levels, c.shape, target, encoding, scales)
 
 
 def _grouped_integer_matmul(op: Operator, target: Target) -> Tensor | None:
     (a, scales, b), (c,) = op.inputs, op.outputs
     levels, shift = in_native_type(a, a.dtype, target)
-    encoding = Encoding(levels.dtype, int8, group=b.shape[0] // scales.shape[-1])  # type: ignore[arg-type]
+    encoding = Encoding(levels.dtype, int8, group=b.shape[0] // scales.shape[-1])
     if not encoding.group or encoding.group % encoding.steps:
         return None
     product = packed_matmul(levels, b, c.shape, target, encoding, scales)

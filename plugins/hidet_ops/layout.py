@@ -6,7 +6,7 @@ An operator between convolutions needs no rule of its own: its definition is rew
 Each remaining transpose fuses into a neighbour.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
 
 from hidet_core import FlowGraph, Operator, Task, Tensor, compute, input_like, recording
@@ -58,7 +58,7 @@ def _can_carry(op: Operator, rank: int) -> bool:
     return False
 
 
-def _towards(graph: FlowGraph, convolutions: set[Operator]) -> set[Tensor]:
+def _towards(graph: FlowGraph, convolutions: Collection[Operator]) -> set[Tensor]:
     """The tensors that reach one of `convolutions` through operators that can carry the layout."""
     reaching: set[Tensor] = set()
     for op in reversed(graph.nodes):

@@ -1,18 +1,18 @@
 """The operator, the transform of its weights, and the choice of a tile size."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 import hidet_ops as ops
 from hidet_core import Operator, Target, Task, Tensor, TensorNode, asarray, compute, input_like, reduce
-from hidet_core.ir import Dim, Expr, cast, ceil_div, float32, float64, select, volume
+from hidet_core.ir import Dim, Expr, cast, ceil_div, float32, float64, volume
 from hidet_cpu_schedules.geometry import Geometry, fixed, read_padded
 from hidet_cpu_schedules.microkernel import RegisterTile, register_tile
 from hidet_cpu_schedules.packing import pack
-from hidet_cpu_schedules.winograd.matrices import SIZES, TAPS, Matrix, transforms
+from hidet_cpu_schedules.winograd.matrices import SIZES, TAPS, transforms
 
 # Costs, in vector multiply-adds: to stream a byte of weights from memory, and to transform one vector of one position.
 _BYTE_COST = 0.33
@@ -39,43 +39,34 @@ def best_output_tile(w: Tensor, geometry: Geometry, target: Target) -> int | Non
     return min([None, *SIZES], key=cost)
 
 
-def _entry(matrix: Matrix, i: Expr, j: Expr) -> Expr:
-    value = cast(0, float32)
-    for place, number in enumerate(number for row in matrix for number in row):
-        value = select(i * len(matrix[0]) + j == place, number, value) if number else value
-    return value
-
-
-def _sandwich(matrix: Matrix, i: Expr, j: Expr, element: Any) -> Expr:
+def _sandwich(matrix: TensorNode, i: Expr, j: Expr, element: Callable[[Expr, Expr], Expr]) -> Expr:
     """Element (i, j) of `matrix @ elements @ matrix'`."""
-    side = len(matrix[0])
-    return reduce([side, side], lambda a, b: _entry(matrix, i, a) * _entry(matrix, j, b) * element(a, b), "sum")
+    return reduce([matrix.shape[1]] * 2, lambda a, b: matrix[i, a] * matrix[j, b] * element(a, b), "sum")
 
 
 class WinogradTask(Task):
-    """`w` is [panels, positions, channels, width]."""
+    """The inputs are the image, the weights as [panels, positions, channels, width], and the matrices B and A."""
 
-    def __init__(self, x: TensorNode, w: TensorNode, geometry: Geometry, size: int, tile: RegisterTile) -> None:
-        (batch, *sides, filters), channels, matrices, span = geometry.shape, x.shape[-1], transforms(size), size + 2
+    def __init__(self, nodes: list[TensorNode], geometry: Geometry, size: int, tile: RegisterTile) -> None:
+        (x, w, spreading, gathering), (batch, *sides, filters) = nodes, geometry.shape
+        channels, span = x.shape[-1], size + 2
         tiles = [batch, *(ceil_div(side, size) for side in sides), span, span]
 
         def spread(n: Expr, row: Expr, column: Expr, i: Expr, j: Expr, c: Expr) -> Expr:
             corner = [row * size, column * size]
-            return _sandwich(matrices.inputs, i, j, lambda *taps: read_padded(x, n, geometry.pixel(corner, taps), c))
+            return _sandwich(spreading, i, j, lambda *taps: read_padded(x, n, geometry.pixel(corner, taps), c))
 
         def product(*indices: Expr) -> Expr:
             position, panel, place = indices[3] * span + indices[4], indices[5] // tile.width, indices[5] % tile.width
             return reduce([channels], lambda c: inputs[*indices[:5], c] * w[panel, position, c, place], "sum")
 
         def element(n: Expr, h: Expr, v: Expr, f: Expr) -> Expr:
-            return _sandwich(
-                matrices.outputs, h % size, v % size, lambda i, j: products[n, h // size, v // size, i, j, f]
-            )
+            return _sandwich(gathering, h % size, v % size, lambda i, j: products[n, h // size, v // size, i, j, f])
 
         inputs = compute("inputs", [*tiles, channels], spread)
         products = compute("products", [*tiles, filters], product)
         attributes = {"geometry": geometry, "size": size, "tile": tile}
-        super().__init__("winograd_conv", [x, w], [compute("y", geometry.shape, element)], attributes=attributes)
+        super().__init__("winograd_conv", nodes, [compute("y", geometry.shape, element)], attributes=attributes)
 
     @property
     def flops(self) -> Dim:
@@ -84,9 +75,9 @@ class WinogradTask(Task):
 
 
 class WinogradOp(Operator):
-    def __init__(self, x: Tensor, weights: Tensor, geometry: Geometry, size: int, tile: RegisterTile) -> None:
-        task = WinogradTask(input_like(x, "x"), input_like(weights, "weights"), geometry, size, tile)
-        super().__init__([x, weights], task.attrs, task)
+    def __init__(self, *inputs: Tensor, geometry: Geometry, size: int, tile: RegisterTile) -> None:
+        task = WinogradTask([input_like(x, "x") for x in inputs], geometry, size, tile)
+        super().__init__(inputs, task.attrs, task)
 
 
 class MixTapsOp(Operator):
@@ -108,4 +99,6 @@ def winograd_conv(x: Tensor, w: Tensor, geometry: Geometry, size: int, target: T
     tile, matrix = register_tile(target, filters), transforms(size).weights
     panels = pack(ops.transpose(w, [2, 3, 1, 0]).reshape([-1, filters]), tile.width)
     mixed = MixTapsOp(panels.reshape([panels.shape[0], TAPS**2, -1]), asarray(np.kron(matrix, matrix))).outputs[0]
-    return WinogradOp(x, mixed.reshape([*mixed.shape[:2], channels, tile.width]), geometry, size, tile).outputs[0]
+    weights = mixed.reshape([*mixed.shape[:2], channels, tile.width])
+    matrices = asarray(transforms(size).inputs), asarray(transforms(size).outputs)
+    return WinogradOp(x, weights, *matrices, geometry=geometry, size=size, tile=tile).outputs[0]

@@ -33,7 +33,7 @@ def _odd_lines(floats: Dim) -> Any:
 
 def _implement(task: WinogradTask, target: Target, fused: bool | None = None, block: int | None = None) -> Script:
     """A block has up to `block` register tiles. If `fused`, a thread spreads the blocks that it multiplies."""
-    (x, w), (y,), size, lanes = task.inputs, task.outputs, task.attrs["size"], target.lanes(f32)
+    (x, w, *_), (y,), size, lanes = task.inputs, task.outputs, task.attrs["size"], target.lanes(f32)
     geometry: Geometry = task.attrs["geometry"]
     tile: RegisterTile = task.attrs["tile"]
     (panels, positions, channels, width), (batch, height, breadth, filters) = fixed(w.shape), y.shape
@@ -49,7 +49,7 @@ def _implement(task: WinogradTask, target: Target, fused: bool | None = None, bl
     input_pitch, product_pitch = _odd_lines((block_rows if fused else rows) * channels), _odd_lines(block_rows * width)
     kernels = {each: microkernel(each, tile) for each in tile_heights(rows, tile.rows)}
 
-    def window(image: TensorNode, row: Expr) -> tuple[Any, ...]:
+    def window(image: TensorNode, row: Dim) -> tuple[Any, ...]:
         """The arguments that tell a step where a tile's inputs lie."""
         n, *place = unravel(row, places)
         top, left = geometry.pixel([index * size for index in place], [0, 0])
@@ -103,7 +103,7 @@ def _implement(task: WinogradTask, target: Target, fused: bool | None = None, bl
             products = workspace(f32, [positions, product_pitch])
             first, count = share(number, blocks, tiles)
             top, bottom = first * rows // tiles, (first + count) * rows // tiles
-            inputs = workspace(f32, [positions, input_pitch]) if shared is None else shared
+            inputs = shared or workspace(f32, [positions, input_pitch])
             if fused:
                 for row in range(top, bottom):
                     spread(*window(image, row), ~inputs[0, (row - top) * channels], input_pitch)
