@@ -1,4 +1,5 @@
 import ctypes
+import itertools
 import platform
 import shutil
 import subprocess
@@ -13,6 +14,8 @@ import hidet_ops as ops
 from hidet_core import HidetError, asarray, option, parameter, recording, symbol, trace_from
 from hidet_core.ir import Symbol, cast, float32, int64, primitives
 from hidet_cpu import export_c
+from hidet_cpu.architectures import ARCHITECTURES
+from hidet_cpu.export.tables import _TESTS
 from tests.support.exported import EXAMPLE, link, run_example, start_example
 from tests.support.onnx_models import assert_same_outputs, ints, make_model, randn, run_reference
 from tests.support.registry import scratch_registry  # noqa: F401
@@ -184,6 +187,12 @@ def test_what_cannot_be_exported_says_why(compiled, tmp_path):
             export_c(graph, tmp_path / "bare.hidet", name)
 
 
+def test_a_library_can_tell_each_architecture_from_those_below_it():
+    for better, worse in itertools.permutations(ARCHITECTURES.values(), 2):
+        if extra := better.features - worse.features:
+            assert extra & _TESTS.keys(), f"nothing tests for {sorted(extra)}"
+
+
 def needing(packages, *programs):
     found = all(map(shutil.which, programs))
     return pytest.mark.skipif(
@@ -194,19 +203,34 @@ def needing(packages, *programs):
 @pytest.mark.long
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="builds for a level of x86-64")
 @needing("qemu-user", "qemu-x86_64")
-def test_an_older_processor_gets_a_status_and_not_an_illegal_instruction(tmp_path):
+@pytest.mark.parametrize(
+    ("arch", "processor", "feature"), [("x86-64-v3", "Nehalem", "avx"), ("x86-64-v3+vnni", "max", "avx_vnni")]
+)
+def test_an_older_processor_gets_a_status_and_not_an_illegal_instruction(tmp_path, arch, processor, feature):
     x = symbol([8])
-    export_c(hidet_core.compile(trace_from(x + 1, x), arch="x86-64-v3"), tmp_path)
-    emulator = [shutil.which("qemu-x86_64"), "-cpu", "Nehalem"]
+    export_c(hidet_core.compile(trace_from(x + 1, x), arch=arch), tmp_path)
+    emulator = [shutil.which("qemu-x86_64"), "-cpu", processor]
     done = start_example(link(EXAMPLE, tmp_path, "model"), {"x": randn(8)}, emulator)
     assert (done.returncode, done.stderr) == (
         1,
-        "run_model: the library was built for x86-64-v3, and this processor lacks avx\n",
+        f"run_model: the library was built for {arch}, and this processor lacks {feature}\n",
     )
 
 
+NEEDS_ARM = needing("gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user", "aarch64-linux-gnu-gcc", "qemu-aarch64")
+
+
+def arm_listing(folder):
+    return subprocess.check_output(["aarch64-linux-gnu-objdump", "-d", folder / "libmodel.so"], text=True).splitlines()
+
+
+def arm_emulator(processor):
+    libc = subprocess.check_output(["aarch64-linux-gnu-gcc", "-print-file-name=libc.so.6"], text=True).strip()
+    return [shutil.which("qemu-aarch64"), "-cpu", processor, "-L", Path(libc).resolve().parents[1]]
+
+
 @pytest.mark.long
-@needing("gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user", "aarch64-linux-gnu-gcc", "qemu-aarch64")
+@NEEDS_ARM
 def test_a_model_built_here_for_neon_is_right_under_emulation(tmp_path):
     body = """
         _c = Conv <pads = [1, 1, 1, 1]> (x, kernel, bias)
@@ -230,14 +254,32 @@ def test_a_model_built_here_for_neon_is_right_under_emulation(tmp_path):
     weights |= {"spread": 1 + randn(24) ** 2, "wq": randn(24, 16) / 8, "wk": randn(24, 16) / 8, "wo": randn(24, 37) / 5}
     model = make_model("float[n,3,h,w] x", body, flat=ints(0, 24, -1), **weights)
     export_c(hidet_core.compile(model, arch="armv8-a"), tmp_path)
-    listing = subprocess.run(
-        ["aarch64-linux-gnu-objdump", "-d", tmp_path / "libmodel.so"], capture_output=True, text=True
-    )
-    assert any("fmla" in line and ".4s" in line for line in listing.stdout.splitlines())
+    assert any("fmla" in line and ".4s" in line for line in arm_listing(tmp_path))
 
-    libc = subprocess.check_output(["aarch64-linux-gnu-gcc", "-print-file-name=libc.so.6"], text=True).strip()
-    emulator = [shutil.which("qemu-aarch64"), "-L", Path(libc).resolve().parents[1]]
+    emulator = arm_emulator("cortex-a53")
     program = link(EXAMPLE, tmp_path, "model", machine="aarch64")
     for shape in (1, 3, 7, 7), (3, 3, 21, 18):
         given = {"x": randn(*shape)}
         assert_same_outputs(run_example(program, given, emulator), run_reference(model, given), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.long
+@NEEDS_ARM
+def test_arms_dot_product_and_float16_weights_are_right_under_emulation(tmp_path):
+    random, a, x = np.random.default_rng(0), symbol(["n", 70], "int8"), symbol(["n", 70])
+    b, w = random.integers(-128, 128, (70, 37), np.int8), randn(70, 37).astype(np.float16)
+    with recording():
+        outputs = [a.astype("int32") @ asarray(b).astype("int32"), x @ asarray(w).astype("float32")]
+    compiled = hidet_core.compile(trace_from(outputs, [a, x]), arch="armv8.2-a+dotprod")
+    assert {"int8", "float16"} <= {weight.dtype.name for weight in compiled.weights}
+    export_c(compiled, tmp_path)
+    assert any("sdot" in line for line in arm_listing(tmp_path))
+
+    program = link(EXAMPLE, tmp_path, "model", machine="aarch64")
+    for rows in 1, 19:
+        given = {"a": random.integers(-128, 128, (rows, 70), np.int8), "x": randn(rows, 70)}
+        whole, real = run_example(program, given, arm_emulator("neoverse-n1")).values()
+        np.testing.assert_array_equal(whole.view(np.int32), given["a"].astype(np.int32) @ b.astype(np.int32))
+        np.testing.assert_allclose(real, given["x"] @ w.astype(np.float32), rtol=1e-4, atol=1e-4)
+    refused = start_example(program, given, arm_emulator("cortex-a53"))
+    assert (refused.returncode, "this processor lacks asimddp" in refused.stderr) == (1, True)

@@ -12,12 +12,19 @@ from hidet_cpu.export.sizes import Sizes
 from hidet_lang.ir import braced
 
 # The features that every supported compiler can test for, as it spells them. The others of a level come with these.
-_TESTABLE = {
+_BUILT_IN = {
     **{name: name for name in ("popcnt", "ssse3", "avx", "avx2", "fma", "bmi2")},
     **{name: name for name in ("avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")},
     "sse4_1": "sse4.1",
     "sse4_2": "sse4.2",
     "bmi1": "bmi",
+    "avx512_vnni": "avx512vnni",
+}
+# For each feature, C that is true where the processor has it.
+_TESTS = {
+    **{name: f'__builtin_cpu_supports("{spelling}")' for name, spelling in _BUILT_IN.items()},
+    "avx_vnni": "has_avx_vnni()",
+    "asimddp": "getauxval(AT_HWCAP) & HWCAP_ASIMDDP",
 }
 _NODES_NAMED = 3
 
@@ -49,13 +56,9 @@ def _largest(sizes: Sequence[Dim]) -> Dim:
 
 
 def _lacking(binary: Binary) -> str:
-    tests = "".join(
-        f'    if (!__builtin_cpu_supports("{_TESTABLE[name]}")) return "{name}";\n'
-        for name in binary.requires
-        if name in _TESTABLE
-    )
-    start = "    __builtin_cpu_init();\n" if tests else ""
-    return f"static const char *lacking(void) {{\n{start}{tests}    return NULL;\n}}"
+    tests = [f'if (!({_TESTS[name]})) return "{name}";' for name in binary.requires if name in _TESTS]
+    start = ["__builtin_cpu_init();"] if _BUILT_IN.keys() & binary.requires else []
+    return "\n".join(braced("static const char *lacking(void)", [*start, *tests, "return NULL;"]))
 
 
 def _steps(plan: Plan, kernels: Sequence[str]) -> Iterator[str]:

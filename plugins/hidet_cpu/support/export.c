@@ -54,6 +54,17 @@ typedef struct {
 /* Sizes must not wrap. These are for `evaluate`, which has the flag. */
 #define CHECKED(op, a, b) ({ int64_t exact; wrapped |= __builtin_##op##_overflow(a, b, &exact); exact; })
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+/* Not every compiler that can build for it can test for it. */
+static inline bool has_avx_vnni(void) {
+    unsigned a, b, c, d;
+    return __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & 1u << 4);
+}
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
+
 #include "tables.h"
 
 enum { INPUTS = MODEL_num_inputs, OUTPUTS = MODEL_num_outputs };
