@@ -1,5 +1,6 @@
 """Which of its rivals each step runs, for the sizes at hand."""
 
+import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -13,6 +14,17 @@ from hidet_core.tensor.tensor import Tensor
 Rehearsal: TypeAlias = Callable[[Choices], tuple[list[Tensor], list[float]]]
 
 _ROUNDS, _MOST_ENTRANTS, _LONGEST_RACE_SECONDS = 7, 3, 2.0
+
+# The process runs one race at a time, since two would spoil each other's times.
+_racing = threading.Lock()
+
+
+def _unlock_in_child() -> None:
+    global _racing
+    _racing = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_unlock_in_child)
 
 
 def _bits(tensors: Sequence[Tensor]) -> list[bytes]:
@@ -32,7 +44,6 @@ class Dispatch:
             for step in plan.steps
         ]
         self._launchers: dict[Choices, Launcher] = {}
-        self._racing = threading.Lock()
 
     def launcher(self, choices: Choices) -> Launcher:
         if choices not in self._launchers:
@@ -45,7 +56,7 @@ class Dispatch:
             return known
         if not any(self._entrants):
             return self._plan.defaults
-        if not self._racing.acquire(blocking=False):
+        if not (lock := _racing).acquire(blocking=False):
             return None
         try:
             if bucket not in self._learned:
@@ -54,7 +65,7 @@ class Dispatch:
         except HidetError:  # if the inputs are at fault, the call itself will say so
             return None
         finally:
-            self._racing.release()
+            lock.release()
 
     def _race(self, rehearse: Rehearsal) -> Choices:
         default = self._plan.defaults

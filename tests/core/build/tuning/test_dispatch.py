@@ -1,5 +1,6 @@
 """Graphs with free sizes: the table that the build fills, and the choices that runs add to it."""
 
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -103,6 +104,29 @@ def test_other_threads_do_not_wait_for_a_race(tuned, rehearsals, monkeypatch):
         finish.set()
     assert first.result() == factor(compiled, 300) == 2
     assert set(compiled._variant.learned) == {(64,), (512,)}
+
+
+def test_a_child_forked_during_a_race_runs_its_own(tuned, rehearsals, monkeypatch):
+    compiled, racing, finish, real = tuned(), threading.Event(), threading.Event(), Executor.rehearse
+    parent = os.getpid()
+
+    def held(*arguments):
+        if os.getpid() == parent:
+            racing.set()
+            assert finish.wait(60)
+        return real(*arguments)
+
+    monkeypatch.setattr(Executor, "rehearse", held)
+    with ThreadPoolExecutor(1) as other:
+        other.submit(factor, compiled, 40)
+        assert racing.wait(60)
+        if (child := os.fork()) == 0:
+            try:
+                os._exit(int(factor(compiled, 300) != 2 or set(compiled._variant.learned) != {(512,)}))
+            finally:
+                os._exit(2)
+        finish.set()
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_a_call_that_fails_settles_nothing(offer, oracle, rehearsals):
