@@ -164,9 +164,7 @@ def build(
     configs = PassContext.current().configs | graph.configs
     search = plan_search(space, typical_sizes, graph.signature(), configs, backend, targets)
     variants = [_build_variant(graph, backend, target, donated, search) for target in targets]
-    compiled = CompiledGraph(variants, device, get_num_threads(), str(graph))
-    compiled._outline = outline(graph)
-    return compiled
+    return CompiledGraph(variants, device, get_num_threads(), str(graph), outline(graph))
 
 
 _eager: dict[object, CompiledGraph] = {}

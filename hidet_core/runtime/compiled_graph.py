@@ -42,9 +42,10 @@ class CompiledGraph:
     the best that this machine can, and saves them all. `graph_string` is the text of the graph that was built.
     """
 
-    _outline: Outline = ()
-
-    def __init__(self, variants: Sequence[Variant], device: Device, threads: int, graph_string: str) -> None:
+    def __init__(
+        self, variants: Sequence[Variant], device: Device, threads: int, graph_string: str, outline: Outline = ()
+    ) -> None:
+        self._outline = outline
         self._variants, self._device, self._threads, self.graph_string = list(variants), device, threads, graph_string
         ranked = sorted(variants, key=lambda each: -each.binary().rank) if len(variants) > 1 else variants
         self._variant = next((each for each in ranked if each.lacking is None), ranked[-1])
@@ -184,9 +185,7 @@ class CompiledGraph:
         tensors = {spec.name: asarray(values[spec.name]) for spec in self.parameters}
         _check_fit(self.parameters, list(tensors.values()))
         variants = [variant.bound(tensors, self._device, self._threads) for variant in self._variants]
-        graph = CompiledGraph(variants, self._device, self._threads, self.graph_string)
-        graph._outline = self._outline
-        return graph
+        return CompiledGraph(variants, self._device, self._threads, self.graph_string, self._outline)
 
     def save(self, path: PathLike, save_dispatch_table: bool = False, *, save_source: bool = True) -> None:
         """Write one file, which `load_compiled_graph` opens with no compiler; see `save_compiled_graph`."""
@@ -278,9 +277,7 @@ def read_graph(archive: ArchiveReader, record: dict[str, Any], threads: int) -> 
     """It may be one that this machine cannot run, and then none of its code has been loaded."""
     variants = [read_variant(archive, variant) for variant in record["variants"]]
     text = archive.file(record["text"]).decode() if record["text"] else ""
-    graph = CompiledGraph(variants, as_device(record["device"]), threads, text)
-    graph._outline = read_outline(record.get("outline"))
-    return graph
+    return CompiledGraph(variants, as_device(record["device"]), threads, text, read_outline(record.get("outline")))
 
 
 def save_compiled_graph(
