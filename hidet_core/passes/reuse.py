@@ -75,16 +75,20 @@ def build_or_reuse(
             built[0].save(folder / _FILE)
         except HidetError as error:
             raise OSError(error) from None
+        for name, text in built[0].binary.sources.items():
+            (folder / name).write_bytes(text)
 
     try:
-        folder = cached("builds", [build_fingerprint(device), repr(settings), description], fill)
+        folder = cached("builds", [build_fingerprint(device), str(device), repr(settings), description], fill)
         unbound = built[0] if built else load_compiled_graph(folder / _FILE)
     except BuildError as error:
         if not isinstance(error.__cause__, OSError):
             raise
         # The kernels may be in a cache that cannot be written. If they are not, building says what is wrong with it.
-        unbound = built[0] if built else build(graph)
+        folder, unbound = None, built[0] if built else build(graph)
     compiled = unbound.bind(weights)
+    if folder and not built:  # that of a loaded graph would go when the graph does
+        compiled.source_dir = folder
     for variant in compiled._variants:
         variant.preparation = None
     return compiled

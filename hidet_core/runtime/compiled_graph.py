@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import statistics
-import tempfile
 from collections.abc import Mapping, Sequence
 from ctypes import c_double
 from functools import cached_property
@@ -24,7 +23,7 @@ from hidet_core.runtime.compiled_task import CompiledTask
 from hidet_core.runtime.executor import Executor
 from hidet_core.runtime.outline import Outline, read_outline, write_outline
 from hidet_core.runtime.plan import Plan, Step
-from hidet_core.runtime.replace import PathLike
+from hidet_core.runtime.replace import PathLike, temporary_folder
 from hidet_core.runtime.signature import TensorSpec
 from hidet_core.runtime.timing import measure
 from hidet_core.runtime.variant import Variant, read_variant, write_variant
@@ -137,19 +136,16 @@ class CompiledGraph:
         """The code for `arch`, and its source."""
         return self._variant.binary()
 
-    @property
+    @cached_property
     def source_dir(self) -> Path:
         """A folder with the kernels' source and the commands that compiled it: temporary, if the graph was loaded."""
-        code = self._variant.code
-        return Path(self._unpacked_source.name) if isinstance(code, Binary) else code.folder
-
-    @cached_property
-    def _unpacked_source(self) -> tempfile.TemporaryDirectory[str]:
-        if not self.binary.sources:
+        if not isinstance(code := self._variant.code, Binary):
+            return code.folder
+        if not code.sources:
             raise HidetValueError("the graph was saved without its source")
-        folder = tempfile.TemporaryDirectory(prefix="hidet-source-")
-        for name, data in self.binary.sources.items():
-            Path(folder.name, name).write_bytes(data)
+        folder = temporary_folder(self)
+        for name, data in code.sources.items():
+            (folder / name).write_bytes(data)
         return folder
 
     @property

@@ -1,12 +1,9 @@
 """Named functions of native code, and the folder that holds them."""
 
-import tempfile
-import weakref
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
-from shutil import rmtree
 from typing import Any, ClassVar, Self
 
 from attrs import asdict
@@ -18,7 +15,7 @@ from hidet_core.runtime.archive import ArchiveReader, ArchiveWriter, Kind, readi
 from hidet_core.runtime.arguments import Parameter
 from hidet_core.runtime.compiled_function import CompiledFunction
 from hidet_core.runtime.plan import Library
-from hidet_core.runtime.replace import PathLike, as_path, replacing
+from hidet_core.runtime.replace import PathLike, as_path, replacing, temporary_folder
 from hidet_core.runtime.variant import read_variant, write_variant
 from hidet_core.tensor.device import as_device
 
@@ -30,9 +27,7 @@ class _NoSuchFunction(HidetValueError, KeyError):
 
 
 def _temporary_home(module: "CompiledModule") -> Path:
-    folder = Path(tempfile.mkdtemp(prefix="hidet-module-"))
-    weakref.finalize(module, rmtree, folder, ignore_errors=True)
-    module.save(folder)
+    module.save(folder := temporary_folder(module))
     return folder
 
 

@@ -2,9 +2,12 @@
 
 import os
 import stat
+import tempfile
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from shutil import rmtree
 from typing import BinaryIO, TypeAlias
 
 from hidet_core.errors import HidetTypeError, HidetValueError
@@ -16,6 +19,13 @@ def as_path(path: PathLike) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise HidetTypeError(f"expected a path, not {type(path).__name__}")
     return Path(path)
+
+
+def temporary_folder(owner: object) -> Path:
+    """A folder that lasts as long as `owner` does in this process. A forked child leaves it alone."""
+    folder, maker = Path(tempfile.mkdtemp(prefix="hidet-")), os.getpid()
+    weakref.finalize(owner, lambda: rmtree(folder, ignore_errors=True) if os.getpid() == maker else None)
+    return folder
 
 
 def check_writable(path: Path) -> None:

@@ -6,7 +6,8 @@ import pytest
 import hidet_core
 import hidet_ops as ops
 from hidet_core import PassContext, asarray, option, recording, symbol, trace_from
-from hidet_core.passes import pipeline
+from hidet_core.passes import pipeline, reuse
+from hidet_core.tensor.device import as_device
 from hidet_ops.arithmetic import TanhOp
 from tests.support.operators import randn
 
@@ -32,6 +33,7 @@ def is_built(factor=0.5, activation=ops.tanh, **options):
     np.testing.assert_allclose(compiled(X.copy()).numpy(), expected, rtol=1e-4, atol=1e-5)
     assert compiled.parameters == []
     assert (compiled.source_dir / "kernels0.c").exists()
+    assert compiled.source_dir.is_relative_to(option.get_cache_dir())
     return specialize.called
 
 
@@ -44,6 +46,17 @@ def test_a_build_serves_other_weights_and_nothing_else():
         assert is_built()
     with PassContext().set_verbose():
         assert [is_built(), is_built()] == [True, True]
+
+
+def test_a_build_is_for_one_device_of_its_kind():
+    y = x = symbol([4])
+    for _ in range(50):
+        y = ops.tanh(y)
+    build = mock.Mock(side_effect=pipeline.build)
+    with mock.patch.object(reuse, "build_fingerprint", return_value="the same kind of device"):
+        for device in "cuda:0", "cuda:1", "cuda:0":
+            reuse.build_or_reuse(trace_from(y, x), as_device(device), None, build)
+    assert build.call_count == 2
 
 
 def test_a_graph_with_anothers_operator_is_always_built():
