@@ -6,8 +6,6 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from attrs import asdict
-
 from hidet_core.errors import HidetValueError, PluginError, UnsupportedError, suggest
 from hidet_core.ir.dtypes import data_type
 from hidet_core.plugin.option import get_num_threads
@@ -139,11 +137,18 @@ def write_functions(archive: ArchiveWriter, module: CompiledModule) -> list[dict
         {
             "name": name,
             "device": str(function.device),
-            "parameters": [asdict(each, recurse=False) | {"dtype": each.dtype.name} for each in function.func_type],
+            "parameters": [
+                {"name": each.name, "kind": each.kind, "dtype": each.dtype.name, "written": each.written}
+                for each in function.func_type
+            ],
             "variant": write_variant(archive, function._variant, weights=True, source=True),
         }
         for name, function in module._compiled.items()
     ]
+
+
+def read_parameters(function: dict[str, Any]) -> list[Parameter]:
+    return [Parameter(x["name"], x["kind"], data_type(x["dtype"]), x["written"]) for x in function["parameters"]]
 
 
 def read_functions(archive: ArchiveReader, records: list[dict[str, Any]]) -> dict[str, CompiledFunction]:
@@ -155,9 +160,8 @@ def read_functions(archive: ArchiveReader, records: list[dict[str, Any]]) -> dic
             variant.code = variants[codes.index(code)].library()
     functions = {}
     for record, variant in zip(records, variants, strict=True):
-        parameters = [Parameter(**each | {"dtype": data_type(each["dtype"])}) for each in record["parameters"]]
         name, device = record["name"], as_device(record["device"])
-        functions[name] = CompiledFunction(name, parameters, variant, device, get_num_threads())
+        functions[name] = CompiledFunction(name, read_parameters(record), variant, device, get_num_threads())
     return functions
 
 

@@ -23,4 +23,4 @@ def write_outline(outline: Outline) -> list[list[Any]]:
 
 
 def read_outline(rows: list[list[Any]] | None) -> Outline:
-    return tuple(OutlineNode(name, kind, tuple(sources), tuple(reads)) for name, kind, sources, reads in rows or ())
+    return tuple(OutlineNode(name, kind, tuple(sources), tuple(reads)) for name, kind, sources, reads, *_ in rows or ())

@@ -99,20 +99,51 @@ def test_a_newer_version_is_refused(kind, tmp_path):
         COMPILED.get(kind.name, [hidet.FlowGraph.load])[0](path)
 
 
-def field_names(record, parent=""):
-    """The keys of a manifest, other than those that are names given by a user, a back end or an operator."""
-    named = parent in ("members", "files", "sources", "graphs", "modules", "tensors")
-    if isinstance(record, dict) and parent not in ("attrs", "attributes", "configs", "knobs", "bucket"):
-        for key, value in record.items():
-            yield from [*([] if named else [key]), *field_names(value, key)]
-    elif isinstance(record, list):
-        for item in record:
-            yield from field_names(item)
+def records(value, parent=""):
+    """The objects of a manifest, other than those whose keys are given by a user, a back end or an operator."""
+    if isinstance(value, dict) and parent not in ("attrs", "attributes", "configs", "knobs", "bucket"):
+        if parent not in ("members", "files", "sources", "graphs", "modules", "tensors"):
+            yield value
+        for key, part in value.items():
+            yield from records(part, key)
+    elif isinstance(value, list):
+        for item in value:
+            yield from records(item)
+
+
+def undocumented_fields(path):
+    codes = re.findall("`([^`]+)`", (ROOT / "docs/formats.md").read_text())
+    fields = {key for record in records(json.loads(members(path)["manifest.json"])) for key in record}
+    return fields - {word for code in codes for word in re.findall(r"\w+", code)}
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
 def test_the_specification_has_the_version_and_every_field(kind):
-    text = (ROOT / "docs/formats.md").read_text()
-    assert re.search(rf"^\| `{kind.name}` \| {kind.version} \|", text, re.MULTILINE)
-    words = {word for code in re.findall("`([^`]+)`", text) for word in re.findall(r"\w+", code)}
-    assert set(field_names(json.loads(members(file_of(kind))["manifest.json"]))) <= words
+    assert re.search(rf"^\| `{kind.name}` \| {kind.version} \|", (ROOT / "docs/formats.md").read_text(), re.MULTILINE)
+    assert not undocumented_fields(file_of(kind))
+
+
+def test_the_specification_has_every_field_that_is_written_today(tmp_path):
+    x = hidet.symbol(["n", 4])
+    graph = hidet.trace_from(hidet.ops.exp(hidet.parameter("w", [4])) + x, x)
+    compiled = hidet.compile(graph).bind({"w": WEIGHT[0]})
+    graph.save(tmp_path / "graph")
+    runtime.create_compiled_app({"g": compiled}, {"t": compiled.compiled_tasks[0]}, {}, {}).save(tmp_path / "app")
+    assert not undocumented_fields(tmp_path / "graph") | undocumented_fields(tmp_path / "app")
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
+def test_a_field_that_a_later_release_adds_is_ignored(kind, tmp_path):
+    def extend(manifest):
+        for record in list(records(manifest)):
+            record["later"] = 1
+
+    edit_manifest(path := copied(kind, kind.version, tmp_path), extend)
+    if kind.name not in COMPILED:
+        assert str(hidet.FlowGraph.load(path)) == str(hidet.FlowGraph.load(file_of(kind)))
+    elif architectures.lacking(["linux", "x86_64", *architectures.ARCHITECTURES[ARCH].features]):
+        with pytest.raises(hidet.UnsupportedError, match="this machine lacks"):
+            COMPILED[kind.name][0](path)
+    else:
+        load, check = COMPILED[kind.name]
+        check(load(path))
