@@ -33,6 +33,8 @@ from hidet_core.tensor.creation import from_numpy
 from hidet_core.tensor.storage import ALIGNMENT
 from hidet_core.tensor.tensor import Tensor
 
+CUT_SHORT = "its end is missing, as after an interrupted copy"
+
 _FORMAT = "hidet-core"
 _MANIFEST, _SEAL = "manifest.json", "manifest.sha256"
 _MEMBER_NAME = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*", re.ASCII)
@@ -222,7 +224,7 @@ def reading(path: PathLike, kind: Kind) -> Iterator[ArchiveReader]:
             raise HidetValueError(f"{given} is not a saved {kind.name}: it {found}")
         try:
             if not zipfile.is_zipfile(file):
-                raise ValueError("its end is missing, as after an interrupted copy")
+                raise ValueError(CUT_SHORT)
             yield ArchiveReader(given, file, kind)
         except HidetError:
             raise

@@ -5,9 +5,12 @@ import os
 import zipfile
 import zlib
 
+from hidet_core.errors import HidetValueError
+from hidet_core.runtime.archive import CUT_SHORT
+
 
 def saved_kind(path: object) -> str | None:
-    """What a file that we saved says it holds, unchecked. None for anything else."""
+    """What a file that we saved says it holds, unchecked. None for anything else; one too damaged to say raises."""
     if not isinstance(path, str | os.PathLike) or not os.path.isfile(path):
         return None
     try:
@@ -15,14 +18,17 @@ def saved_kind(path: object) -> str | None:
             manifest = json.loads(archive.read("manifest.json"))
         return str(manifest["kind"]) if manifest["format"] == "hidet-core" else None
     except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError, LookupError, TypeError):
-        return _damaged_kind(path)
+        if not _begins_as_ours(path):
+            return None
+    reason = "its manifest cannot be read" if zipfile.is_zipfile(path) else CUT_SHORT
+    raise HidetValueError(f"{path} is damaged or has been altered: {reason}")
 
 
-def _damaged_kind(path: str | os.PathLike[str]) -> str | None:
+def _begins_as_ours(path: str | os.PathLike[str]) -> bool:
     """A saved file that has lost its manifest still begins with one of its own members."""
     try:
         with open(path, "rb") as file:
             head = file.read(64)
     except OSError:
-        return None
-    return "compiled graph" if head[:4] == b"PK\3\4" and head[30:].startswith((b"files/0-", b"tensors/0")) else None
+        return False
+    return head[:4] == b"PK\3\4" and head[30:].startswith((b"files/0-", b"tensors/0"))

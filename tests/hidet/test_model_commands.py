@@ -2,6 +2,7 @@
 
 import json
 import platform
+import shutil
 import threading
 import time
 from pathlib import Path
@@ -15,9 +16,10 @@ from attrs import astuple
 
 import hidet
 from hidet.cli import bench, main
-from hidet_core.runtime.archive import Kind, writing
-from hidet_core.runtime.compiled_graph import write_graph
+from hidet_core.runtime.compiled_module import MODULE_FILE
+from hidet_core.runtime.compiled_task import TASK_FILE
 from hidet_cpu.library import CpuLibrary
+from tests.formats.make import file_of
 from tests.support.exported import EXAMPLE, link, run_example
 from tests.support.onnx_models import assert_same_outputs, make_model, randn, run_reference
 
@@ -190,15 +192,30 @@ def test_inspect_describes_a_saved_file_and_loads_none_of_its_code(hidet_, saved
 
 
 def test_inspect_lists_the_parts_of_an_app(hidet_):
-    with writing("app.hidet", Kind("compiled app", 1, "")) as archive:
-        graph = write_graph(archive, hidet.compile("model.onnx"), weights=True, source=True)
-        function = {"name": "launch", "variant": graph["variants"][0]}
-        archive.content = {"graphs": {"encode": graph}, "modules": {"tools": {"functions": [function]}}}
+    graph = hidet.compile("model.onnx")
+    hidet.runtime.create_compiled_app({"variants": graph}, {"first": graph.compiled_tasks[0]}, {}, {}).save("app.hidet")
     parts = json.loads(hidet_("inspect app.hidet --json"))["parts"]
-    assert [part["name"] for part in parts] == ["graphs/encode", "modules/tools/launch"]
+    assert [part["name"] for part in parts] == ["graphs/variants", "modules/first/run", "modules/first/launch_0"]
     assert "2 kernels  (x: float32[n, 24]) -> (y: float32[n, 24])" in hidet_("inspect app.hidet")
     assert "only a summary" in hidet_("inspect app.hidet --source", 1)
     assert "is a saved compiled app" in hidet_("bench app.hidet", 1)
+
+
+def test_inspect_takes_the_folder_of_a_module_or_task_and_shows_parameters_as_declared(hidet_):
+    for kind, name in (MODULE_FILE, "module"), (TASK_FILE, "task"):
+        Path(name).mkdir()
+        shutil.copyfile(file_of(kind), f"{name}/{name}.hidet")
+    assert "(x: float32[4], y: ~float32, by: float32, shift: int32)\n" in hidet_("inspect module")
+    [launch] = json.loads(hidet_("inspect module/module.hidet --json"))["parts"]
+    assert launch["inputs"][3] == {"name": "shift", "dtype": "int32", "kind": "scalar"}
+    assert hidet_("inspect task").startswith("task: a compiled task\nrun ")
+
+
+def test_a_saved_flow_graph_is_a_model_and_a_damaged_one_is_called_so(hidet_):
+    hidet.trace_from(hidet.symbol(["n", 24]) + hidet.randn([24])).save("graph.hidet")
+    assert hidet_("inspect graph.hidet").startswith("graph.hidet: 1 kernel\n")
+    Path("cut.hidet").write_bytes(Path("graph.hidet").read_bytes()[:-100])
+    assert "its end is missing" in hidet_("compile cut.hidet -o out.hidet", 1)
 
 
 def test_the_picture_sets_each_kernel_level_with_its_operators(hidet_, saved):

@@ -2,28 +2,25 @@
 
 import math
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from attrs import frozen
 
 from hidet.cli.building import add_model, check_destination, chosen_variants, is_compiled, obtain, refuse_building
+from hidet.cli.bundles import find_bundle, print_bundle
 from hidet.cli.inputs import add_inputs, shapes_for
 from hidet.cli.picture import picture
-from hidet.cli.text import amount, counted, print_json, print_table, printable, some_nodes
+from hidet.cli.text import amount, counted, print_json, print_table, printable, some_nodes, spec_record
 from hidet_core import THREADS, Command, HidetValueError, TensorSpec, option
 from hidet_core.ir.evaluate import size_evaluator
-from hidet_core.runtime.archive import Kind, reading
+from hidet_core.runtime.archive import reading
 from hidet_core.runtime.compiled_graph import GRAPH_FILE
-from hidet_core.runtime.identify import saved_kind
 from hidet_core.runtime.outline import Outline, read_outline
 from hidet_core.runtime.plan import bucket_of
 from hidet_core.runtime.replace import replacing
 from hidet_core.runtime.variant import Variant, read_variant
 from hidet_core.tensor.storage import ALIGNMENT
-
-_BUNDLES, _BUNDLE_VERSION = ("compiled module", "compiled task", "compiled app"), 1
 
 
 @frozen
@@ -50,11 +47,6 @@ def _open(arguments: Namespace) -> _Subject:
         return _Subject(variants, text, read_outline(record.get("outline")))
 
 
-def _spec(spec: TensorSpec) -> dict[str, Any]:
-    shape = [size if isinstance(size, int) else str(size) for size in spec.shape]
-    return {"name": spec.name, "dtype": spec.dtype.name, "shape": shape}
-
-
 def _report(subject: _Subject, arguments: Namespace) -> dict[str, Any]:
     variant = subject.shown
     plan, signature, threads = variant.plan, variant.plan.signature, option.get_num_threads()
@@ -74,9 +66,9 @@ def _report(subject: _Subject, arguments: Namespace) -> dict[str, Any]:
         ],
         "has_source": bool(variant.binary().sources),
         "has_weights": variant.weights is not None,
-        "inputs": list(map(_spec, signature.inputs)),
-        "outputs": list(map(_spec, signature.outputs)),
-        "parameters": list(map(_spec, variant.preparation.parameters if variant.preparation else ())),
+        "inputs": list(map(spec_record, signature.inputs)),
+        "outputs": list(map(spec_record, signature.outputs)),
+        "parameters": list(map(spec_record, variant.preparation.parameters if variant.preparation else ())),
         "donated": {signature.inputs[i].name: signature.outputs[o].name for o, i in plan.donated.items()},
         "guards": [{"condition": str(x.condition), "reason": x.reason, "nodes": x.sources} for x in signature.guards],
         "tuned_for": [{s.name: n for s, n in zip(signature.symbols, bucket, strict=True)} for bucket in plan.table],
@@ -138,42 +130,6 @@ def _print_text(text: str) -> None:
     print("\n".join(map(printable, text.split("\n"))))
 
 
-def _builds(record: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each build in a file's content, however deep, with the names that lead to it."""
-    if isinstance(record, dict) and {"code", "plan", "expressions"} <= record.keys():
-        yield "/".join(path), record
-    elif isinstance(record, dict):
-        for key, part in record.items():
-            yield from _builds(part, path if key in ("variant", "variants", "functions") else (*path, key))
-    elif isinstance(record, list):
-        for part in record:
-            yield from _builds(part, (*path, part["name"]) if isinstance(part, dict) and "name" in part else path)
-
-
-def _print_bundle(arguments: Namespace, kind: str) -> None:
-    """A module, task or app: each of its functions and graphs."""
-    refuse_building(arguments)
-    if arguments.source or arguments.graph or arguments.picture or arguments.size:
-        raise HidetValueError(f"{arguments.model} holds a {kind}, of which there is only a summary, plain or --json")
-    with reading(arguments.model, Kind(kind, _BUNDLE_VERSION, "hidet inspect")) as archive:
-        named = _builds({key: part for key, part in archive.content.items() if key != "attributes"})
-        builds = [(name, read_variant(archive, record)) for name, record in named]
-    if arguments.json:
-        parts = [
-            {"name": name, "arch": each.arch, "lacking": each.lacking, "kernels": [s.name for s in each.plan.steps]}
-            | {role: list(map(_spec, getattr(each.plan.signature, role))) for role in ("inputs", "outputs")}
-            for name, each in builds
-        ]
-        print_json({"model": arguments.model, "kind": kind, "parts": parts})
-        return
-    print(printable(f"{arguments.model}: a {kind}"))
-    rows = []
-    for name, each in builds:
-        inputs, outputs = (", ".join(map(str, x)) for x in (each.plan.signature.inputs, each.plan.signature.outputs))
-        rows.append((name, each.arch, counted(len(each.plan.steps), "kernel"), f"({inputs}) -> ({outputs})"))
-    print_table(rows, "<<><")
-
-
 def _configure(parser: ArgumentParser) -> None:
     add_model(parser)
     add_inputs(parser, file=False)
@@ -185,8 +141,8 @@ def _configure(parser: ArgumentParser) -> None:
 
 
 def _run(arguments: Namespace) -> int:
-    if (kind := saved_kind(arguments.model)) in _BUNDLES:
-        _print_bundle(arguments, kind)
+    if bundle := find_bundle(arguments.model):
+        print_bundle(arguments, *bundle)
         return 0
     if arguments.picture is not None:
         if arguments.picture.suffix.lower() != ".svg":

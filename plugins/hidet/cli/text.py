@@ -5,6 +5,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from hidet_core import TensorSpec
+
 _NODES_SHOWN = 3
 
 
@@ -39,6 +41,11 @@ def print_table(rows: Sequence[Sequence[object]], alignment: str) -> None:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(f"{cell:{side}{n}}" for cell, side, n in zip(row, alignment, widths, strict=True)).rstrip())
+
+
+def spec_record(spec: TensorSpec) -> dict[str, Any]:
+    shape = [size if isinstance(size, int) else str(size) for size in spec.shape]
+    return {"name": spec.name, "dtype": spec.dtype.name, "shape": shape}
 
 
 def print_json(report: dict[str, Any]) -> None:
