@@ -13,6 +13,7 @@ A plan takes only tensors, and reads its sizes from their shapes. So each kind o
 That keeps integers on the host, where they can decide the size of a workspace or of a launch.
 """
 
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, Literal
 
@@ -51,6 +52,15 @@ def integer_input(name: str, dtype: DataType) -> tuple[TensorSpec, Expr]:
     """The input that carries an integer or a boolean, and its value. It takes two sizes, since none is negative."""
     bits, sign = Symbol(f"<bits of {name}>"), Symbol(f"<sign of {name}>")
     return TensorSpec(name, uint8, (0, bits, sign)), cast(select(sign > 0, -1 - bits, bits), dtype)
+
+
+def listed(values: Any, taker: str) -> Sequence[Any]:
+    """Refuse one tensor or a dict in the place of a list, which would be taken apart into rows or keys."""
+    if type(values) in (list, tuple):
+        return values  # type: ignore[no-any-return]
+    if isinstance(values, Mapping | Tensor | str) or not isinstance(values, Iterable):
+        raise HidetTypeError(f"{taker} takes a list of tensors, not {type(values).__name__}")
+    return list(values)
 
 
 def as_input(parameter: Parameter, value: Any, device: Device) -> Tensor:

@@ -17,6 +17,7 @@ from hidet_core.plugin.config import checked
 from hidet_core.plugin.option import get_num_threads
 from hidet_core.runtime import views
 from hidet_core.runtime.archive import ArchiveReader, ArchiveWriter, Kind, reading, writing
+from hidet_core.runtime.arguments import listed
 from hidet_core.runtime.binary import Binary
 from hidet_core.runtime.compiled_module import CompiledModule
 from hidet_core.runtime.compiled_task import CompiledTask
@@ -156,7 +157,7 @@ class CompiledGraph:
     def set_weights(self, weights: Sequence[Tensor]) -> None:
         """Take the `weights` of another graph from the same build. Calls in flight finish on the old ones."""
         self._check_hardware()
-        variant, given = self._variant, list(weights)
+        variant, given = self._variant, listed(weights, "set_weights")
         if len(given) != len(variant.weight_specs):
             raise HidetValueError(f"the graph has {len(variant.weight_specs)} weights, not {len(given)}")
         _check_fit(variant.weight_specs, given)
@@ -194,7 +195,7 @@ class CompiledGraph:
 
     def run_async(self, inputs: Sequence[Any], output_to_torch_tensor: bool = False) -> list[Any]:
         """Run on tensors, by position. On a CPU the work is done when this returns."""
-        outputs = (self._executor or self._ready()).run(self._tensors(inputs), self._threads)
+        outputs = (self._executor or self._ready()).run(self._tensors(listed(inputs, "run_async")), self._threads)
         return [output.torch() for output in outputs] if output_to_torch_tensor else outputs
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
@@ -210,8 +211,8 @@ class CompiledGraph:
 
     def time_kernels(self, feeds: Mapping[str, Any], repeat: int = 20) -> list[float]:
         """The median time of each of `kernels` over `repeat` runs, in milliseconds."""
-        if repeat < 1:
-            raise HidetValueError(f"repeat must be at least 1, not {repeat}")
+        if not isinstance(repeat, int | np.integer) or repeat < 1:
+            raise HidetValueError(f"repeat must be at least 1, and a whole number, not {repeat!r}")
         inputs, runs = self._ordered(feeds), [(c_double * len(self._plan.steps))() for _ in range(repeat)]
         for seconds in runs:
             self._ready().run(inputs, self._threads, seconds=seconds)
@@ -248,7 +249,8 @@ class CompiledGraph:
 def _check_fit(specs: Sequence[TensorSpec], weights: Sequence[Tensor]) -> None:
     for spec, weight in zip(specs, weights, strict=True):
         if not isinstance(weight, Tensor) or weight.is_symbolic():
-            raise HidetTypeError(f"{spec.name!r} must be a Tensor with values, not {weight!r}")
+            found = "a symbolic one" if isinstance(weight, Tensor) else type(weight).__name__
+            raise HidetTypeError(f"{spec.name!r} must be a Tensor with values, not {found}")
         if (weight.dtype, weight.shape) != (spec.dtype, spec.shape):
             raise HidetValueError(f"expected {spec}, not {weight.signature()}")
 

@@ -1,6 +1,6 @@
 """Named functions of native code, and the folder that holds them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
@@ -86,6 +86,10 @@ class CompiledModule:
         if name not in self.functions:
             raise _NoSuchFunction(f"the module has no function {name!r}; {suggest(str(name), self.functions)}")
         return self.functions[name]
+
+    def __iter__(self) -> Iterator[str]:
+        """The names of its functions, so that `name in module` works."""
+        return iter(self.functions)
 
     def __call__(self, *args: Any) -> Any:
         return self["launch"](*args)

@@ -9,7 +9,7 @@ from hidet_core.ir.expr import Shape
 from hidet_core.ir.shapes import as_dim
 from hidet_core.ir.traverse import substitute
 from hidet_core.runtime.archive import Kind
-from hidet_core.runtime.arguments import scalar_tensor
+from hidet_core.runtime.arguments import listed, scalar_tensor
 from hidet_core.runtime.compiled_function import CompiledFunction
 from hidet_core.runtime.compiled_module import CompiledModule
 from hidet_core.runtime.replace import PathLike
@@ -80,7 +80,7 @@ class CompiledTask(CompiledModule):
 
     def run_async(self, inputs: Sequence[Any]) -> list[Tensor]:
         """Run on tensors; a Python scalar can stand for one of rank 0. On a CPU the work is done when this returns."""
-        return self._run._run(self._run._inputs(self._wrap_scalars(inputs)))
+        return self._run._run(self._run._inputs(self._wrap_scalars(listed(inputs, "run_async"))))
 
     def __call__(self, *inputs: Any) -> Any:
         """`run_async`, giving one output alone and several as a list."""

@@ -18,7 +18,9 @@ PathLike: TypeAlias = str | os.PathLike[str]
 def as_path(path: PathLike) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise HidetTypeError(f"expected a path, not {type(path).__name__}")
-    return Path(path)
+    if "\0" in str(found := Path(path)):
+        raise HidetValueError(f"the path {str(found)!r} holds a NUL character")
+    return found
 
 
 def temporary_folder(owner: object) -> Path:

@@ -226,3 +226,21 @@ def test_a_donated_output_is_no_parameter_of_the_module_and_shows_each_profiled_
     assert (given.tolist(), total.tolist()) == ([2, 2], [2] * 16)
     assert len(graph.profile(given)) == 10
     assert given.tolist() == [23, 23]
+
+
+def test_what_is_given_in_the_place_of_a_list_or_a_path_is_named():
+    graph, x = hidet.compile(hidet.trace_from(hidet.symbol([4]) + hidet.randn([4]))), hidet.ones([1, 4])
+    [task] = graph.compiled_tasks
+    assert "launch_0" in task and "launch" not in task
+    for mistake, message in [
+        (lambda: graph.run_async(x), "run_async takes a list of tensors, not Tensor"),
+        (lambda: graph.run_async({"input_0": x}), "not dict"),
+        (lambda: task.run_async(x), "not Tensor"),
+        (lambda: graph.set_weights(None), "set_weights takes a list of tensors, not NoneType"),
+        (lambda: graph.set_weights([weight.numpy() for weight in graph.weights]), "with values, not ndarray$"),
+        (lambda: graph.time_kernels({"input_0": x[0]}, 1.5), "whole number, not 1.5"),
+        (lambda: graph.save("a\0b"), "NUL"),
+        (lambda: hidet.load_compiled_graph("a\0b"), "NUL"),
+    ]:
+        with pytest.raises(hidet.HidetError, match=message):
+            mistake()
