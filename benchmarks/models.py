@@ -220,22 +220,27 @@ def _named_sizes(declared: Mapping[str, Any], shapes: Mapping[str, Sequence[int]
 def _random_feeds(path: Path, shapes: Mapping[str, Sequence[int]]) -> Arrays:
     import onnx
 
+    from hidet.cli.inputs import make_up
+    from hidet_core import HidetError, TensorSpec, data_type
+
     declared = _declared_inputs(path)
     for name in shapes:
         if name not in declared:
             raise BenchmarkError(f"{path} has no input {name!r}; its inputs are: {', '.join(declared)}")
     named = _named_sizes(declared, shapes)
-    random, feeds = np.random.default_rng(0), {}
+    specs, sizes = [], []
     for name, kind in declared.items():
         if not kind.elem_type:
             raise BenchmarkError(f"the input {name!r} of {path} is not a tensor")
         shape = shapes.get(
             name, [d.dim_value if d.dim_value > 0 else named.get(d.dim_param, 1) for d in kind.shape.dim]
         )
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)
-        # Ones are valid both as indices and as a mask.
-        feeds[name] = np.asarray(np.ones(shape) if dtype.kind in "biu" else random.standard_normal(shape), dtype)
-    return feeds
+        try:
+            specs.append(TensorSpec(name, data_type(onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type).name), ()))
+        except HidetError as error:
+            raise BenchmarkError(f"cannot make up the input {name!r} of {path}: {error}") from None
+        sizes.append(shape)
+    return make_up(specs, sizes, varied=False)
 
 
 def from_file(path: Path, shapes: Mapping[str, Sequence[int]]) -> Model:

@@ -11,7 +11,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import numpy as np
 from attrs import evolve, frozen
 
 from benchmarks.ceilings import Ceilings
@@ -19,6 +18,7 @@ from benchmarks.engines import PEERS, REFERENCES, Arrays, Engine, KernelTime
 from benchmarks.errors import BenchmarkError
 from benchmarks.models import Case
 from benchmarks.worker import Start, Worker
+from hidet.cli.compare import relative_error as array_error
 
 TOLERANCE = 1e-4
 MIN_ROUNDS = 15
@@ -90,19 +90,7 @@ def relative_error(outputs: Arrays, reference: Arrays) -> float:
     """The largest ‖out - ref‖ / ‖ref‖ among the outputs. A difference of name, shape, dtype or NaN is infinite."""
     if outputs.keys() != reference.keys():
         return math.inf
-    worst = 0.0
-    for name, expected in reference.items():
-        if (outputs[name].shape, outputs[name].dtype) != (expected.shape, expected.dtype):
-            return math.inf
-        out, ref = outputs[name].astype(np.float64), expected.astype(np.float64)
-        finite = np.isfinite(ref) & np.isfinite(out)
-        if not np.array_equal(out[~finite], ref[~finite], equal_nan=True):
-            return math.inf
-        # `hypot` neither overflows nor wakes the threads of NumPy's BLAS.
-        distance, size = (np.hypot.reduce(x, initial=0.0) for x in (out[finite] - ref[finite], ref[finite]))
-        if distance:
-            worst = max(worst, float(distance / size) if size else math.inf)
-    return worst
+    return max((array_error(outputs[name], expected) for name, expected in reference.items()), default=0.0)
 
 
 def turns(workers: Sequence[Worker], rounds: int) -> Iterator[Worker]:
