@@ -147,3 +147,8 @@ def test_a_field_that_a_later_release_adds_is_ignored(kind, tmp_path):
     else:
         load, check = COMPILED[kind.name]
         check(load(path))
+
+
+def test_the_docs_list_every_architecture():
+    rows = re.findall(r"^\| `([\w.+-]+)` \|", (ROOT / "docs/deployment.md").read_text(), re.MULTILINE)
+    assert set(architectures.ARCHITECTURES) <= set(rows)
