@@ -109,6 +109,6 @@ def compile(
         return build(optimize(graph), arch, donate, space=space, typical_sizes=typical_sizes)
 
     with context:
-        if space or typical_sizes or arch is not None or not backend.can_run(targets[0]):
+        if space or typical_sizes or not all(map(backend.can_run, targets)):
             return optimize_and_build(graph)
-        return build_or_reuse(graph, place, donate and dict(donate), optimize_and_build)
+        return build_or_reuse(graph, place, (targets, dict(donate or {})), optimize_and_build)

@@ -39,9 +39,9 @@ _SHALLOWEST_PART = 512
 class Product:
     """`c[place(batch, row, column)]` is a row of `a` times a column of `b`, for each of `batches`.
 
-    A row is made of runs of `depth` lines' worth of elements, which start at `row_start(batch, row)` plus each of `runs`, in `a`
-    seen as flat. `b` is a sequence of panels, each of `len(runs) * depth` lines; those of a batch
-    start at number `first_panel(batch)`. If the encoding has groups, each is a run, and has its `scales`.
+    A row is made of runs, each as deep as `depth` lines of a panel, which start at `row_start(batch, row)` plus each of
+    `runs`, in `a` seen as flat. `b` is a sequence of panels, each of `len(runs) * depth` lines; those of a batch start
+    at number `first_panel(batch)`. If the encoding has groups, each is a run, and has its `scales`.
     """
 
     tile: RegisterTile
