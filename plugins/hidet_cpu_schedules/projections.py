@@ -29,6 +29,8 @@ def _kinship(op: Operator) -> object:
     """What products must have in common to be merged, or None. Their weights' last axes are their columns."""
     if not isinstance(op, MatmulOp | QuantizedMatmulOp) or op.outputs[0].is_const:
         return None
+    if not op.outputs[0].dtype.is_float():  # each has its own zero points and scales for an epilogue
+        return None
     x, *weights = op.inputs
     if not all(w.is_const and w.ndim == 2 for w in weights) or x.shape[-1] != weights[0].shape[0]:
         return None

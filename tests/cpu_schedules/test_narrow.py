@@ -102,6 +102,15 @@ def test_integer_convolutions(against_generic):
     assert {kernel.provider for kernel in compiled.kernels} == {"cpu_schedules"}
 
 
+def test_integer_projections_for_attention_stay_integer_products():
+    def attend(x):
+        q, k, v = ((x.astype("int32") @ asarray(levels(32, 16)).astype("int32")) * 1e-4 for _ in range(3))
+        return ops.attention(q, k.transpose(), v)
+
+    kernels = build(attend, levels(5, 32, dtype=np.uint8)).kernels
+    assert [str(kernel.inputs[1].dtype) for kernel in kernels if kernel.schedule == "packed_matmul"] == ["int8"] * 3
+
+
 def test_weights_stay_narrow_and_activations_wide():
     w, x = randn(256, 128, dtype="float16"), randn(3, 256)
 
