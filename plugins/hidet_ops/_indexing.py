@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from hidet_core import Guards, TensorNode
+from hidet_core import Guards, HidetTypeError, Tensor, TensorNode, input_like
 from hidet_core.ir import (
     Dim,
     Expr,
@@ -37,11 +37,23 @@ def in_range(index: Dim, size: Dim) -> Expr:
     return logical_and(as_expr(index) >= -size, as_expr(index) < size)
 
 
-def gathered(x: TensorNode, indices: Sequence[Dim], axis: int, index: Expr) -> Expr:
-    """`x[indices]` with an `index` that comes from data along `axis`. A negative one counts from the end."""
+def index_input(indices: Tensor) -> TensorNode:
+    node = input_like(indices, "indices")
+    if not node.dtype.is_integer():
+        raise HidetTypeError(f"indices must be integers, not {indices.signature()}")
+    return node
+
+
+def position_of(index: Expr, size: Dim) -> Expr:
+    """The place that an `index` from data names along an axis of `size`. A negative one counts from the end."""
     position = cast(index, int64)
     # A uint64 that has turned negative must stay out of range.
-    return x[replaced(indices, axis, position if index.dtype.kind == "uint" else from_front(position, x.shape[axis]))]
+    return position if index.dtype.kind == "uint" else from_front(position, size)
+
+
+def gathered(x: TensorNode, indices: Sequence[Dim], axis: int, index: Expr) -> Expr:
+    """`x[indices]` with an `index` that comes from data along `axis`."""
+    return x[replaced(indices, axis, position_of(index, x.shape[axis]))]
 
 
 def clamped(index: Dim, size: Dim) -> Expr:

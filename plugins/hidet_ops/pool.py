@@ -1,17 +1,24 @@
 """Pools of any spatial rank, on tensors of shape [batch, channels, *spatial]."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeAlias
 
-from hidet_core import Guards, Operator, Task, Tensor, compute, input_like, reduce
+from hidet_core import Guards, Operator, Task, Tensor, TensorNode, compute, input_like, reduce
 from hidet_core.ir import (
     Dim,
     Expr,
+    ExprLike,
     as_dim,
     cast,
     ceil_div,
     if_then_else,
+    int64,
     logical_and,
+    primitives,
     provable,
+    ravel,
+    select,
     simplify,
     volume,
 )
@@ -21,12 +28,15 @@ from hidet_ops._window import Window, read_tap, spatial_rank, window_attributes,
 
 __all__ = [
     "AdaptiveAvgPoolOp",
+    "AdaptiveMaxPoolIndicesOp",
     "AvgPoolOp",
+    "MaxPoolIndicesOp",
     "MaxPoolOp",
     "adaptive_avg_pool",
     "adaptive_avg_pool1d",
     "adaptive_avg_pool2d",
     "adaptive_avg_pool3d",
+    "adaptive_max_pool_indices",
     "avg_pool",
     "avg_pool1d",
     "avg_pool2d",
@@ -35,7 +45,12 @@ __all__ = [
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
+    "max_pool_indices",
 ]
+
+# Whether one tap of a window lies on an element, and its spatial indices. It is found from the window's and the tap's.
+_Tap: TypeAlias = tuple[Expr, Sequence[Dim]]
+_Locate: TypeAlias = Callable[[Sequence[Expr], Sequence[Expr]], _Tap]
 
 
 def _attributes(windows: Sequence[Window]) -> dict[str, object]:
@@ -113,26 +128,102 @@ def _longest_bin(size: Dim, bins: Dim) -> Dim:
     return ceil_div(size + bins - 1, bins)
 
 
+def _adaptive_taps(sizes: Sequence[Dim], bins: Sequence[Dim], outputs: Sequence[Expr], taps: Sequence[Expr]) -> _Tap:
+    starts, lengths = zip(*map(_bin, outputs, sizes, bins), strict=True)
+    inside = logical_and(*(tap < length for tap, length in zip(taps, lengths, strict=True)))
+    return simplify(inside), [start + tap for start, tap in zip(starts, taps, strict=True)]
+
+
+def _bins(x: TensorNode, output_size: Sizes, name: str, guards: Guards) -> tuple[Dim, ...]:
+    bins = per_axis(output_size, spatial_rank(x, name), "output_size")
+    for count in bins:
+        guards.require(count > 0, f"the output size of {name} must be positive, not {list(bins)}")
+    return bins
+
+
 class AdaptiveAvgPoolOp(Operator):
     def __init__(self, x: Tensor, output_size: Sizes) -> None:
         node, guards = float_input(x, "adaptive_avg_pool"), Guards()
-        bins, sizes = per_axis(output_size, spatial_rank(node, "adaptive_avg_pool"), "output_size"), node.shape[2:]
-        for count in bins:
-            guards.require(count > 0, f"the output size of adaptive_avg_pool must be positive, not {list(bins)}")
+        bins, sizes = _bins(node, output_size, "adaptive_avg_pool", guards), node.shape[2:]
 
         def element(n: Expr, c: Expr, *outputs: Expr) -> Expr:
-            starts, lengths = zip(*map(_bin, outputs, sizes, bins), strict=True)
-
             def term(*taps: Expr) -> Expr:
-                inside = logical_and(*(tap < length for tap, length in zip(taps, lengths, strict=True)))
-                value = node[n, c, *(start + tap for start, tap in zip(starts, taps, strict=True))]
-                return if_then_else(simplify(inside), widen(value), 0)
+                inside, place = _adaptive_taps(sizes, bins, outputs, taps)
+                return if_then_else(inside, widen(node[n, c, *place]), 0)
 
             total = reduce(map(_longest_bin, sizes, bins), term, "sum")
-            return cast(total / cast(volume(lengths), total.dtype), node.dtype)
+            count = volume(length for _, length in map(_bin, outputs, sizes, bins))
+            return cast(total / cast(count, total.dtype), node.dtype)
 
         y = compute("y", [*node.shape[:2], *bins], element)
         super().__init__([x], {"output_size": bins}, Task("adaptive_avg_pool", [node], [y], guards=guards))
+
+
+def _peaks(x: TensorNode, shape: Sequence[Dim], extents: Sequence[Dim], locate: _Locate) -> TensorNode:
+    """Where each window has its maximum, as an offset in its plane: the first such, or the last NaN."""
+
+    def over(i: Sequence[Expr], kind: str, absent: ExprLike, term: Callable[[Expr, Expr], Expr]) -> Expr:
+        def tap(*taps: Expr) -> Expr:
+            inside, place = locate(i[2:], taps)
+            return if_then_else(inside, term(x[*i[:2], *place], ravel(place, x.shape[2:])), absent)
+
+        return reduce(extents, tap, kind)
+
+    peak = compute("peak", shape, lambda *i: over(i, "max", x.dtype.lowest, lambda value, _: value))
+    beyond = int64.highest
+
+    def offset(*i: Expr) -> Expr:
+        first = over(i, "min", beyond, lambda value, at: select(value == peak[i], at, beyond))
+        last_nan = over(i, "max", -1, lambda value, at: select(primitives.isnan(value), at, -1))
+        return select(last_nan >= 0, last_nan, first)
+
+    return compute("y", shape, offset)
+
+
+class MaxPoolIndicesOp(Operator):
+    """Its attributes are those of `MaxPoolOp`."""
+
+    def __init__(
+        self,
+        x: Tensor,
+        kernel: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        ceil_mode: bool = False,
+        dilations: Sizes = 1,
+    ) -> None:
+        node, guards = input_like(x, "x"), Guards()
+        sizes = node.shape[-spatial_rank(node, "max_pool_indices") :]
+        windows = windows_over(sizes, kernel, stride, dilations, padding, ceil_mode)
+
+        def locate(outputs: Sequence[Expr], taps: Sequence[Expr]) -> _Tap:
+            place = list(map(Window.position, windows, outputs, taps))
+            return logical_and(*map(Window.contains, windows, place)), place
+
+        shape = [*node.shape[:2], *(window.count(guards) for window in windows)]
+        y = _peaks(node, shape, [window.kernel for window in windows], locate)
+        super().__init__([x], _attributes(windows), Task("max_pool_indices", [node], [y], guards=guards))
+
+
+class AdaptiveMaxPoolIndicesOp(Operator):
+    def __init__(self, x: Tensor, output_size: Sizes) -> None:
+        node, guards = input_like(x, "x"), Guards()
+        bins, sizes = _bins(node, output_size, "adaptive_max_pool_indices", guards), node.shape[2:]
+        extents = list(map(_longest_bin, sizes, bins))
+        y = _peaks(node, [*node.shape[:2], *bins], extents, partial(_adaptive_taps, sizes, bins))
+        super().__init__([x], {"output_size": bins}, Task("adaptive_max_pool_indices", [node], [y], guards=guards))
+
+
+def max_pool_indices(
+    x: Tensor, kernel: Sizes, stride: Sizes = 1, padding: Sizes = 0, ceil_mode: bool = False, dilations: Sizes = 1
+) -> Tensor:
+    """Where `max_pool` finds each result: an int64 offset among the spatial axes, in row-major order."""
+    return MaxPoolIndicesOp(x, kernel, stride, padding, ceil_mode, dilations).outputs[0]
+
+
+def adaptive_max_pool_indices(x: Tensor, output_size: Sizes) -> Tensor:
+    """`max_pool_indices` over the windows of `adaptive_avg_pool`."""
+    return AdaptiveMaxPoolIndicesOp(x, output_size).outputs[0]
 
 
 def max_pool(

@@ -1,7 +1,7 @@
 """Reductions and running sums. 16-bit floats accumulate in float32; an empty reduction gives its identity."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from hidet_core import (
     Guards,
@@ -22,6 +22,7 @@ from hidet_ops._precision import float_type, widen
 __all__ = [
     "ArgMaxOp",
     "ArgMinOp",
+    "CumprodOp",
     "CumsumOp",
     "ReduceAllOp",
     "ReduceAnyOp",
@@ -37,6 +38,7 @@ __all__ = [
     "any",
     "argmax",
     "argmin",
+    "cumprod",
     "cumsum",
     "max",
     "mean",
@@ -233,14 +235,30 @@ def argmin(x: Tensor, dim: int, keep_dim: bool = False) -> Tensor:
     return ArgMinOp(x, dim, keep_dim).outputs[0]
 
 
-class CumsumOp(Operator):
+class _ScanOp(Operator):
+    kind: ClassVar[Literal["sum", "prod"]]
+
     def __init__(self, x: Tensor, dim: int, exclusive: bool = False, reverse: bool = False) -> None:
         node = input_like(x, "x")
         dim, exclusive, reverse = axis_of(dim, node.ndim), bool(exclusive), bool(reverse)
-        y = scan("y", node.shape, lambda *i: _counted(node[i]), dim, exclusive=exclusive, reverse=reverse)
-        super().__init__([x], {"dim": dim, "exclusive": exclusive, "reverse": reverse}, Task("cumsum", [node], [y]))
+        y = scan("y", node.shape, lambda *i: _counted(node[i]), dim, self.kind, exclusive=exclusive, reverse=reverse)
+        attributes = {"dim": dim, "exclusive": exclusive, "reverse": reverse}
+        super().__init__([x], attributes, Task(f"cum{self.kind}", [node], [y]))
+
+
+class CumsumOp(_ScanOp):
+    kind = "sum"
+
+
+class CumprodOp(_ScanOp):
+    kind = "prod"
 
 
 def cumsum(x: Tensor, dim: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
     """Running sums along `dim`: from the end if `reverse`, and without the element itself if `exclusive`."""
     return CumsumOp(x, dim, exclusive, reverse).outputs[0]
+
+
+def cumprod(x: Tensor, dim: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
+    """Running products, with the arguments of `cumsum`."""
+    return CumprodOp(x, dim, exclusive, reverse).outputs[0]

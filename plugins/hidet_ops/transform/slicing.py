@@ -7,18 +7,16 @@ from typing import ClassVar
 from hidet_core import (
     Guards,
     HidetIndexError,
-    HidetTypeError,
     HidetValueError,
     Operator,
     Task,
     Tensor,
-    TensorNode,
     compute,
     input_like,
 )
 from hidet_core.ir import Dim, Expr, as_dim, as_shape, logical_not, provable, select
 from hidet_ops._arguments import axes_of, axis_of, integer, listed, replaced
-from hidet_ops._indexing import from_front, gathered, in_range, slice_range
+from hidet_ops._indexing import broadcast_load, from_front, gathered, in_range, index_input, position_of, slice_range
 from hidet_ops.create import assume
 from hidet_ops.transform.rearrange import reshape
 
@@ -101,16 +99,9 @@ class PickOp(Operator):
         super().__init__([data], {"index": index, "axis": axis}, Task("pick", [node], [y], guards=guards))
 
 
-def _index_input(indices: Tensor) -> TensorNode:
-    node = input_like(indices, "indices")
-    if not node.dtype.is_integer():
-        raise HidetTypeError(f"indices must be integers, not {indices.signature()}")
-    return node
-
-
 class TakeOp(Operator):
     def __init__(self, data: Tensor, indices: Tensor, axis: int = 0) -> None:
-        node, chosen = input_like(data, "data"), _index_input(indices)
+        node, chosen = input_like(data, "data"), index_input(indices)
         axis = axis_of(axis, node.ndim)
         end = axis + chosen.ndim
         y = compute(
@@ -126,9 +117,30 @@ def take(data: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     return TakeOp(data, indices, axis).outputs[0]
 
 
+class TakePointsOp(Operator):
+    def __init__(self, data: Tensor, *indices: Tensor, axis: int = 0) -> None:
+        node, chosen, guards = input_like(data, "data"), [index_input(each) for each in indices], Guards()
+        axis, points = axis_of(axis, node.ndim), guards.broadcast(*(each.shape for each in chosen))
+        end, sizes = axis + len(points), node.shape[axis : axis + len(chosen)]
+        if not 0 < len(chosen) <= len(sizes):
+            raise HidetIndexError(f"{data.signature()} cannot take {len(chosen)} indices from the axis {axis} on")
+
+        def element(*i: Expr) -> Expr:
+            point = [broadcast_load(each, i[axis:end]) for each in chosen]
+            return node[*i[:axis], *map(position_of, point, sizes), *i[end:]]
+
+        y = compute("y", (*node.shape[:axis], *points, *node.shape[axis + len(chosen) :]), element)
+        super().__init__([data, *indices], {"axis": axis}, Task("take_points", [node, *chosen], [y], guards=guards))
+
+
+def take_points(data: Tensor, indices: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """`take` along several neighbouring axes, from `axis` on, with one tensor for each. They broadcast together."""
+    return TakePointsOp(data, *indices, axis=axis).outputs[0]
+
+
 class GatherElementsOp(Operator):
     def __init__(self, data: Tensor, indices: Tensor, axis: int = 0) -> None:
-        node, chosen, guards = input_like(data, "data"), _index_input(indices), Guards()
+        node, chosen, guards = input_like(data, "data"), index_input(indices), Guards()
         axis = axis_of(axis, node.ndim)
         reason = f"the indices {list(chosen.shape)} must fit in {list(node.shape)} along every axis but {axis}"
         guards.require(chosen.ndim == node.ndim, reason)
