@@ -28,6 +28,7 @@ from hidet_core.graph.parameters import parameter
 from hidet_core.ir.compute import TensorNode, arg_reduce, compute, reduce, scan, tensor_input
 from hidet_core.ir.dtypes import DataType, data_type
 from hidet_core.ir.guards import Guard, Guards
+from hidet_core.ir.placement import scatter, sort
 from hidet_core.ir.task import Task
 from hidet_core.passes.context import PassContext
 from hidet_core.passes.fingerprint import build_fingerprint
@@ -114,6 +115,8 @@ __all__ = [
     "reduce",
     "save_compiled_graph",
     "scan",
+    "scatter",
+    "sort",
     "symbol",
     "tensor_input",
     "trace_from",

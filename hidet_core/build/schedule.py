@@ -22,12 +22,15 @@ class Schedule:
     `candidates(task, target, space)` lists what the tuner may try at search space 1 or 2, besides the default: each is
     keyword arguments for `implement`, with numbers, booleans or strings as values. Space 2 includes space 1 whether
     or not it lists those again. A task's other schedules are tried too, unless they are for any task.
+
+    A scatter or a sort is offered only to schedules whose `primitive` is `ScatterCompute` or `SortCompute`.
     """
 
     name: str
     backend: str
     implement: Callable[..., Any]
     task: type[Task] = field(default=Task, kw_only=True)
+    primitive: type | None = field(default=None, kw_only=True)
     applies: Callable[[Any, Target], bool] = field(default=lambda task, target: True, kw_only=True)
     prologues: Callable[[Any], Collection[int]] = field(default=lambda task: (), kw_only=True)
     candidates: Callable[[Any, Target, int], Sequence[Mapping[str, Any]]] = field(
@@ -48,6 +51,7 @@ def find_schedules(task: Task, target: Target, *, specific: bool = False) -> Ite
     for found in SCHEDULES.contributions():
         schedule = found.record
         suits = schedule.backend == target.backend and isinstance(task, schedule.task)
+        suits &= schedule.primitive is (task.primitive and type(task.primitive))
         if suits and not (specific and schedule.task is Task):
             with blame(describe(found, task)):
                 applies = schedule.applies(task, target)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from hidet_core.build.backend import KernelCode
 from hidet_core.build.memory import Lifetime, assign_slots
@@ -20,13 +20,21 @@ from hidet_core.tensor.tensor import Tensor
 
 @frozen(eq=False)
 class Group:
-    """Operators that run as one kernel, reading `inputs` and writing `outputs`."""
+    """Operators that run as one kernel, reading `inputs` and writing `outputs`.
+
+    If there is a `base`, the kernel is a scatter, and expects to find that tensor's values in its output.
+    """
 
     name: str
     sources: tuple[str, ...]
     fusion: Fusion
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
+    base: Tensor | None = None
+
+    @property
+    def reads(self) -> tuple[Tensor, ...]:
+        return self.inputs if self.base is None else (*self.inputs, self.base)
 
 
 @frozen(eq=False)
@@ -57,10 +65,32 @@ def _copy(source: Tensor) -> Group:
     return Group("copy", (), fusion, (source,), (Tensor(source.shape, source.dtype, source.device),))
 
 
+def _update_in_place(
+    graph: FlowGraph, groups: list[Group], root: Callable[[Tensor], Tensor], donated: Mapping[int, int]
+) -> tuple[list[Group], dict[Tensor, Tensor]]:
+    """The groups, with a copy before each scatter whose base must survive; and whose memory each scatter writes."""
+    last_read = {root(x): step for step, group in enumerate(groups) for x in group.reads}
+    last_read |= dict.fromkeys(map(root, graph.outputs), len(groups))
+    ours = {y for group in groups for y in group.outputs} | {graph.inputs[position] for position in donated.values()}
+    result: list[Group] = []
+    homes: dict[Tensor, Tensor] = {}
+    for step, group in enumerate(groups):
+        if group.base is not None:
+            base = root(group.base)
+            if base not in ours or last_read[base] > step or base in map(root, group.inputs):
+                result.append(_copy(group.base))
+                base = result[-1].outputs[0]
+            homes[group.outputs[0]] = homes.get(base, base)
+            result.append(evolve(group, base=base))
+        else:
+            result.append(group)
+    return result, homes
+
+
 def _may_overwrite(groups: Sequence[Group], result: Tensor, victim: Tensor, root: Callable[[Tensor], Tensor]) -> bool:
     """Whether the kernel that computes `result` can put it where `victim` is."""
     step = next(i for i, group in enumerate(groups) if result in group.outputs)
-    if any(root(x) is victim for group in groups[step + 1 :] for x in group.inputs):
+    if any(root(x) is victim for group in groups[step + 1 :] for x in group.reads):
         return False
     fusion = groups[step].fusion
     readers = {node for node, x in zip(fusion.inputs, groups[step].inputs, strict=True) if root(x) is victim}
@@ -106,10 +136,14 @@ def lower(
         if isinstance(part, View):
             roots[part.output] = roots.get(part.input, part.input)
 
-    def root(tensor: Tensor) -> Tensor:
+    def viewed(tensor: Tensor) -> Tensor:
         return roots.get(tensor, tensor)
 
-    groups = [part for part in parts if isinstance(part, Group)]
+    groups, homes = _update_in_place(graph, [part for part in parts if isinstance(part, Group)], viewed, donated)
+
+    def root(tensor: Tensor) -> Tensor:
+        return homes.get(viewed(tensor), viewed(tensor))
+
     results = _place_outputs(graph, groups, root, donated)
     kernels = [kernel_for(group.fusion) for group in groups]
 
@@ -123,8 +157,8 @@ def lower(
     arguments: list[list[object]] = []
     lifetimes: dict[object, Lifetime] = {}
     for step, (group, kernel) in enumerate(zip(groups, kernels, strict=True)):
-        arguments.append([*map(root, group.inputs), *group.outputs])
-        for tensor in [*map(root, group.inputs), *group.outputs]:
+        arguments.append([*map(root, group.inputs + group.outputs)])
+        for tensor in map(root, group.inputs + group.outputs):
             if tensor not in buffers:
                 first = lifetimes[tensor].first if tensor in lifetimes else step
                 lifetimes[tensor] = Lifetime(tensor.nbytes, first, step)

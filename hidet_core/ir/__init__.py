@@ -46,6 +46,7 @@ from hidet_core.ir.expr import (
     select,
 )
 from hidet_core.ir.fusion import Fusion, structure
+from hidet_core.ir.placement import ScatterCompute, SortCompute
 from hidet_core.ir.shapes import (
     as_dim,
     as_shape,
@@ -86,7 +87,9 @@ __all__ = [
     "Number",
     "Reduce",
     "ScanCompute",
+    "ScatterCompute",
     "Shape",
+    "SortCompute",
     "Symbol",
     "Var",
     "accumulator_type",

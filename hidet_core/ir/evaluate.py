@@ -11,7 +11,8 @@ import numpy as np
 from hidet_core.errors import HidetError, HidetIndexError, HidetValueError
 from hidet_core.ir import semantics
 from hidet_core.ir.compute import Computed, ScanCompute, accumulator_type, identity
-from hidet_core.ir.expr import Call, Const, Dim, Expr, Failure, Load, Readable, Reduce, Symbol, Var
+from hidet_core.ir.expr import Call, Const, Dim, Expr, Failure, Load, Readable, Reduce, Symbol, Var, as_expr
+from hidet_core.ir.placement import ScatterCompute, SortCompute
 from hidet_core.ir.semantics import Array
 from hidet_core.ir.task import Task
 from hidet_core.ir.traverse import is_arithmetic
@@ -112,7 +113,39 @@ class _Scope:
             )
         return semantics.convert(np.asarray(total), body.dtype)
 
+    def _scatter(self, node: ScatterCompute) -> Array:
+        scope, extents = self.inside(node.points)
+        chosen = np.broadcast_to(scope.value(node.where), extents)
+        *target, updates = (
+            np.broadcast_to(scope._branch(part, chosen), extents)[chosen] for part in (*node.target, node.update)
+        )
+        result = np.array(self.known[node.base], order="C")
+        offsets = np.zeros(len(updates), np.int64)
+        for index, size in zip(target, result.shape, strict=True):
+            if ((index < 0) | (index >= size)).any():
+                raise failure_error(Failure.INDEX_OUT_OF_RANGE, self.where)
+            offsets = offsets * size + index
+        if node.kind == "replace":
+            places, last = np.unique(offsets[::-1], return_index=True)
+            result.reshape(-1)[places] = updates[::-1][last]
+        else:
+            with np.errstate(all="ignore"):
+                _UFUNCS[node.kind].at(result.reshape(-1), offsets, updates)
+        return result
+
+    def _sort(self, node: SortCompute) -> Array:
+        scope, extents = self.inside(node.points)
+        keys = np.broadcast_to(scope.value(node.value), extents).astype(accumulator_type(node.value.dtype).numpy)
+        ranks = np.unique(keys, return_inverse=True)[1].reshape(extents)  # unlike the keys, these can be negated
+        columns = np.moveaxis(-ranks if node.descending else ranks, -1, 0)[::-1]
+        order = np.lexsort([np.zeros(extents[:-1], np.int8), *columns], axis=node.axis).astype(np.int64)
+        return np.array(order.take(np.arange(self.value(as_expr(node.shape[node.axis]))), node.axis), order="C")
+
     def stage(self, node: Computed) -> Array:
+        if isinstance(node, ScatterCompute):
+            return self._scatter(node)
+        if isinstance(node, SortCompute):
+            return self._sort(node)
         scope, extents = self.inside(node.axes)
         values = np.broadcast_to(scope.value(node.value), extents)
         return np.array(_scan(node, values) if isinstance(node, ScanCompute) else values, order="C")

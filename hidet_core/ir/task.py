@@ -10,6 +10,7 @@ from hidet_core.errors import HidetTypeError, HidetValueError
 from hidet_core.ir.compute import Computed, GridCompute, TensorInput, TensorNode
 from hidet_core.ir.expr import Dim, Expr, Load, Readable, Reduce, Symbol
 from hidet_core.ir.guards import Guard
+from hidet_core.ir.placement import PrimitiveCompute
 from hidet_core.ir.shapes import ravel, volume
 from hidet_core.ir.traverse import loads, replace_loads, symbols_in, tensors_read, walk
 
@@ -39,6 +40,11 @@ class Task:
             raise HidetTypeError(f"the inputs of the task {name!r} must come from tensor_input or input_like")
         if not outputs or not all(isinstance(node, Computed) for node in outputs) or len(set(outputs)) < len(outputs):
             raise HidetTypeError(f"the outputs of the task {name!r} must be distinct results of compute")
+        self.primitive = next((node for node in outputs if isinstance(node, PrimitiveCompute)), None)
+        if self.primitive and (len(outputs) > 1 or not set(inputs).issuperset(tensors_read(*self.primitive.parts))):
+            raise HidetValueError(
+                f"the scatter or sort in the task {name!r} must be its only output, and read only inputs"
+            )
 
     def __deepcopy__(self, memo: object) -> "Task":
         return self  # it is immutable, and its expressions know its nodes by identity
@@ -63,6 +69,10 @@ class Task:
             if not isinstance(node, Computed):
                 if node not in self.inputs:
                     raise HidetValueError(f"the task {self.name!r} reads {node.name!r}, which is not among its inputs")
+            elif isinstance(node, PrimitiveCompute) and node is not self.primitive:
+                raise HidetValueError(
+                    f"the task {self.name!r} reads the scatter or sort {node.name!r}; split it in two"
+                )
             elif node not in stages and node not in inlined:
                 for operand in tensors_read(node.value):
                     visit(operand)
@@ -96,14 +106,18 @@ class Task:
     def symbols(self) -> list[Symbol]:
         """The symbols on which the result depends."""
         parts: list[Dim] = [size for node in (*self.inputs, *self.stages) for size in node.shape]
-        for stage in self.stages.values():
-            parts += [stage.value, *(k.extent for r in reductions(stage.value) for k in r.axes if k.extent is not None)]
+        values = [stage.value for stage in self.stages.values()]
+        if self.primitive:
+            values += self.primitive.parts
+            parts += self.primitive.grid
+        for value in values:
+            parts += [value, *(k.extent for r in reductions(value) for k in r.axes if k.extent is not None)]
         return symbols_in(parts)
 
     @cached_property
     def work(self) -> Dim:
         """How many times an innermost expression is evaluated."""
-        total: Any = 0
+        total: Any = self.primitive.work if self.primitive else 0
         for stage in self.stages.values():
             inner = [volume(k.extent for k in r.axes if k.extent is not None) for r in reductions(stage.value)]
             total = total + volume([*stage.shape, sum(inner) if inner else 1])

@@ -11,6 +11,7 @@ from hidet_core.graph.operator import Operator, input_like
 from hidet_core.ir.compute import GridCompute, TensorNode, compute, new_axes
 from hidet_core.ir.expr import Call, Expr, Load, Readable, Var, as_data
 from hidet_core.ir.fusion import Epilogue, Fusion, Write
+from hidet_core.ir.placement import ScatterCompute
 from hidet_core.ir.shapes import volume
 from hidet_core.ir.simplifier import provable, simplify
 from hidet_core.ir.task import Task
@@ -90,15 +91,22 @@ class _Term:
 
 
 class Cluster(ABC):
-    """`terms` are the expressions into which producers may be inlined; `pinned` tensors must be in memory."""
+    """`terms` are the expressions into which producers may be inlined; `pinned` tensors must be in memory.
+
+    So must `base`, the tensor that a scatter updates, though the kernel is not given it.
+    """
 
     def __init__(self, root: Operator, nodes: Nodes) -> None:
         self.root, self.nodes = root, nodes
         self.operators = [root]
         self.terms: dict[object, _Term] = {}
         self.pinned: list[Tensor] = []
+        self.base: Tensor | None = None
 
     def reads(self) -> list[Tensor]:
+        return self._inputs() + ([] if self.base is None else [self.base])
+
+    def _inputs(self) -> list[Tensor]:
         read = tensors_read(*(term.value for term in self.terms.values()))
         return list(dict.fromkeys(self.pinned + [self.nodes.tensors[node] for node in read]))
 
@@ -106,7 +114,7 @@ class Cluster(ABC):
         """Whether `op` can be computed where it is read, with no element computed twice unless that is free."""
         result = op.outputs[0]
         node, values = self.nodes[result], [term.value for term in self.terms.values()]
-        if result in self.pinned or len(self.operators) >= _MAX_OPERATORS:
+        if result in self.pinned or result is self.base or len(self.operators) >= _MAX_OPERATORS:
             return False
         if height(*values) + height(_formula(op).value) > _MAX_HEIGHT:
             return False
@@ -129,9 +137,9 @@ class Cluster(ABC):
         operators = sorted(set(self.operators), key=position.__getitem__)
         name = "_".join(dict.fromkeys(task_of(op).name for op in operators))
         sources = tuple(dict.fromkeys(source for op in operators for source in op.sources))
-        inputs = tuple(self.reads())
+        inputs = tuple(self._inputs())
         fusion, outputs = self._fusion(name, tuple(self.nodes[x] for x in inputs))
-        return Group(name, sources, fusion, inputs, outputs)
+        return Group(name, sources, fusion, inputs, outputs, self.base)
 
     @abstractmethod
     def _fusion(self, name: str, inputs: tuple[TensorNode, ...]) -> tuple[Fusion, tuple[Tensor, ...]]: ...
@@ -167,8 +175,13 @@ class AnchorCluster(Cluster):
     def __init__(self, root: Operator, prologues: Collection[int], nodes: Nodes) -> None:
         super().__init__(root, nodes)
         self._prologues: dict[int, GridCompute] = {}
-        for position, x in enumerate(root.inputs):
-            if position in prologues:
+        task = task_of(root)
+        for position, (node, x) in enumerate(zip(task.inputs, root.inputs, strict=True)):
+            if isinstance(task.primitive, ScatterCompute) and node is task.primitive.base:
+                self.base = x
+                if node in tensors_read(*task.primitive.parts):
+                    self.pinned.append(x)
+            elif position in prologues:
                 self._prologues[position] = compute("prologue", x.shape, lambda *axes, x=x: nodes[x][axes])
                 self.terms[position] = _Term(self._prologues[position].value, self._prologues[position].axes)
             else:
@@ -179,6 +192,8 @@ class AnchorCluster(Cluster):
 
     def follow(self, op: Operator, dependent: set[Tensor]) -> None:
         """Take `op` into the epilogue if it reads `dependent`, all computed here, at the element in hand."""
+        if self.base is not None:  # a scatter does not visit every element
+            return
         if len(self.operators) >= _MAX_OPERATORS or not all(x in self._elements for x in dependent):
             return
         task = task_of(op)

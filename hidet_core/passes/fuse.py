@@ -43,7 +43,7 @@ def _grow_epilogues(graph: FlowGraph, target: Target, nodes: Nodes) -> list[Anch
 
 def _in_order(parts: list[Group | View]) -> list[Group | View]:
     """`parts` in the given order, except that each comes after those it reads. `_grow_epilogues` rules out cycles."""
-    reads = {part: part.inputs if isinstance(part, Group) else (part.input,) for part in parts}
+    reads = {part: part.reads if isinstance(part, Group) else (part.input,) for part in parts}
     writer = {y: part for part in parts for y in (part.outputs if isinstance(part, Group) else (part.output,))}
     done: dict[Group | View, None] = {}
     stack = parts[::-1]

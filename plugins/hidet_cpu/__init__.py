@@ -28,5 +28,6 @@ def register_backend() -> list[Backend]:
 @hookimpl
 def register_schedule() -> list[Schedule]:
     from hidet_cpu.generic import GENERIC  # noqa: PLC0415 - entry modules are light
+    from hidet_cpu.placement import SCATTER, SORT  # noqa: PLC0415
 
-    return [GENERIC]
+    return [GENERIC, SCATTER, SORT]

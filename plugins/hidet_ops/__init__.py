@@ -118,7 +118,7 @@ from hidet_ops.pool import (
 )
 from hidet_ops.quant import symmetric_dequantize, symmetric_quantize
 from hidet_ops.reduce import all, any, argmax, argmin, cumprod, cumsum, max, mean, min, prod, std, sum, var
-from hidet_ops.sorting import argsort
+from hidet_ops.sorting import argsort, topk
 from hidet_ops.transform import (
     barrier,
     broadcast,
@@ -131,6 +131,7 @@ from hidet_ops.transform import (
     reshape,
     restride,
     scatter,
+    scatter_points,
     slice_scatter,
     split,
     squeeze,
@@ -262,6 +263,7 @@ __all__ = [
     "round",
     "rsqrt",
     "scatter",
+    "scatter_points",
     "sigmoid",
     "sign",
     "silu",
@@ -284,6 +286,7 @@ __all__ = [
     "tan",
     "tanh",
     "tile",
+    "topk",
     "transpose",
     "tril",
     "triu",

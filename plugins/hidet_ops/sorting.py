@@ -1,36 +1,43 @@
-"""Sorting by counting: an element's rank is the number that come before it. The work is the square of the length."""
+"""Sorting. Equal elements keep their order, and NaN counts as the largest."""
 
-from hidet_core import Operator, Task, Tensor, compute, input_like, reduce
-from hidet_core.ir import Expr, cast, int64, primitives
-from hidet_ops._arguments import axis_of, replaced
-from hidet_ops.transform.scattering import LastWriterOp
+from hidet_core import Guards, Operator, Task, Tensor, input_like, sort
+from hidet_core.ir import Dim, as_dim, as_expr
+from hidet_ops._arguments import axis_of, of_rank
+from hidet_ops.transform import gather_elements
 
-__all__ = ["RankOp", "argsort"]
+__all__ = ["ArgsortOp", "ArgsortRowsOp", "argsort", "topk"]
 
 
-class RankOp(Operator):
-    """The position of each element once `attrs["dim"]` is sorted."""
+class ArgsortOp(Operator):
+    """With a `count`, only that many of the first positions."""
 
-    def __init__(self, x: Tensor, dim: int, descending: bool = False) -> None:
-        node = input_like(x, "x")
+    def __init__(self, x: Tensor, dim: int = -1, descending: bool = False, count: Dim | None = None) -> None:
+        node, guards = input_like(x, "x"), Guards()
         dim, descending = axis_of(dim, node.ndim), bool(descending)
+        if count is not None:
+            count, size = as_dim(count), node.shape[dim]
+            fits = (as_expr(count) >= 0) & (as_expr(count) <= size)
+            guards.require(fits, f"the top {count} elements must lie within the axis {dim} of size {size}")
+        y = sort("y", node.shape, lambda *i: node[i], dim, descending=descending, count=count)
+        attributes = {"dim": dim, "descending": descending, "count": count}
+        super().__init__([x], attributes, Task("argsort", [node], [y], guards=guards))
 
-        def less(a: Expr, b: Expr) -> Expr:
-            a, b = (b, a) if descending else (a, b)
-            return cast((a < b) | (primitives.isnan(b) & ~primitives.isnan(a)), "bool")
 
-        def rank(*i: Expr) -> Expr:
-            def precedes(k: Expr) -> Expr:
-                other = node[replaced(i, dim, k)]
-                return cast(less(other, node[i]) | ((k < i[dim]) & ~less(node[i], other)), int64)
+class ArgsortRowsOp(Operator):
+    """The order of a matrix's rows, as words are ordered."""
 
-            return reduce([node.shape[dim]], precedes, "sum")
-
-        task = Task("rank", [node], [compute("y", node.shape, rank)])
-        super().__init__([x], {"dim": dim, "descending": descending}, task)
+    def __init__(self, x: Tensor) -> None:
+        node = input_like(of_rank(x, 2, "sorting rows"), "x")
+        y = sort("y", node.shape[:1], lambda *i: node[i], 0, columns=node.shape[1])
+        super().__init__([x], {}, Task("argsort_rows", [node], [y]))
 
 
 def argsort(x: Tensor, dim: int = -1, descending: bool = False) -> Tensor:
     """The int64 indices that sort `x` along `dim`. Equal elements keep their order, and NaN counts as the largest."""
-    ranks = RankOp(x, dim, descending)
-    return LastWriterOp(ranks.outputs[0], x.shape[ranks.attrs["dim"]], ranks.attrs["dim"]).outputs[0]
+    return ArgsortOp(x, dim, descending).outputs[0]
+
+
+def topk(x: Tensor, k: Dim, dim: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
+    """The `k` largest or smallest elements along `dim`, in order, and their indices. `k` may be symbolic."""
+    indices = ArgsortOp(x, dim, largest, k).outputs[0]
+    return gather_elements(x, indices, dim), indices

@@ -7,6 +7,7 @@ from torch.nn import functional
 
 import hidet_ops as ops
 from hidet_core import HidetIndexError, HidetValueError, asarray, symbol
+from hidet_ops.sorting import ArgsortRowsOp
 from tests.support.operators import built, check_operator, family, on_torch, randn
 
 
@@ -37,7 +38,7 @@ def test_scatters_with_repeated_and_negative_indices():
             lambda x, i, u: _assigned(x, (slice(None), i[0]), u),
         ),
         "slice": (
-            lambda x, i, u: ops.slice_scatter(x, u[:, :1], 1, -4, None, 2),
+            lambda x, i, u: ops.slice_scatter(x, u[:, 0].unsqueeze(1), 1, -4, None, 2),
             lambda x, i, u: _assigned(x, np.s_[:, -4::2], u[:, :1]),
         ),
     }
@@ -85,9 +86,47 @@ def test_argsort_is_stable_and_puts_nan_last():
     x[0, [3, 7]], x[1, 2] = np.nan, np.inf
     check_operator(
         lambda x: [ops.argsort(x), ops.argsort(x, 1, descending=True), ops.argsort(x, 0)],
-        on_torch(lambda x: [torch.argsort(x, dim=d, descending=down, stable=True) for d, down in [(1, False), (1, True), (0, False)]]),
+        on_torch(
+            lambda x: [
+                torch.argsort(x, dim=d, descending=down, stable=True) for d, down in [(1, False), (1, True), (0, False)]
+            ]
+        ),
         x,
         shapes=[[2, "n"]],
+    )
+
+
+def test_top_k_and_the_order_of_rows():
+    def reference(x):
+        order = np.argsort(-x, 1, kind="stable")[:, :3]
+        return [np.take_along_axis(x, order, 1), order, np.lexsort(x.T[::-1])]
+
+    arrays = [(np.random.randint(0, 3, shape).astype(np.int32),) for shape in [(37, 4), (0, 3), (2, 70)]]
+    check_operator(
+        lambda x: [*ops.topk(x, 3), ArgsortRowsOp(x).outputs[0]],
+        reference,
+        *arrays[0],
+        shapes=[["m", "n"]],
+        more=arrays[1:],
+    )
+
+
+def test_scattered_points_keep_their_order():
+    def reference(x, i, u):
+        total = x.copy()
+        np.add.at(total, (slice(None), i, i[::-1]), u[:, :, 0])
+        return [_assigned(x, i, u[0, :, :, None]), total]
+
+    check_operator(
+        lambda x, i, u: [
+            ops.scatter_points(x, [i], u[0].unsqueeze(2)),
+            ops.scatter_points(x, [i, i[::-1]], u[:, :, 0], 1, "sum"),
+        ],
+        reference,
+        randn(3, 4, 11),
+        np.array([2, -1, 0, 2]),
+        randn(3, 4, 4),
+        shapes=[[3, 4, "n"], ["k"], [3, "k", 4]],
     )
 
 
@@ -117,5 +156,5 @@ def test_where_pools_find_their_maxima():
     ],
 )
 def test_mistakes(fn, message):
-    with pytest.raises(HidetValueError, match=message):
+    with pytest.raises((HidetValueError, HidetIndexError), match=message):
         fn(asarray(randn(2, 3)), asarray([0, 1, 1]))

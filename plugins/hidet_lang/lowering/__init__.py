@@ -5,7 +5,7 @@ from collections.abc import Callable
 from attrs import evolve, frozen
 
 from hidet_core import DataType
-from hidet_core.ir import Dim, Fusion, simplify
+from hidet_core.ir import Dim, Fusion, ScatterCompute, simplify
 from hidet_lang.lowering.reductions import expand_reductions
 from hidet_lang.lowering.splice import bind_parameters, splice
 from hidet_lang.lowering.vectorize import vectorize
@@ -35,7 +35,9 @@ def lower(fusion: Fusion, function: Function, unit: VectorUnit) -> tuple[Functio
     if not isinstance(function, Function):
         raise TypeError(f"a schedule must return a @script function, not {function!r}")  # the core names which
     function = bind_parameters(function, task)
-    verify(function, task.inputs, task.outputs)
+    # A scatter updates its output, so it may read that as it would a parameter.
+    updated = tuple(y for y in task.outputs if isinstance(y, ScatterCompute))
+    verify(evolve(function, params=updated), task.inputs, () if updated else task.outputs)
     body = splice(function.body, fusion)
     body = lower_body(body, unit)
     body, scratch = place_workspace(body)

@@ -19,11 +19,11 @@ from hidet_ops.transform.rearrange import (
     unsqueeze,
 )
 from hidet_ops.transform.scattering import (
-    LastWriterOp,
-    OverwriteOp,
-    ScatterReduceOp,
+    ScatterOp,
+    ScatterPointsOp,
     SliceScatterOp,
     scatter,
+    scatter_points,
     slice_scatter,
 )
 from hidet_ops.transform.slicing import (
@@ -51,13 +51,12 @@ __all__ = [
     "CastOp",
     "ConcatOp",
     "GatherElementsOp",
-    "LastWriterOp",
-    "OverwriteOp",
     "PadOp",
     "PickOp",
     "ReshapeOp",
     "RestrideOp",
-    "ScatterReduceOp",
+    "ScatterOp",
+    "ScatterPointsOp",
     "SliceScatterOp",
     "StridedSliceOp",
     "TakeOp",
@@ -77,6 +76,7 @@ __all__ = [
     "reshape",
     "restride",
     "scatter",
+    "scatter_points",
     "slice_scatter",
     "split",
     "squeeze",

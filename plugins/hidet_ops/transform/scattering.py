@@ -1,88 +1,54 @@
-"""Operators that replace some of a tensor's elements.
+"""Operators that replace some of a tensor's elements. Where nothing else needs the old ones, they work in place."""
 
-A definition says where each element of its result comes from, so a scatter is written as a search: each place looks
-through the indices for those that name it. No two threads write one element, and duplicates have a fixed order.
-"""
+from collections.abc import Callable, Sequence
 
-from collections.abc import Sequence
-
-from hidet_core import Guards, Operator, Task, Tensor, TensorNode, compute, input_like, reduce
-from hidet_core.ir import (
-    Dim,
-    Expr,
-    Failure,
-    as_dim,
-    as_expr,
-    broadcast_indices,
-    cast,
-    combine,
-    fail,
-    identity,
-    if_then_else,
-    int64,
-    primitives,
-    select,
-    simplify,
-)
+from hidet_core import Guards, HidetValueError, Operator, Task, Tensor, TensorNode, input_like
+from hidet_core import scatter as scatter_compute
+from hidet_core.ir import Dim, Expr, ExprLike, as_dim
 from hidet_ops._arguments import axis_of, integer, one_of, replaced
 from hidet_ops._indexing import broadcast_load, index_input, position_of, slice_range
-from hidet_ops.create import assume
 from hidet_ops.transform.rearrange import broadcast
 
 
-def _names(indices: TensorNode, place: Sequence[Expr], axis: int, k: Expr, size: Dim) -> Expr:
-    """Whether index number `k` along `axis` names `place`."""
-    position = position_of(indices[replaced(broadcast_indices(place, indices.shape), axis, k)], size)
-    checked = if_then_else((position >= 0) & (position < size), position, fail(Failure.INDEX_OUT_OF_RANGE, int64))
-    return as_expr(checked == place[axis])
-
-
-class LastWriterOp(Operator):
-    """For each of `size` places along `axis`, the number of the last index that names it, or -1."""
-
-    def __init__(self, indices: Tensor, size: Dim, axis: int) -> None:
-        node = index_input(indices)
-
-        def element(*i: Expr) -> Expr:
-            last = reduce([node.shape[axis]], lambda k: select(_names(node, i, axis, k, size), k, -1), "max")
-            return primitives.max(last, -1)
-
-        y = compute("y", replaced(node.shape, axis, size), element)
-        super().__init__([indices], {"size": size, "axis": axis}, Task("last_writer", [node], [y]))
-
-
-class OverwriteOp(Operator):
-    """The second half of a scatter. It reads `data` only where it writes, so it can work in place."""
-
-    def __init__(self, data: Tensor, writers: Tensor, updates: Tensor, axis: int) -> None:
-        x, chosen, new = input_like(data, "data"), input_like(writers, "writers"), input_like(updates, "updates")
-
-        def element(*i: Expr) -> Expr:
-            writer = broadcast_load(chosen, i)
-            return if_then_else(writer >= 0, cast(new[replaced(i, axis, writer)], x.dtype), x[i])
-
-        task = Task("overwrite", [x, chosen, new], [compute("y", x.shape, element)])
-        super().__init__([data, writers, updates], {"axis": axis}, task)
-
-
-class ScatterReduceOp(Operator):
-    def __init__(self, data: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: str) -> None:
-        x, chosen, new = input_like(data, "data"), index_input(indices), input_like(updates, "updates")
-
-        def element(*i: Expr) -> Expr:
-            def term(k: Expr) -> Expr:
-                named = _names(chosen, i, axis, k, x.shape[axis])
-                return select(named, cast(new[replaced(i, axis, k)], x.dtype), identity(kind, x.dtype))
-
-            return combine(kind, x[i], reduce([new.shape[axis]], term, kind))
-
-        kind = {"sum": "or", "prod": "and"}.get(reduction, reduction) if x.dtype.is_boolean() else reduction
-        task = Task("scatter", [x, chosen, new], [compute("y", x.shape, element)])
-        super().__init__([data, indices, updates], {"axis": axis, "reduction": reduction}, task)
+def _scattered(
+    x: TensorNode, new: TensorNode, target: Callable[..., Sequence[ExprLike]], reduction: str | None
+) -> TensorNode:
+    kind = "replace" if reduction is None else one_of(reduction, ("sum", "prod", "max", "min"), "reduction")
+    if x.dtype.is_boolean():
+        kind = {"sum": "max", "prod": "min"}.get(kind, kind)
+    return scatter_compute("y", x, new.shape, target, lambda *point: new[point], kind)
 
 
 def _stretched(updates: Tensor, shape: Sequence[Dim]) -> Tensor:
     return updates if input_like(updates, "updates").shape == tuple(shape) else broadcast(updates, shape)
+
+
+class ScatterOp(Operator):
+    """`indices` broadcast to `updates`, which may be smaller than `data` along any axis."""
+
+    def __init__(self, data: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: str | None = None) -> None:
+        x, chosen, new, guards = (
+            input_like(data, "data"),
+            index_input(indices),
+            input_like(updates, "updates"),
+            Guards(),
+        )
+        axis = axis_of(axis, x.ndim)
+        reason = f"the indices {list(chosen.shape)} must broadcast to the updates {list(new.shape)}"
+        guards.require(chosen.ndim == new.ndim, reason)
+        for size, wanted in zip(chosen.shape, new.shape, strict=True):
+            if size != 1:
+                guards.unify(size, wanted, reason)
+        reason = f"the updates {list(new.shape)} must fit in {list(x.shape)} along every axis but {axis}"
+        guards.require(new.ndim == x.ndim, reason)
+        for wanted, size in zip(replaced(new.shape, axis), replaced(x.shape, axis), strict=True):
+            guards.require(wanted <= size, reason)
+
+        def target(*point: Expr) -> Sequence[Expr]:
+            return replaced(point, axis, position_of(broadcast_load(chosen, point), x.shape[axis]))
+
+        task = Task("scatter", [x, chosen, new], [_scattered(x, new, target, reduction)], guards=guards)
+        super().__init__([data, indices, updates], {"axis": axis, "reduction": reduction}, task)
 
 
 def scatter(data: Tensor, indices: Tensor, updates: Tensor, axis: int = 0, reduction: str | None = None) -> Tensor:
@@ -90,22 +56,52 @@ def scatter(data: Tensor, indices: Tensor, updates: Tensor, axis: int = 0, reduc
 
     `indices` has the rank of `data`. It and `updates` broadcast along the other axes. Of several updates to one place
     the last wins, unless `reduction` is "sum", "prod", "max" or "min", which combine them all with what is there.
-    The work is the length of the axis times the number of indices.
     """
-    x, chosen, guards = input_like(data, "data"), index_input(indices), Guards()
+    x, chosen = input_like(data, "data"), index_input(indices)
     axis = axis_of(axis, x.ndim)
-    reason = f"the indices {list(chosen.shape)} must broadcast to {list(x.shape)} along every axis but {axis}"
-    guards.require(chosen.ndim == x.ndim, reason)
-    for size, wanted in zip(replaced(chosen.shape, axis), replaced(x.shape, axis), strict=True):
-        if size != 1:
+    if chosen.ndim != x.ndim:
+        raise HidetValueError(f"the indices {list(chosen.shape)} must broadcast to {list(x.shape)}, and have its rank")
+    updates = _stretched(updates, replaced(x.shape, axis, chosen.shape[axis]))
+    return ScatterOp(data, indices, updates, axis, reduction).outputs[0]
+
+
+class ScatterPointsOp(Operator):
+    """Its inputs are the data, the updates, and then the indices."""
+
+    def __init__(
+        self, data: Tensor, updates: Tensor, *indices: Tensor, axis: int, reduction: str | None = None
+    ) -> None:
+        x, new, guards = input_like(data, "data"), input_like(updates, "updates"), Guards()
+        chosen = [index_input(each) for each in indices]
+        rank = len(guards.broadcast(*(node.shape for node in chosen)))
+        shape = _shape_of_points(x, chosen, axis, guards)
+        reason = f"the updates {list(new.shape)} must have the shape {list(shape)}"
+        guards.require(new.ndim == len(shape), reason)
+        for size, wanted in zip(new.shape, shape, strict=True):
             guards.unify(size, wanted, reason)
-    count = chosen.shape[axis]
-    guards.require((as_expr(x.shape[axis]) > 0) | (as_expr(count) == 0), f"no index fits the empty axis {axis}")
-    data, updates = assume(data, guards), _stretched(updates, replaced(x.shape, axis, count))
-    if reduction is not None:
-        kind = one_of(reduction, ("sum", "prod", "max", "min"), "reduction")
-        return ScatterReduceOp(data, indices, updates, axis, kind).outputs[0]
-    return OverwriteOp(data, LastWriterOp(indices, x.shape[axis], axis).outputs[0], updates, axis).outputs[0]
+
+        def target(*point: Expr) -> Sequence[Expr]:
+            found = [broadcast_load(node, point[axis : axis + rank]) for node in chosen]
+            return *point[:axis], *map(position_of, found, x.shape[axis:]), *point[axis + rank :]
+
+        task = Task("scatter_points", [x, new, *chosen], [_scattered(x, new, target, reduction)], guards=guards)
+        super().__init__([data, updates, *indices], {"axis": axis, "reduction": reduction}, task)
+
+
+def _shape_of_points(x: TensorNode, indices: Sequence[TensorNode], axis: int, guards: Guards) -> tuple[Dim, ...]:
+    if not indices or not 0 <= axis <= x.ndim - len(indices):
+        raise HidetValueError(f"a tensor of rank {x.ndim} cannot take {len(indices)} indices from the axis {axis} on")
+    return *x.shape[:axis], *guards.broadcast(*(node.shape for node in indices)), *x.shape[axis + len(indices) :]
+
+
+def scatter_points(
+    data: Tensor, indices: Sequence[Tensor], updates: Tensor, axis: int = 0, reduction: str | None = None
+) -> Tensor:
+    """The inverse of `take_points`: NumPy's `data[:, i, j] = updates`, with `axis` colons. See `scatter`."""
+    x, chosen = input_like(data, "data"), list(indices) if isinstance(indices, Sequence) else [indices]
+    axis = axis_of(axis, x.ndim)
+    shape = _shape_of_points(x, [index_input(each) for each in chosen], axis, Guards())
+    return ScatterPointsOp(data, _stretched(updates, shape), *chosen, axis=axis, reduction=reduction).outputs[0]
 
 
 class SliceScatterOp(Operator):
@@ -113,16 +109,10 @@ class SliceScatterOp(Operator):
 
     def __init__(self, data: Tensor, updates: Tensor, axis: int, first: Dim, step: int) -> None:
         x, new = input_like(data, "data"), input_like(updates, "updates")
-
-        def element(*i: Expr) -> Expr:
-            distance = i[axis] - first
-            inside = simplify((distance >= 0) & (distance % step == 0) & (distance // step < new.shape[axis]))
-            if new.shape[axis] == 0:
-                return x[i]
-            return if_then_else(inside, cast(new[replaced(i, axis, simplify(distance // step))], x.dtype), x[i])
-
-        task = Task("slice_scatter", [x, new], [compute("y", x.shape, element)])
-        super().__init__([data, updates], {"axis": axis, "first": first, "step": step}, task)
+        y = _scattered(x, new, lambda *point: replaced(point, axis, first + point[axis] * step), None)
+        super().__init__(
+            [data, updates], {"axis": axis, "first": first, "step": step}, Task("slice_scatter", [x, new], [y])
+        )
 
 
 def slice_scatter(
