@@ -27,3 +27,7 @@ def element_type(number: int) -> DataType:
     name = TensorProto.DataType.Name(number) if number in TensorProto.DataType.values() else number
     known = ", ".join(_SUPPORTED.values())
     raise UnsupportedError(f"the element type {name} is not supported; expected one of: {known}")
+
+
+def element_number(dtype: DataType) -> int:
+    return next(number for number, name in _SUPPORTED.items() if name == dtype.name)

@@ -1,26 +1,34 @@
-"""A model as plain records. Nothing here refers to a protobuf message, so the ModelProto can be freed."""
+"""A model as plain records. Nothing here refers to the model's message, so the ModelProto can be freed."""
 
-from collections.abc import Mapping
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias
 
 from attrs import frozen
 
 from hidet_core import DataType, Tensor
 from hidet_core.ir import Shape
 
+# What flows between nodes: a tensor, a sequence of them, or an optional that is empty. A full optional is its content.
+Value: TypeAlias = Tensor | list[Tensor] | None
+
 
 @frozen
-class Input:
-    """A declared input. `shape` is None where even the rank is left open."""
+class ValueType:
+    """A declared type: tensors of `dtype` and `shape`, inside `containers`, outermost first. None is left open."""
 
-    name: str
-    dtype: DataType
-    shape: Shape | None
+    dtype: DataType | None = None
+    shape: Shape | None = None
+    containers: tuple[Literal["optional", "sequence"], ...] = ()
 
 
 @frozen(eq=False)
 class Node:
-    """An empty name among `inputs` or `outputs` is an optional one left out. `defaults` come from the schema."""
+    """An empty name among `inputs` or `outputs` is an optional one left out. `defaults` come from the schema.
+
+    If the schema defines the operator as a function, `expand` gives its nodes for these inputs.
+    """
 
     name: str
     domain: str
@@ -30,13 +38,25 @@ class Node:
     outputs: tuple[str, ...]
     attributes: Mapping[str, Any]
     defaults: Mapping[str, Any]
+    expand: Callable[[Sequence[Value]], Graph] | None = None
+
+    @property
+    def reads(self) -> list[str]:
+        """The names of its inputs, and of all that its subgraphs take from around them."""
+        bodies = [value for value in self.attributes.values() if isinstance(value, Graph)]
+        return [*filter(None, self.inputs), *(name for body in bodies for name in body.captures)]
 
 
 @frozen(eq=False)
 class Graph:
-    """Each node follows those that it reads. An input that is also an initialiser has that as its default."""
+    """Each node follows those that it reads. An input that is also an initialiser has that as its default.
 
-    inputs: Mapping[str, Input]
+    `captures` are the values of enclosing graphs that it reads.
+    """
+
+    inputs: Mapping[str, ValueType]
     initializers: dict[str, Tensor]
     nodes: tuple[Node, ...]
     outputs: tuple[str, ...]
+    output_types: tuple[ValueType, ...]
+    captures: tuple[str, ...] = ()

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hidet_core import (
+    DataType,
     Device,
     FlowGraph,
     HidetTypeError,
@@ -24,11 +25,13 @@ from hidet_core import (
     symbol,
 )
 from hidet_core.ir import Shape
-from hidet_onnx.graph import Graph
+from hidet_onnx.graph import Graph, Value
 from hidet_onnx.importer import convert
 
 if TYPE_CHECKING:
     from onnx import ModelProto
+
+_ONLY_TENSORS = "and a compiled graph takes and gives only tensors; hidet_onnx.backend runs such a model"
 
 
 def is_model(model: object) -> bool:
@@ -52,9 +55,24 @@ def _input_names(graph: Graph, overridden: Collection[str] = ()) -> list[str]:
     return [name for name in graph.inputs if name not in graph.initializers or name in overridden]
 
 
+def _dtype(graph: Graph, name: str) -> DataType:
+    declared = graph.inputs[name]
+    if declared.containers or declared.dtype is None:
+        raise UnsupportedError(f"the input {name!r}: its type is {declared.containers[0]}, {_ONLY_TENSORS}")
+    return declared.dtype
+
+
+def _tensors(graph: Graph, outputs: list[Value]) -> list[Tensor]:
+    for name, value in zip(graph.outputs, outputs, strict=True):
+        if not isinstance(value, Tensor):
+            kind = "optional" if value is None else "sequence"
+            raise UnsupportedError(f"the output {name!r}: its type is {kind}, {_ONLY_TENSORS}")
+    return [value for value in outputs if isinstance(value, Tensor)]
+
+
 def trace(graph: Graph, symbols: Mapping[str, Tensor], device: Device) -> FlowGraph:
     conversion = convert(graph, symbols, device)
-    traced = FlowGraph(conversion.outputs, list(symbols.values()))
+    traced = FlowGraph(_tensors(graph, conversion.outputs), list(symbols.values()))
     traced.input_names, traced.output_names = list(symbols), list(graph.outputs)
     traced.guards = conversion.guards
     return traced
@@ -64,11 +82,11 @@ def input_symbols(graph: Graph, options: ImportOptions) -> dict[str, Tensor]:
     """An initialiser that is also an input is a weight, unless `shapes` names it."""
     specs = []
     for name in _input_names(graph, options.shapes):
-        declared = graph.inputs[name]
+        declared, dtype = graph.inputs[name], _dtype(graph, name)
         if declared.shape is None and name not in options.shapes:
             raise HidetValueError(f"the model does not declare the rank of its input {name!r}; give it in `shapes`")
         shape = symbol(options.shapes[name]).shape if declared.shape is None else declared.shape
-        specs.append(TensorSpec(name, declared.dtype, shape))
+        specs.append(TensorSpec(name, dtype, shape))
     return dict(zip([spec.name for spec in specs], options.input_symbols(specs), strict=True))
 
 
@@ -130,7 +148,7 @@ class OnnxModule(Module):
 
     def _checked(self, name: str, feed: Any) -> Tensor:
         tensor, declared = asarray(feed), self._graph.inputs[name]
-        if tensor.dtype is not declared.dtype:
+        if tensor.dtype is not _dtype(self._graph, name):
             raise HidetTypeError(f"the input {name!r} has dtype {tensor.dtype}, expected {declared.dtype}")
         if declared.shape is not None and tensor.ndim != len(declared.shape):
             raise HidetValueError(
@@ -149,7 +167,7 @@ class OnnxModule(Module):
             self._traces, self._traced_weights = {}, weights
         key = device, *shapes.items()
         if key not in self._traces:
-            symbols = {name: symbol(shape, self._graph.inputs[name].dtype, device) for name, shape in shapes.items()}
+            symbols = {name: symbol(shape, _dtype(self._graph, name), device) for name, shape in shapes.items()}
             self._traces[key] = trace(self._graph, symbols, device)
         return self._traces[key]
 
@@ -160,7 +178,7 @@ class OnnxModule(Module):
         conversion = convert(self._graph, tensors, device)
         symbols = list(dict.fromkeys(x for x in tensors.values() if not x.is_const))
         outputs = []
-        for y in conversion.outputs:
+        for y in _tensors(self._graph, conversion.outputs):
             held = set(FlowGraph(y, symbols).guards) if conversion.guards else set()
             lost = [guard for guard in conversion.guards if guard not in held]
             with recording():

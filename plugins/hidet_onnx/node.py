@@ -1,6 +1,6 @@
 """What a converter sees of a node."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,7 +15,8 @@ from hidet_core import (
     known_values,
 )
 from hidet_core.ir import Const, Dim, Expr, as_dim
-from hidet_onnx.graph import Node
+from hidet_onnx.graph import Graph, Node, Value
+from hidet_onnx.subgraph import Conversion, Subgraph
 
 _REQUIRED: Any = object()
 
@@ -30,12 +31,18 @@ class OnnxNode:
     about symbolic sizes, to be checked on entry to every run.
     """
 
-    def __init__(self, node: Node, values: Mapping[str, Tensor], device: Device) -> None:
+    def __init__(
+        self,
+        node: Node,
+        values: Mapping[str, Value],
+        device: Device,
+        convert: Callable[[Graph, Mapping[str, Value]], Conversion],
+    ) -> None:
         self.name, self.op_type, self.opset = node.name, node.op_type, node.opset
         self.num_outputs = len(node.outputs)
         self.device = device
         self.guards = Guards()
-        self._node = node
+        self._node, self._scope, self._convert = node, values, convert
         self._inputs = {position: values[name] for position, name in enumerate(node.inputs) if name}
         self._unread: dict[int | str, None] = dict.fromkeys([*self._inputs, *node.attributes])
 
@@ -49,6 +56,14 @@ class OnnxNode:
             self._unread.pop(operand, None)
 
     def input(self, position: int) -> Tensor:
+        value = self.value(position)
+        if not isinstance(value, Tensor):
+            found = "an empty optional" if value is None else "a sequence"
+            raise HidetTypeError(f"{self._describe(position)} must be a tensor, not {found}")
+        return value
+
+    def value(self, position: int) -> Value:
+        """An input that may also be a sequence, which is a list of tensors, or an empty optional, which is None."""
         if position not in self._inputs:
             raise HidetValueError(f"input {position} is required, but missing")
         self.ignore(position)
@@ -57,6 +72,28 @@ class OnnxNode:
     def inputs(self) -> list[Tensor]:
         """All the inputs of an operator that takes one or more."""
         return [self.input(position) for position in range(max(len(self._node.inputs), 1))]
+
+    @property
+    def num_inputs(self) -> int:
+        """Optional inputs that are left out before the last one count too."""
+        return len(self._node.inputs)
+
+    def subgraph(self, name: str) -> Subgraph:
+        """An attribute that is a graph, as a function."""
+        graph = self.attribute(name)
+        if not isinstance(graph, Graph):
+            raise HidetTypeError(f"{self._describe(name)} must be a graph")
+        return Subgraph(graph, self._scope, self._convert, self.guards)
+
+    def expand(self) -> list[Value]:
+        """The outputs, by the function with which the standard defines this operator."""
+        node = self._node
+        if node.expand is None:
+            raise UnsupportedError("the standard does not define it as a function")
+        body = node.expand([self._inputs.get(position) for position in range(self.num_inputs)])
+        self._unread.clear()
+        named = iter(Subgraph(body, self._scope, self._convert, self.guards)())
+        return [next(named) if name else None for name in node.outputs]
 
     def attribute(self, name: str, default: Any = _REQUIRED) -> Any:
         """A number, string or Tensor, or a list of them: the model's value, else the schema's, else `default`."""

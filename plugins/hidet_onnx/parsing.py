@@ -3,124 +3,167 @@
 import graphlib
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import onnx
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
+from onnx.defs import OpSchema
 
-from hidet_core import DataType, HidetValueError, PluginError, UnsupportedError
-from hidet_core.ir import Dim, Symbol
+from hidet_core import HidetValueError, PluginError, Tensor, UnsupportedError
 from hidet_onnx.converter import CONVERTERS, ConverterTable, canonical_domain
-from hidet_onnx.element_types import element_type
 from hidet_onnx.files import missing_part, read_model
-from hidet_onnx.graph import Graph, Input, Node
+from hidet_onnx.functions import LocalFunctions, inline, is_function, node_name, schema_function, subgraphs
+from hidet_onnx.graph import Graph, Node, Value, ValueType
+from hidet_onnx.limits import MAX_NESTING, check_limit
 from hidet_onnx.node import blaming
-from hidet_onnx.tensors import read_tensor
+from hidet_onnx.tensors import read_sparse_tensor, read_tensor
+from hidet_onnx.value_types import input_types, value_type
+
+_Opsets: TypeAlias = Mapping[str, int]
 
 _NAMES_SHOWN = 3
 _MAX_OPSET = 2**31 - 1
+_STRINGS = "RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit", "TfIdfVectorizer"
+# By domain, or by operator in the standard domain.
+_OUT_OF_SCOPE = {
+    "ai.onnx.ml": "classical machine learning",
+    "ai.onnx.training": "training",
+    "ai.onnx.preview.training": "training",
+    "ImageDecoder": "decoding files",
+    **dict.fromkeys(_STRINGS, "text"),
+}
 
 
 def parse(source: ModelProto | Path) -> Graph:
     model, path = (read_model(source), source) if isinstance(source, Path) else (source, None)
     if part := missing_part(model):
         raise HidetValueError(f"the ModelProto is empty or truncated: it holds no {part}")
-    parser = _Parser(model, path)
-    parser.check_operators(model.graph)
-    return parser.graph(model.graph)
+    if not CONVERTERS.records():
+        raise PluginError("ONNX cannot be read while the plugin 'onnx' is off; `hidet plugins` says why it is")
+    functions = LocalFunctions(model.functions)
+    functions.expanded_size(model.graph.node)
+    graph = _Parser(functions, path).graph(model.graph, _opsets(model), 0)
+    for name in graph.captures[:1]:
+        reader = next((f"the node {node.name!r} reads" for node in graph.nodes if name in node.reads), "it outputs")
+        raise HidetValueError(f"the model is corrupt: {reader} {name!r}, which nothing defines")
+    return graph
+
+
+def _opsets(owner: ModelProto | FunctionProto) -> dict[str, int]:
+    return {canonical_domain(entry.domain): entry.version for entry in owner.opset_import}
 
 
 class _Parser:
-    def __init__(self, model: ModelProto, path: Path | None) -> None:
-        self._path = path
-        self._opsets = {canonical_domain(entry.domain): entry.version for entry in model.opset_import}
+    def __init__(self, functions: LocalFunctions, path: Path | None) -> None:
+        self._functions, self._path = functions, path
+        self._converters = ConverterTable()
+        self._unsupported: defaultdict[tuple[str, str, int], list[str]] = defaultdict(list)
+        self._serials = itertools.count()
 
-    def _operator(self, node: NodeProto) -> tuple[str, str, int]:
-        domain = canonical_domain(node.domain)
-        if not 0 < self._opsets.get(domain, 0) <= _MAX_OPSET:
-            raise HidetValueError(
-                f"the model is truncated or corrupt: it imports no version of the domain {domain or 'ai.onnx'!r}, "
-                f"which the node {_node_name(node)!r} uses"
-            )
-        return domain, node.op_type, self._opsets[domain]
+    def graph(self, proto: GraphProto, opsets: _Opsets, depth: int) -> Graph:
+        if not proto.output:
+            raise HidetValueError("the model's graph has no outputs")
+        nodes = list(self._nodes(proto.node, opsets, depth))
+        if depth == 0:
+            self._refuse_unsupported()
+        inputs, output_types = input_types(proto.input, required=depth == 0), []
+        for output in proto.output:
+            with blaming(f"the output {output.name!r}"):
+                output_types.append(value_type(output.type))
+        initializers = {}
+        for stored in proto.initializer:
+            with blaming(f"the initializer {stored.name!r}"):
+                initializers[stored.name] = read_tensor(stored, self._path)
+        for sparse in proto.sparse_initializer:
+            with blaming(f"the initializer {sparse.values.name!r}"):
+                initializers[sparse.values.name] = read_sparse_tensor(sparse, self._path)
+        return _graph(inputs, initializers, nodes, [output.name for output in proto.output], output_types)
 
-    def check_operators(self, graph: GraphProto) -> None:
+    def _nodes(self, protos: Iterable[NodeProto], opsets: _Opsets, depth: int) -> Iterator[Node]:
+        """Calls of the model's own functions are replaced by their bodies, unless a plugin converts them whole."""
+        check_limit(depth, MAX_NESTING, "the nesting of subgraphs and functions")
+        for proto in protos:
+            domain, name = canonical_domain(proto.domain), node_name(proto)
+            opset, function = opsets.get(domain, 0), self._functions.find(proto)
+            if function is None and not 0 < opset <= _MAX_OPSET:
+                raise HidetValueError(
+                    f"the model is truncated or corrupt: it imports no version of the domain {domain or 'ai.onnx'!r}, "
+                    f"which the node {name!r} uses"
+                )
+            if self._converters.find(domain, proto.op_type, opset):
+                yield self._node(proto, opsets, depth)
+            elif function is not None:
+                with blaming(f"the node {name!r} ({proto.op_type})"):
+                    body = self._inline(function, proto)
+                yield from self._nodes(body, {"": 1, **opsets, **_opsets(function)}, depth + 1)
+            elif (schema := _schema(domain, proto.op_type, opset)[0]) and is_function(schema):
+                yield self._node(proto, opsets, depth)
+            else:
+                self._unsupported[domain, proto.op_type, opset].append(name)
+                for inner in subgraphs(proto):
+                    list(self._nodes(inner.node, opsets, depth + 1))
+
+    def _inline(self, function: FunctionProto, call: NodeProto) -> list[NodeProto]:
+        return inline(function, call, f"{call.op_type}#{next(self._serials)}/")
+
+    def _refuse_unsupported(self) -> None:
         """Refuse every operator without a converter at once, so that nobody has to find them one at a time."""
-        users: defaultdict[tuple[str, str, int], list[str]] = defaultdict(list)
-        for node in _nested_nodes(graph):
-            users[self._operator(node)].append(_node_name(node))
-        if not CONVERTERS.records():
-            raise PluginError("ONNX cannot be read while the plugin 'onnx' is off; `hidet plugins` says why it is")
-        converters, lines = ConverterTable(), []
-        for (domain, op_type, opset), names in users.items():
-            if converters.find(domain, op_type, opset) is None:
-                title = f"{domain}.{op_type}" if domain else str(op_type)
-                since = converters.earliest(domain, op_type)
-                version = f"opset {opset}" + (f", supported from {since}" if since else "")
-                more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-                lines.append(f"  {title} ({version}): {', '.join(map(repr, names[:_NAMES_SHOWN]))}{more}")
+        lines = []
+        for (domain, op_type, opset), names in self._unsupported.items():
+            title = f"{domain}.{op_type}" if domain else str(op_type)
+            since, field = self._converters.earliest(domain, op_type), _OUT_OF_SCOPE.get(domain or op_type)
+            why = f", supported from {since}" if since else f"; {field} is out of scope" if field else ""
+            more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+            lines.append(f"  {title} (opset {opset}{why}): {', '.join(map(repr, names[:_NAMES_SHOWN]))}{more}")
+        self._unsupported.clear()
         if lines:
             heading = f"the model uses {len(lines)} unsupported operator{'s' * (len(lines) > 1)}, in these nodes:"
             advice = f"A plugin can add an operator through the hook {CONVERTERS.name}; see docs/onnx.md."
             raise UnsupportedError("\n".join([heading, *sorted(lines), advice]))
 
-    def graph(self, proto: GraphProto) -> Graph:
-        if not proto.output:
-            raise HidetValueError("the model's graph has no outputs")
-        if proto.sparse_initializer:
-            raise UnsupportedError(f"the sparse initializer {proto.sparse_initializer[0].values.name!r} is unsupported")
-        inputs = _inputs(proto.input)
-        for output in proto.output:
-            if output.type.tensor_type.elem_type or output.type.WhichOneof("value") not in (None, "tensor_type"):
-                with blaming(f"the output {output.name!r}"):
-                    _tensor_dtype(output)
-        initializers = {}
-        for stored in proto.initializer:
-            with blaming(f"the initializer {stored.name!r}"):
-                initializers[stored.name] = read_tensor(stored, self._path)
-        outputs = tuple(output.name for output in proto.output)
-        nodes = _in_order([self._node(node) for node in proto.node], {*inputs, *initializers}, outputs)
-        return Graph(inputs, initializers, nodes, outputs)
-
-    def _node(self, proto: NodeProto) -> Node:
-        domain, op_type, opset = self._operator(proto)
-        name = _node_name(proto)
-        kinds, defaults = _schema(domain, op_type, opset)
+    def _node(self, proto: NodeProto, opsets: _Opsets, depth: int) -> Node:
+        domain, op_type, name = canonical_domain(proto.domain), proto.op_type, node_name(proto)
+        schema, kinds, defaults = _schema(domain, op_type, opsets[domain])
         attributes = {}
         for attribute in proto.attribute:
             with blaming(f"the attribute {attribute.name!r} of the node {name!r} ({op_type})"):
                 if (kind := kinds.get(attribute.name, attribute.type)) != attribute.type:
                     raise HidetValueError(f"it has the type {_kind_name(attribute.type)}, expected {_kind_name(kind)}")
                 # protobuf gives bytes for a name that is not UTF-8.
-                attributes[str(attribute.name)] = _attribute_value(attribute, self._path)
-        return Node(name, domain, op_type, opset, tuple(proto.input), tuple(proto.output), attributes, defaults)
+                attributes[str(attribute.name)] = (
+                    self.graph(attribute.g, opsets, depth + 1)
+                    if attribute.type == AttributeProto.GRAPH
+                    else _attribute_value(attribute, self._path)
+                )
+        expand = None
+        if schema and is_function(schema):
+            expand = partial(self._expand, schema, proto.SerializeToString(), opsets, depth)
+        inputs, outputs = tuple(proto.input), tuple(proto.output)
+        return Node(name, domain, op_type, opsets[domain], inputs, outputs, attributes, defaults, expand)
 
-
-def _node_name(node: NodeProto) -> str:
-    return str(node.name or f"{node.op_type}:{next(filter(None, node.output), '')}")
-
-
-def _nested_nodes(graph: GraphProto) -> Iterator[NodeProto]:
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            for body in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-                yield from _nested_nodes(body)
+    def _expand(self, schema: OpSchema, stored: bytes, opsets: _Opsets, depth: int, inputs: Sequence[Value]) -> Graph:
+        """A graph that captures the node's inputs, and gives those of its outputs that have names."""
+        call = NodeProto.FromString(stored)
+        function = schema_function(schema, call, opsets[schema.domain], inputs)
+        nodes = list(self._nodes(self._inline(function, call), {**opsets, **_opsets(function)}, depth + 1))
+        self._refuse_unsupported()
+        outputs = list(filter(None, call.output))
+        return _graph({}, {}, nodes, outputs, [ValueType()] * len(outputs))
 
 
 @cache
-def _schema(domain: str, op_type: str, opset: int) -> tuple[Mapping[str, int], Mapping[str, Any]]:
-    """The types of an operator's attributes, and their defaults. An operator that onnx does not know has neither."""
-    try:
-        attributes = onnx.defs.get_schema(op_type, opset, domain).attributes
-    except onnx.defs.SchemaError:
-        return {}, {}
-    defaults = {name: entry.default_value for name, entry in attributes.items()}
+def _schema(domain: str, op_type: str, opset: int) -> tuple[OpSchema | None, Mapping[str, int], Mapping[str, Any]]:
+    """An operator's schema, the types of its attributes, and their defaults, if onnx knows it."""
+    if not isinstance(op_type, str) or not isinstance(domain, str) or not onnx.defs.has(op_type, opset, domain):
+        return None, {}, {}
+    schema = onnx.defs.get_schema(op_type, opset, domain)
+    defaults = {name: entry.default_value for name, entry in schema.attributes.items()}
     return (
-        {name: int(entry.type) for name, entry in attributes.items()},  # type: ignore[call-overload, unused-ignore]
+        schema,
+        {name: int(entry.type) for name, entry in schema.attributes.items()},  # type: ignore[call-overload, unused-ignore]
         {name: _attribute_value(default, None) for name, default in defaults.items() if default.type},
     )
 
@@ -141,41 +184,28 @@ def _attribute_value(proto: AttributeProto, path: Path | None) -> Any:
             return read_tensor(proto.t, path)
         case AttributeProto.TENSORS:
             return [read_tensor(tensor, path) for tensor in proto.tensors]
+        case AttributeProto.SPARSE_TENSOR:
+            return read_sparse_tensor(proto.sparse_tensor, path)
+        case AttributeProto.TYPE_PROTO:
+            return value_type(proto.tp)
     raise UnsupportedError(f"attributes of the type {_kind_name(proto.type)} are not supported")
 
 
-def _tensor_dtype(value: ValueInfoProto) -> DataType:
-    kind = value.type.WhichOneof("value")
-    if kind is None:
-        raise HidetValueError("it has no type")
-    if kind != "tensor_type":
-        raise UnsupportedError(f"its type is {kind.removesuffix('_type')}, and only dense tensors are supported")
-    return element_type(value.type.tensor_type.elem_type)
+def _graph(
+    inputs: Mapping[str, ValueType],
+    initializers: dict[str, Tensor],
+    nodes: Sequence[Node],
+    outputs: Sequence[str],
+    output_types: Sequence[ValueType],
+) -> Graph:
+    given = {*inputs, *initializers}
+    ordered = _in_order(nodes, given)
+    defined = given | {name for node in nodes for name in node.outputs if name}
+    captures = [name for name in [*(name for node in nodes for name in node.reads), *outputs] if name not in defined]
+    return Graph(inputs, initializers, ordered, tuple(outputs), tuple(output_types), tuple(dict.fromkeys(captures)))
 
 
-def _inputs(declared: Sequence[ValueInfoProto]) -> dict[str, Input]:
-    taken = {dim.dim_param for value in declared for dim in value.type.tensor_type.shape.dim}
-
-    def size(dim: onnx.TensorShapeProto.Dimension, stem: str) -> Dim:
-        if dim.HasField("dim_value") and dim.dim_value >= 0:
-            return int(dim.dim_value)
-        # Exporters write these for a size that they know nothing of, so two of them need not be equal.
-        if dim.dim_param not in ("", "?", "-1", "None"):
-            return Symbol(str(dim.dim_param))
-        name = next(name for n in itertools.count() if (name := stem + "_" * n) not in taken)
-        taken.add(name)
-        return Symbol(name)
-
-    inputs = {}
-    for value in declared:
-        with blaming(f"the input {value.name!r}"):
-            dtype, kind = _tensor_dtype(value), value.type.tensor_type
-        shape = tuple(size(dim, f"{value.name}_dim{axis}") for axis, dim in enumerate(kind.shape.dim))
-        inputs[value.name] = Input(value.name, dtype, shape if kind.HasField("shape") else None)
-    return inputs
-
-
-def _in_order(nodes: Sequence[Node], given: set[str], outputs: Sequence[str]) -> tuple[Node, ...]:
+def _in_order(nodes: Sequence[Node], given: Collection[str]) -> tuple[Node, ...]:
     """The standard wants nodes sorted, but graph-editing tools append them anywhere and onnxruntime accepts that."""
     makers: dict[str, Node] = {}
     for node in nodes:
@@ -183,11 +213,7 @@ def _in_order(nodes: Sequence[Node], given: set[str], outputs: Sequence[str]) ->
             if name in makers or name in given:
                 raise HidetValueError(f"the model is corrupt: the node {node.name!r} defines {name!r} a second time")
             makers[name] = node
-    uses = [(f"the node {node.name!r} reads", name) for node in nodes for name in filter(None, node.inputs)]
-    for user, name in [*uses, *(("it outputs", name) for name in outputs)]:
-        if name not in makers and name not in given:
-            raise HidetValueError(f"the model is corrupt: {user} {name!r}, which nothing defines")
-    sorter = graphlib.TopologicalSorter({node: [makers[x] for x in node.inputs if x in makers] for node in nodes})
+    sorter = graphlib.TopologicalSorter({node: [makers[x] for x in node.reads if x in makers] for node in nodes})
     try:
         return tuple(sorter.static_order())
     except graphlib.CycleError as error:

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-from onnx import TensorProto, numpy_helper
+from onnx import SparseTensorProto, TensorProto, numpy_helper
 
 from hidet_core import DataType, HidetValueError, Tensor, UnsupportedError, from_numpy
 from hidet_onnx.element_types import element_type
 from hidet_onnx.files import read_side_file
+from hidet_onnx.limits import MAX_FOLDED_BYTES, MAX_RANK, check_limit
 
 
 def _external_bytes(proto: TensorProto, model: Path | None, nbytes: int) -> npt.NDArray[np.uint8]:
@@ -48,6 +49,7 @@ def read_tensor(proto: TensorProto, model: Path | None) -> Tensor:
     dtype = element_type(proto.data_type)
     if any(size < 0 for size in proto.dims):
         raise HidetValueError(f"it is corrupt: its shape is {list(proto.dims)}")
+    check_limit(len(proto.dims), MAX_RANK, "its rank")
     if proto.HasField("segment"):
         raise UnsupportedError("tensors stored in segments are not supported")
     try:
@@ -56,3 +58,18 @@ def read_tensor(proto: TensorProto, model: Path | None) -> Tensor:
         raise
     except ValueError:
         raise HidetValueError(f"it is corrupt: its values do not make a {dtype}{list(proto.dims)}") from None
+
+
+def read_sparse_tensor(proto: SparseTensorProto, model: Path | None) -> Tensor:
+    """The dense tensor. An index is a row-major offset, or a row of coordinates."""
+    values, indices = (read_tensor(part, model).numpy() for part in (proto.values, proto.indices))
+    shape = tuple(proto.dims)
+    check_limit(len(shape), MAX_RANK, "its rank")
+    check_limit(math.prod(shape) * values.itemsize, MAX_FOLDED_BYTES, "its size in bytes")
+    try:
+        dense = np.zeros(shape, values.dtype)
+        coordinates = tuple(indices.T) if indices.ndim == 2 else np.unravel_index(indices, shape)
+        dense.reshape(-1)[np.ravel_multi_index(coordinates, shape)] = values
+    except (ValueError, TypeError):
+        raise HidetValueError(f"it is corrupt: its indices and values do not fit the shape {list(shape)}") from None
+    return from_numpy(dense)

@@ -183,7 +183,7 @@ def test_stored_values_that_do_not_fit_their_shape(model):
 )
 def test_unsupported_input_types(declaration, cause):
     with pytest.raises(UnsupportedError, match=f"^the input 'x': {cause}[^\n]*$"):
-        from_onnx(make_model(declaration, "y = Identity(x)"))
+        hidet_core.compile(make_model(declaration, "y = Identity(x)"))
 
 
 def test_an_attribute_whose_name_is_not_text(tmp_path):

@@ -1,0 +1,49 @@
+"""A graph inside a node, such as a branch or a loop's body, as a function on values."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from attrs import frozen
+
+from hidet_core import Guard, Guards, HidetValueError
+from hidet_onnx.graph import Graph, Value
+
+
+@frozen
+class Conversion:
+    """`guards` include those of operators that no output reads, since a Shape of their result may be in use."""
+
+    outputs: list[Value]
+    guards: tuple[Guard, ...]
+
+
+class Subgraph:
+    """Each call converts its nodes anew.
+
+    `inputs` and `output_types` are what it declares. `captures` holds what it reads from the graphs around it.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        scope: Mapping[str, Value],
+        convert: Callable[[Graph, Mapping[str, Value]], Conversion],
+        guards: Guards,
+    ) -> None:
+        self.inputs = {name: declared for name, declared in graph.inputs.items() if name not in graph.initializers}
+        self.output_types = graph.output_types
+        self.captures = {name: scope[name] for name in graph.captures}
+        self._graph, self._convert, self._guards = graph, convert, guards
+
+    def __call__(self, *inputs: Value) -> list[Value]:
+        """The outputs, as part of the enclosing graph: what it assumes of sizes, the node assumes."""
+        conversion = self.trace(inputs)
+        for guard in conversion.guards:
+            self._guards.require(guard.condition, guard.reason)
+        return conversion.outputs
+
+    def trace(self, inputs: Sequence[Value], captures: Mapping[str, Value] | None = None) -> Conversion:
+        """The outputs and their guards, for a body that may never run. `captures` stand in for some of its own."""
+        if len(inputs) != len(self.inputs):
+            raise HidetValueError(f"its subgraph takes {len(self.inputs)} inputs, but is given {len(inputs)}")
+        feeds = {**self.captures, **(captures or {}), **dict(zip(self.inputs, inputs, strict=True))}
+        return self._convert(self._graph, feeds)
