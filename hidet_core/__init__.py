@@ -21,10 +21,11 @@ from hidet_core.errors import (
 )
 from hidet_core.graph.flow_graph import FlowGraph, trace_from
 from hidet_core.graph.frontend import Frontend, ImportOptions
-from hidet_core.graph.literals import known_values
+from hidet_core.graph.literals import ValuesNeeded, known_values, require_values
 from hidet_core.graph.module import Module
 from hidet_core.graph.operator import Operator, input_like, recording
 from hidet_core.graph.parameters import parameter
+from hidet_core.graph.tracing import cond, host_call, loop, random_stream, size_from, sizes_from
 from hidet_core.ir.compute import TensorNode, arg_reduce, compute, reduce, scan, tensor_input
 from hidet_core.ir.dtypes import DataType, data_type
 from hidet_core.ir.guards import Guard, Guards
@@ -43,8 +44,10 @@ from hidet_core.plugin.command import Command
 from hidet_core.plugin.cores import usable_cores
 from hidet_core.plugin.hooks import hookimpl, hookspec
 from hidet_core.plugin.registry import Hook
+from hidet_core.runtime import program
 from hidet_core.runtime.binary import Binary
 from hidet_core.runtime.compiled_graph import CompiledGraph, load_compiled_graph, save_compiled_graph
+from hidet_core.runtime.host import HostFunction
 from hidet_core.runtime.plan import THREADS, Plan
 from hidet_core.runtime.signature import TensorSpec
 from hidet_core.tensor.creation import asarray, from_numpy, symbol
@@ -73,6 +76,7 @@ __all__ = [
     "HidetTypeError",
     "HidetValueError",
     "Hook",
+    "HostFunction",
     "ImportOptions",
     "KernelCode",
     "MatchDict",
@@ -94,28 +98,37 @@ __all__ = [
     "TensorPattern",
     "TensorSpec",
     "UnsupportedError",
+    "ValuesNeeded",
     "arg_reduce",
     "asarray",
     "build_fingerprint",
     "cached",
     "compile",
     "compute",
+    "cond",
     "data_type",
     "from_numpy",
     "hookimpl",
     "hookspec",
+    "host_call",
     "input_like",
     "known_values",
     "load_compiled_graph",
+    "loop",
     "op_pattern",
     "optimize",
     "option",
     "parameter",
+    "program",
+    "random_stream",
     "recording",
     "reduce",
+    "require_values",
     "save_compiled_graph",
     "scan",
     "scatter",
+    "size_from",
+    "sizes_from",
     "sort",
     "symbol",
     "tensor_input",

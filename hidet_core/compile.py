@@ -8,6 +8,7 @@ from hidet_core.build.search import TypicalSizes
 from hidet_core.errors import HidetTypeError, HidetValueError, UnsupportedError, blame
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.frontend import FRONTENDS, ImportOptions
+from hidet_core.graph.literals import ValuesNeeded
 from hidet_core.graph.module import Module
 from hidet_core.graph.operator import recording
 from hidet_core.ir.expr import Call, Dim
@@ -24,6 +25,7 @@ from hidet_core.plugin.registry import registry
 from hidet_core.runtime.compiled_graph import CompiledGraph
 from hidet_core.runtime.identify import saved_kind
 from hidet_core.runtime.signature import name_sources
+from hidet_core.specializing import SpecializingGraph
 from hidet_core.tensor.device import DeviceLike, as_device
 
 
@@ -102,13 +104,20 @@ def compile(
     context = derived_context({})
     if precision is not None:
         context.set_precision(precision)
-    graph = import_model(model, ImportOptions(device=place, example_inputs=example_inputs, shapes=shapes or {}))
-    _check_freed(graph, shapes or {})
 
     def optimize_and_build(graph: FlowGraph) -> CompiledGraph:
         return build(optimize(graph), arch, donate, space=space, typical_sizes=typical_sizes)
 
-    with context:
-        if space or typical_sizes or not all(map(backend.can_run, targets)):
-            return optimize_and_build(graph)
-        return build_or_reuse(graph, place, (targets, dict(donate or {})), optimize_and_build)
+    def built(options: ImportOptions) -> CompiledGraph:
+        graph = import_model(model, options)
+        _check_freed(graph, shapes or {})
+        with context:
+            if space or typical_sizes or not all(map(backend.can_run, targets)):
+                return optimize_and_build(graph)
+            return build_or_reuse(graph, place, (targets, dict(donate or {})), optimize_and_build)
+
+    options = ImportOptions(device=place, example_inputs=example_inputs, shapes=shapes or {})
+    try:
+        return built(options)
+    except ValuesNeeded as error:
+        return SpecializingGraph(built, options, error)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,12 @@ from attrs import evolve, fields
 
 from hidet_core.errors import HidetTypeError, HidetValueError, blame
 from hidet_core.graph.literals import known_values
-from hidet_core.graph.operator import SMALL_WORK, Operator
+from hidet_core.graph.operator import SMALL_WORK, ControlOp, Operator
+from hidet_core.graph.order import deciders_in, running_order
+from hidet_core.graph.order import operators_behind as operators_behind
 from hidet_core.graph.pipeline import pipeline
 from hidet_core.graph.saving import GraphParts, load_graph, save_graph
+from hidet_core.graph.sizes import claim, late_sizes
 from hidet_core.graph.text import graph_text
 from hidet_core.ir.expr import Dim, Expr, Symbol
 from hidet_core.ir.guards import Guard
@@ -30,23 +33,6 @@ from hidet_core.runtime.timing import check_counts
 from hidet_core.tensor.creation import asarray
 from hidet_core.tensor.dispatch import find_operator
 from hidet_core.tensor.tensor import Tensor
-
-
-def operators_behind(outputs: Iterable[Tensor], given: Collection[Tensor] = ()) -> list[Operator]:
-    """The operators that compute `outputs` from the `given` tensors, each after those it reads."""
-    order: list[Operator] = []
-    seen: set[Operator] = set()
-    stack = [(tensor, False) for tensor in reversed(list(outputs))]
-    while stack:
-        tensor, expanded = stack.pop()
-        op = tensor.op
-        if expanded:
-            order.append(op)
-        elif op is not None and op not in seen and tensor not in given:
-            seen.add(op)
-            stack.append((tensor, True))
-            stack.extend((x, False) for x in reversed(op.inputs))
-    return order
 
 
 def _tensor_list(tensors: Tensor | Sequence[Tensor], role: str) -> list[Tensor]:
@@ -71,7 +57,8 @@ class FlowGraph:
     ) -> None:
         self.outputs = _tensor_list(outputs, "outputs")
         listed = [] if inputs is None else _tensor_list(inputs, "inputs")
-        self.nodes = operators_behind(self.outputs, set(listed)) if nodes is None else list(nodes)
+        self.nodes = running_order(self.outputs, set(listed)) if nodes is None else list(nodes)
+        claim(deciders_in(self.nodes))
         uses = [x for op in self.nodes for x in op.inputs] + self.outputs
         defined = {*listed, *(y for op in self.nodes for y in op.outputs)}
         free = list(dict.fromkeys(x for x in uses if x.storage is None and x not in defined))
@@ -80,7 +67,7 @@ class FlowGraph:
         if inputs is not None and free:
             raise HidetValueError(f"the graph reads the symbol {free[0].signature()}, which is not among its inputs")
         self.inputs = listed or free
-        if len(set(listed)) < len(listed) or any(x.is_const or known_values(x) is not None for x in listed):
+        if len(set(listed)) < len(listed) or any(x.is_const or (x.op and known_values(x) is not None) for x in listed):
             raise HidetValueError("the inputs of a graph must be distinct symbolic tensors; see hidet.symbol_like")
         self.usage_count: dict[Tensor, int] = Counter(uses)
         self.input_names = [f"input_{i}" for i in range(len(self.inputs))]
@@ -93,7 +80,15 @@ class FlowGraph:
         """The result of a pass: new outputs, under this graph's inputs, names, guards and settings."""
         if len(outputs) != len(self.outputs):
             raise HidetValueError(f"the graph has {len(self.outputs)} outputs, not {len(outputs)}")
-        return self._successor(FlowGraph(outputs, self.inputs), self.guards)
+        return self.reshaped(outputs, self.inputs)
+
+    def reshaped(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], nodes: Sequence[Operator] | None = None
+    ) -> FlowGraph:
+        """`with_outputs`, for the core's own use: the inputs and outputs may be others, and more or fewer."""
+        if nodes is None:
+            nodes = running_order(_tensor_list(outputs, "outputs"), set(inputs), deciders_in(self.nodes))
+        return self._successor(FlowGraph(outputs, inputs, nodes), self.guards)
 
     def with_inputs(self, inputs: Sequence[Tensor]) -> FlowGraph:
         """This graph traced again on symbols whose shapes are a special case of its own."""
@@ -101,7 +96,10 @@ class FlowGraph:
         return self._successor(FlowGraph(self._replay(inputs, sizes), inputs), self._open_guards(sizes))
 
     def _successor(self, graph: FlowGraph, guards: tuple[Guard, ...]) -> FlowGraph:
-        graph.input_names, graph.output_names = list(self.input_names), list(self.output_names)
+        if len(graph.inputs) == len(self.inputs):
+            graph.input_names = list(self.input_names)
+        if len(graph.outputs) == len(self.outputs):
+            graph.output_names = list(self.output_names)
         graph.guards = tuple(dict.fromkeys(guards + graph.guards))
         graph.configs = dict(self.configs)
         return graph
@@ -110,6 +108,9 @@ class FlowGraph:
         """The guards that these sizes do not settle in their favour."""
         return tuple(guard for guard in _with_sizes(self.guards, sizes) if not provable(guard.condition))
 
+    def __repr__(self) -> str:
+        return f"<FlowGraph of {len(self.nodes)} operators>"
+
     def __str__(self) -> str:
         return graph_text(self.input_names, self.inputs, self.nodes, self.outputs)
 
@@ -117,7 +118,8 @@ class FlowGraph:
         def specs(names: list[str], tensors: list[Tensor]) -> tuple[TensorSpec, ...]:
             return tuple(TensorSpec(name, x.dtype, x.shape) for name, x in zip(names, tensors, strict=True))
 
-        return Signature(specs(self.input_names, self.inputs), specs(self.output_names, self.outputs), self.guards)
+        on_entry = tuple(guard for guard in self.guards if not late_sizes([guard.condition]))
+        return Signature(specs(self.input_names, self.inputs), specs(self.output_names, self.outputs), on_entry)
 
     def __call__(self, *inputs: Tensor) -> Any:
         """`forward`, giving one output alone and several as a list."""
@@ -132,6 +134,10 @@ class FlowGraph:
         if all(x.storage is not None for x in inputs) and not all(_is_small(op, sizes) for op in self.nodes):
             self._built = self._built or self.build(space=None)
             return self._built.run_async(inputs)
+        return self.traced(inputs, sizes)
+
+    def traced(self, inputs: Sequence[Tensor], sizes: dict[Symbol, Dim]) -> list[Tensor]:
+        """The outputs, for the core's own use: on inputs that are taken to fit, with these values for the symbols."""
         outputs = self._replay(inputs, sizes)
         # The caller makes the next graph, so guards that have outlived their operators must travel on the outputs.
         if lost := self._open_guards(sizes):
@@ -139,11 +145,15 @@ class FlowGraph:
             lost = tuple(guard for guard in lost if guard not in held)
         return [find_operator("assume").function(y, lost) for y in outputs] if lost else outputs
 
-    def _replay(self, inputs: Sequence[Tensor], sizes: Mapping[Symbol, Dim]) -> list[Tensor]:
-        """Apply each operator anew, to other inputs and with other values for the symbols."""
+    def _replay(self, inputs: Sequence[Tensor], sizes: dict[Symbol, Dim]) -> list[Tensor]:
+        """Apply each operator anew, to other inputs and sizes. `sizes` gains the symbols that they bind."""
         new = dict(zip(self.inputs, inputs, strict=True))
         for op in self.nodes:
             attrs = {name: _with_sizes(value, sizes) for name, value in op.attrs.items()}
+            if isinstance(op, ControlOp):
+                results = pipeline().replay(op, [new.get(x, x) for x in op.inputs], attrs, sizes)
+                new.update(zip(op.outputs, results, strict=False))
+                continue
             with blame(f"rebuilding {op.name} as type(op)(*op.inputs, **op.attrs)"):
                 twin = type(op)(*(new.get(x, x) for x in op.inputs), **attrs)  # type: ignore[arg-type]
             twin.sources = twin.sources or op.sources

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
 from hidet_core.errors import HidetValueError, suggest
 from hidet_core.graph.flow_graph import FlowGraph
+from hidet_core.graph.literals import ValuesNeeded, assume_values
 from hidet_core.ir.dtypes import DataType
 from hidet_core.ir.expr import Dim, Symbol
 from hidet_core.ir.shapes import as_shape
@@ -24,6 +25,22 @@ class ImportOptions:
     device: Device
     example_inputs: Any = None
     shapes: Mapping[str, Sequence[Dim | str]] = field(factory=dict)
+    # The inputs for whose values this build is made; and the symbols that `input_symbols` has made, by name.
+    _values: Mapping[str, Tensor] = field(factory=dict, repr=False)
+    _made: dict[str, Tensor] = field(factory=dict, init=False, eq=False, repr=False)
+
+    def knowing(self, values: Mapping[str, Tensor]) -> "ImportOptions":
+        return evolve(self, values=values)
+
+    def made_inputs(self) -> tuple[TensorSpec, ...]:
+        return tuple(TensorSpec(name, x.dtype, x.shape) for name, x in self._made.items())
+
+    def inputs_behind(self, error: ValuesNeeded) -> list[str]:
+        """The names of the inputs that `error` asks for. It is raised if any is not the model's."""
+        names = {x: name for name, x in self._made.items()}
+        if not all(x in names for x in error.inputs):
+            raise error
+        return [names[x] for x in error.inputs]
 
     def input_symbols(self, declared: Sequence[TensorSpec]) -> list[Tensor]:
         """Symbols for the model's inputs, with `shapes` applied.
@@ -44,7 +61,10 @@ class ImportOptions:
         def make(name: str, dtype: DataType, shape: Sequence[Dim]) -> Tensor:
             return symbol(self.shapes.get(name, [chosen.get(size, size) for size in shape]), dtype, self.device)
 
-        return [make(spec.name, spec.dtype, spec.shape) for spec in declared]
+        self._made.update({spec.name: make(spec.name, spec.dtype, spec.shape) for spec in declared})
+        for name, values in self._values.items():
+            assume_values(self._made[name], values)
+        return [self._made[spec.name] for spec in declared]
 
 
 @frozen

@@ -11,8 +11,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from hidet_core.errors import HidetError
+from hidet_core.errors import HidetError, UnsupportedError
 from hidet_core.graph.operator import Operator
+from hidet_core.graph.order import operators_behind
 from hidet_core.graph.parameters import has_values
 from hidet_core.ir.compute import COMBINERS, GridCompute, combine, identity
 from hidet_core.ir.evaluate import evaluate_task
@@ -37,9 +38,11 @@ _known: weakref.WeakKeyDictionary[Tensor, Values | None] = weakref.WeakKeyDictio
 
 def is_literal(tensor: Tensor) -> bool:
     """Whether a concrete tensor is part of the program, as against a weight that may be replaced."""
-    size = tensor.size
-    limit = _MAX_FLOATS if tensor.dtype.is_float() else _MAX_INTEGERS
-    return has_values(tensor) and isinstance(size, int) and size <= limit
+    return has_values(tensor) and _is_short(tensor)
+
+
+def _is_short(tensor: Tensor) -> bool:
+    return isinstance(size := tensor.size, int) and size <= (_MAX_FLOATS if tensor.dtype.is_float() else _MAX_INTEGERS)
 
 
 def known_values(tensor: Tensor) -> Values | None:
@@ -58,6 +61,32 @@ def known_values(tensor: Tensor) -> Values | None:
         else:
             _known.update(zip(op.outputs, _evaluate(op, op.task), strict=True))
     return _known[tensor]
+
+
+class ValuesNeeded(UnsupportedError):
+    """The graph can be traced once the values of `inputs` are known. `compile` then builds it for each value."""
+
+    inputs: tuple[Tensor, ...] = ()
+
+
+def require_values(tensor: Tensor, what: str) -> Values:
+    """`known_values`, for a setting that cannot be a symbol, such as an axis. `what` names it in the error."""
+    if (values := () if tensor.size == 0 else known_values(tensor)) is not None:
+        return values
+    message = f"{what} must be known while compiling, but only a run can tell its values"
+    operators = operators_behind([tensor])
+    behind = dict.fromkeys([tensor, *(x for op in operators for x in op.inputs)])
+    inputs = tuple(x for x in behind if x.op is None and x.storage is None and x.size != 0)
+    if not inputs or not all(map(_is_short, inputs)) or any(op.effectful for op in operators):
+        raise UnsupportedError(f"{message}; it must come from small constants, small inputs and the shapes of tensors")
+    error = ValuesNeeded(message)
+    error.inputs = inputs
+    raise error
+
+
+def assume_values(symbol: Tensor, values: Tensor) -> None:
+    """Make `known_values` give these for a graph's input."""
+    _known[symbol] = known_values(values)
 
 
 def _is_small(op: Operator) -> bool:

@@ -1,14 +1,17 @@
 """From fused groups of operators to a Plan: give every tensor a buffer, and every group a kernel."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from attrs import evolve, frozen
 
 from hidet_core.build.backend import KernelCode
 from hidet_core.build.memory import Lifetime, assign_slots
+from hidet_core.graph.control import LoopOp
 from hidet_core.graph.flow_graph import FlowGraph
+from hidet_core.graph.operator import ControlOp
 from hidet_core.ir.compute import compute, tensor_input
+from hidet_core.ir.expr import Symbol
 from hidet_core.ir.fusion import Fusion
 from hidet_core.ir.shapes import ravel
 from hidet_core.ir.task import Task
@@ -44,6 +47,37 @@ class View:
     input: Tensor
     output: Tensor
 
+    @property
+    def reads(self) -> tuple[Tensor, ...]:
+        return (self.input,)
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return (self.output,)
+
+
+@frozen(eq=False)
+class Control:
+    """An operator for the plan's program to carry out."""
+
+    op: ControlOp
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return tuple(self.op.inputs)
+
+    @property
+    def reads(self) -> tuple[Tensor, ...]:
+        return self.inputs
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return tuple(self.op.outputs)
+
+
+Work: TypeAlias = Group | Control
+Part: TypeAlias = Group | Control | View
+
 
 @frozen
 class Kernel:
@@ -58,7 +92,7 @@ class Kernel:
 KernelFor: TypeAlias = Callable[[Fusion], Kernel]
 
 
-def _copy(source: Tensor) -> Group:
+def copy_of(source: Tensor) -> Group:
     x = tensor_input("x", source.dtype, [source.size])
     y = compute("y", x.shape, lambda i: x[i])
     fusion = Fusion(Task("copy", [x], [y]), (x,), (y,), {x: x, y: y}, {}, {})
@@ -66,34 +100,39 @@ def _copy(source: Tensor) -> Group:
 
 
 def _update_in_place(
-    graph: FlowGraph, groups: list[Group], root: Callable[[Tensor], Tensor], donated: Mapping[int, int]
-) -> tuple[list[Group], dict[Tensor, Tensor]]:
-    """The groups, with a copy before each scatter whose base must survive; and whose memory each scatter writes."""
-    last_read = {root(x): step for step, group in enumerate(groups) for x in group.reads}
-    last_read |= dict.fromkeys(map(root, graph.outputs), len(groups))
-    ours = {y for group in groups for y in group.outputs} | {graph.inputs[position] for position in donated.values()}
-    result: list[Group] = []
+    graph: FlowGraph, work: list[Work], root: Callable[[Tensor], Tensor], spare: Iterable[int]
+) -> tuple[list[Work], dict[Tensor, Tensor]]:
+    """The work, with a copy before each scatter whose base must survive; and whose memory each scatter writes.
+
+    `spare` are the positions of the inputs that may be overwritten.
+    """
+    last_read = {root(x): step for step, part in enumerate(work) for x in part.reads}
+    last_read |= dict.fromkeys(map(root, graph.outputs), len(work))
+    ours = {y for part in work for y in part.outputs} | {graph.inputs[position] for position in spare}
+    result: list[Work] = []
     homes: dict[Tensor, Tensor] = {}
-    for step, group in enumerate(groups):
-        if group.base is not None:
-            base = root(group.base)
-            if base not in ours or last_read[base] > step or base in map(root, group.inputs):
-                result.append(_copy(group.base))
+    for step, part in enumerate(work):
+        if isinstance(part, Group) and part.base is not None:
+            base = root(part.base)
+            if base not in ours or last_read[base] > step or base in map(root, part.inputs):
+                result.append(evolve(copy_of(part.base), sources=part.sources))
                 base = result[-1].outputs[0]
-            homes[group.outputs[0]] = homes.get(base, base)
-            result.append(evolve(group, base=base))
+            homes[part.outputs[0]] = homes.get(base, base)
+            result.append(evolve(part, base=base))
         else:
-            result.append(group)
+            result.append(part)
     return result, homes
 
 
-def _may_overwrite(groups: Sequence[Group], result: Tensor, victim: Tensor, root: Callable[[Tensor], Tensor]) -> bool:
+def _may_overwrite(groups: Sequence[Work], result: Tensor, victim: Tensor, root: Callable[[Tensor], Tensor]) -> bool:
     """Whether the kernel that computes `result` can put it where `victim` is."""
     step = next(i for i, group in enumerate(groups) if result in group.outputs)
     if any(root(x) is victim for group in groups[step + 1 :] for x in group.reads):
         return False
-    fusion = groups[step].fusion
-    readers = {node for node, x in zip(fusion.inputs, groups[step].inputs, strict=True) if root(x) is victim}
+    if not isinstance(group := groups[step], Group):
+        return victim not in map(root, group.reads)
+    fusion = group.fusion
+    readers = {node for node, x in zip(fusion.inputs, group.inputs, strict=True) if root(x) is victim}
     if not readers:
         return True
     formula = fusion.task.formula
@@ -105,13 +144,15 @@ def _may_overwrite(groups: Sequence[Group], result: Tensor, victim: Tensor, root
 
 
 def _place_outputs(
-    graph: FlowGraph, groups: list[Group], root: Callable[[Tensor], Tensor], donated: Mapping[int, int]
+    graph: FlowGraph, groups: list[Work], root: Callable[[Tensor], Tensor], donated: Mapping[int, int]
 ) -> dict[Tensor, int]:
     """The output position of each tensor that is computed straight into one. Appends copies where none can be."""
-    computed = {y for group in groups for y in group.outputs}
+    # A loop swaps and grows the memory of its results, so it cannot be told where to put them.
+    loops = {part for part in groups if isinstance(part, Control) and isinstance(part.op, LoopOp)}
+    computed = {y for part in groups if part not in loops for y in part.outputs}
 
     def copied(source: Tensor) -> Tensor:
-        groups.append(_copy(source))
+        groups.append(copy_of(source))
         return groups[-1].outputs[0]
 
     # Each output needs memory of its own, even if it is an input, a weight or another output.
@@ -127,10 +168,13 @@ def _place_outputs(
     return results
 
 
-def lower(
-    graph: FlowGraph, parts: Sequence[Group | View], kernel_for: KernelFor, donated: Mapping[int, int]
-) -> tuple[Plan, list[Tensor]]:
-    """The plan that runs `parts` in order, and the constants that it takes as weights."""
+def arrange(
+    graph: FlowGraph, parts: Sequence[Part], donated: Mapping[int, int], carried: int = 0
+) -> tuple[list[Work], Callable[[Tensor], Tensor], dict[Tensor, int]]:
+    """The work with the copies that it needs, the tensor whose memory each tensor is, and where the outputs go.
+
+    The first `carried` inputs of a loop's body may be overwritten, and may stay in place as its first outputs.
+    """
     roots: dict[Tensor, Tensor] = {}
     for part in parts:
         if isinstance(part, View):
@@ -139,12 +183,37 @@ def lower(
     def viewed(tensor: Tensor) -> Tensor:
         return roots.get(tensor, tensor)
 
-    groups, homes = _update_in_place(graph, [part for part in parts if isinstance(part, Group)], viewed, donated)
+    work: list[Work] = [part for part in parts if not isinstance(part, View)]
+    work, homes = _update_in_place(graph, work, viewed, [*donated.values(), *range(carried)])
 
     def root(tensor: Tensor) -> Tensor:
         return homes.get(viewed(tensor), viewed(tensor))
 
-    results = _place_outputs(graph, groups, root, donated)
+    staying = {i: i for i in range(carried) if root(graph.outputs[i]) is graph.inputs[i]}
+    return work, root, _place_outputs(graph, work, root, {**donated, **staying})
+
+
+def step_of(group: Group, kernel: Kernel, buffers: Sequence[int], positions: Mapping[Symbol, int]) -> Step:
+    return Step(
+        group.name,
+        kernel.provider,
+        group.sources,
+        kernel.index,
+        tuple(buffers),
+        tuple(positions[symbol] for symbol in kernel.code.symbols),
+        specs_of(group.inputs, "input"),
+        specs_of(group.outputs, "output"),
+        group.fusion.task.flops,
+        kernel.schedule,
+    )
+
+
+def lower(
+    graph: FlowGraph, parts: Sequence[Part], kernel_for: KernelFor, donated: Mapping[int, int]
+) -> tuple[Plan, list[Tensor]]:
+    """The plan that runs `parts` in order, and the constants that it takes as weights."""
+    work, root, results = arrange(graph, parts, donated)
+    groups = [part for part in work if isinstance(part, Group)]
     kernels = [kernel_for(group.fusion) for group in groups]
 
     buffers: dict[object, int] = {x: i for i, x in enumerate(graph.inputs)}
@@ -173,18 +242,7 @@ def lower(
     signature.require_decided([*sizes, *(y.size for group in groups for y in group.outputs)])
     positions = {symbol: i for i, symbol in enumerate((THREADS, *signature.symbols))}
     steps = tuple(
-        Step(
-            group.name,
-            kernel.provider,
-            group.sources,
-            kernel.index,
-            tuple(buffers[key] for key in keys),
-            tuple(positions[symbol] for symbol in kernel.code.symbols),
-            specs_of(group.inputs, "input"),
-            specs_of(group.outputs, "output"),
-            group.fusion.task.flops,
-            kernel.schedule,
-        )
+        step_of(group, kernel, [buffers[key] for key in keys], positions)
         for group, kernel, keys in zip(groups, kernels, arguments, strict=True)
     )
     return Plan(signature, tuple(slots), steps, dict(donated)), weights

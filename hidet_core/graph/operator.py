@@ -11,16 +11,18 @@ from typing import Any, ClassVar
 from attrs import Factory, define, evolve
 
 from hidet_core.errors import HidetTypeError, HidetValueError
+from hidet_core.graph import sizes
 from hidet_core.graph.parameters import has_values
 from hidet_core.graph.pipeline import pipeline
 from hidet_core.ir.compute import TensorInput
 from hidet_core.ir.dtypes import DataType
 from hidet_core.ir.evaluate import evaluate_task
-from hidet_core.ir.expr import Expr, Shape
+from hidet_core.ir.expr import Expr, ExprLike, Shape, Symbol, next_serial
 from hidet_core.ir.guards import Guard
 from hidet_core.ir.shapes import is_static
 from hidet_core.ir.simplifier import provable, simplify
 from hidet_core.ir.task import Task
+from hidet_core.ir.traverse import symbols_in
 from hidet_core.tensor.creation import from_numpy
 from hidet_core.tensor.device import HOST, Device, as_device
 from hidet_core.tensor.tensor import Tensor
@@ -54,6 +56,10 @@ def recording(sources: Sequence[str] = ()) -> Iterator[Recording]:
         _recording.reset(token)
 
 
+def current_recording() -> Recording | None:
+    return _recording.get()
+
+
 def input_like(tensor: Tensor, name: str) -> TensorInput:
     """The node that stands for `tensor` in a definition."""
     if not isinstance(tensor, Tensor):
@@ -82,6 +88,9 @@ class Operator:
         scope = _recording.get()
         self.sources = scope.sources if scope else ()
         self.outputs = self._trace()
+        self.serial = next_serial()
+        # The sizes that it uses and that a run binds, each with an output of the operator that was traced to do so.
+        self.late_sizes = {s: sizes.decider_of(s) for s in sizes.late_sizes(self._sizes() if sizes.any_late() else ())}
         if scope is not None:
             scope.operators.append(self)
         elif self.outputs and self._is_closed() and all(map(has_values, self.inputs)):
@@ -127,6 +136,12 @@ class Operator:
         new.update(zip(self.outputs, twin.outputs, strict=True))
         return twin
 
+    def _sizes(self) -> list[ExprLike]:
+        shapes = [size for x in self.inputs + self.outputs for size in x.shape]
+        return (
+            [*shapes, *self.task.symbols, *(guard.condition for guard in self.task.guards)] if self.task else [*shapes]
+        )
+
     def _check_inputs(self) -> None:
         for x in self.inputs:
             if not isinstance(x, Tensor):
@@ -157,3 +172,38 @@ class Operator:
         if self.task is None or own_kernel or self.device != HOST or self.task.work > SMALL_WORK:
             return pipeline().execute(self)
         return [from_numpy(array) for array in evaluate_task(self.task, [x.numpy() for x in self.inputs])]
+
+
+class ControlOp(Operator):
+    """An operator that is no kernel, but a part of the plan's program. It may own subgraphs, as attributes.
+
+    It binds the symbols that it `defines`. Those that have a `turn` run in the order of their turns.
+    """
+
+    effectful = True
+
+    def __init__(
+        self,
+        inputs: Sequence[Tensor],
+        attributes: Mapping[str, Any],
+        types: Sequence[tuple[Shape, DataType]],
+        defines: tuple[Symbol, ...] = (),
+        uses: Sequence[ExprLike] = (),
+        turn: int = 0,
+    ) -> None:
+        self._types, self._uses, self.defines, self.turn = types, uses, defines, turn
+        super().__init__(inputs, attributes, None)
+
+    def output_types(self) -> list[tuple[Shape, DataType]]:
+        return list(self._types)
+
+    def outer_symbols(self) -> list[Symbol]:
+        """Those that it takes from the graph around it."""
+        own = set(self.defines)
+        return [symbol for symbol in symbols_in([*super()._sizes(), *self._uses]) if symbol not in own]
+
+    def _sizes(self) -> list[ExprLike]:
+        return list(self.outer_symbols())
+
+    def _is_closed(self) -> bool:
+        return False

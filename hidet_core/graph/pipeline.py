@@ -12,10 +12,14 @@ from hidet_core.tensor.tensor import Tensor
 
 @frozen
 class Pipeline:
-    """`build` compiles a `FlowGraph`, with a search `space=`; `execute` runs one `Operator` on its concrete inputs."""
+    """`build` compiles a `FlowGraph`, with a search `space=`; `execute` runs one `Operator` on its concrete inputs.
+
+    `replay` traces a `ControlOp` anew.
+    """
 
     build: Callable[..., CompiledGraph]
     execute: Callable[[Any], list[Tensor]]
+    replay: Callable[..., list[Tensor]]
 
 
 _PIPELINES = Hook.of("register_pipeline", Pipeline)

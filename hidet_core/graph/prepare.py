@@ -5,10 +5,12 @@ from collections import Counter
 from attrs import frozen
 
 from hidet_core.errors import HidetValueError
+from hidet_core.graph.control import subgraphs
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.literals import is_literal
 from hidet_core.graph.operator import Operator
 from hidet_core.graph.parameters import opaque_constant, parameter_name
+from hidet_core.graph.scopes import closed, map_subgraphs, opened
 from hidet_core.ir.expr import Load
 from hidet_core.tensor.tensor import Tensor
 
@@ -31,7 +33,8 @@ def _is_cheaper_fused(op: Operator) -> bool:
     return not op.inputs or (isinstance(formula.value, Load) and op.outputs[0].size > sum(x.size for x in op.inputs))
 
 
-def split_weights(graph: FlowGraph) -> Split:
+def _divide(graph: FlowGraph) -> tuple[list[Operator], list[Operator], set[Tensor]]:
+    """The operators of each run and those to be run once, both last first; and the tensors that each run reads."""
     each_run = set(graph.outputs)
     once: set[Tensor] = set()
     main_ops, prepare_ops = [], []
@@ -45,7 +48,30 @@ def split_weights(graph: FlowGraph) -> Split:
         if not once.isdisjoint(op.outputs):
             prepare_ops.append(op)
             once.update(op.inputs)
+    return main_ops, prepare_ops, each_run
 
+
+def _capture_weights(op: Operator) -> Operator:
+    """`op`, taking as further inputs the weights that its subgraphs read, and the results of their work on weights."""
+    inner = {name: opened(map_subgraphs(graph, _capture_weights)) for name, graph in subgraphs(op).items()}
+    kept = {name: _divide(graph)[0][::-1] for name, graph in inner.items()}
+    constants: dict[Tensor, None] = {}
+    for name, graph in inner.items():
+        made = {y for each in kept[name] for y in each.outputs}
+        uses = [x for each in kept[name] for x in each.inputs] + graph.outputs
+        constants |= dict.fromkeys(x for x in uses if x.is_const and x not in made and not is_literal(x))
+    twin = op.with_inputs([*op.inputs, *constants])
+    for name, graph in inner.items():
+        new = {x: Tensor(x.shape, x.dtype, x.device) for x in constants}
+        inputs, nodes = [*graph.inputs, *new.values()], [each.retrace(new) for each in kept[name]]
+        outputs = graph.outputs[len(graph.outputs) - len(op.attrs[name].outputs) :]
+        twin.attrs = twin.attrs | {name: graph.reshaped([new.get(y, y) for y in outputs], inputs, nodes)}
+    return twin
+
+
+def split_weights(given: FlowGraph) -> Split:
+    graph = opened(map_subgraphs(given, _capture_weights))
+    main_ops, prepare_ops, each_run = _divide(graph)
     uses = [x for op in graph.nodes for x in op.inputs] + graph.outputs
     weights = list(dict.fromkeys(x for x in uses if x.storage is not None and not is_literal(x)))
     kept = set(main_ops)
@@ -63,4 +89,4 @@ def split_weights(graph: FlowGraph) -> Split:
         raise HidetValueError(f"the graph has two parameters named {twice[0]!r}")
     stand_ins = [opaque_constant(x) for x in weights + prepared]
     main = graph.with_outputs(retrace(main_ops, dict(zip(weights + prepared, stand_ins, strict=True)), graph.outputs))
-    return Split(weights, prepare, main, stand_ins)
+    return Split(weights, prepare, closed(main, given), stand_ins)

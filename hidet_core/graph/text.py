@@ -1,9 +1,10 @@
 """A graph as readable text."""
 
+import textwrap
 from collections.abc import Sequence
 
 from hidet_core.graph.literals import is_literal
-from hidet_core.graph.operator import Operator
+from hidet_core.graph.operator import ControlOp, Operator
 from hidet_core.tensor.tensor import Tensor
 
 
@@ -30,5 +31,8 @@ def graph_text(
         results = ", ".join(define(y, "t") for y in op.outputs)
         comment = f"  # {', '.join(map(repr, op.sources))}" if op.sources else ""
         lines.append(f"    {results} = {op.name}({', '.join(arguments)}){comment}")
+        for name, inner in op.attrs.items() if isinstance(op, ControlOp) else ():
+            if hasattr(inner, "nodes"):
+                lines.append(textwrap.indent(f"{name}: {inner}", " " * 8))
     returned = ", ".join(map(use, outputs))
     return "\n".join([*lines, f"    return {returned}".rstrip()])

@@ -11,42 +11,47 @@ formulas, which can be evaluated wherever their value is wanted.
 """
 
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 from hidet_core.build.schedule import find_schedule
 from hidet_core.build.target import Target
 from hidet_core.graph.flow_graph import FlowGraph
-from hidet_core.graph.lowering import Group, View
-from hidet_core.graph.operator import Operator
+from hidet_core.graph.lowering import Control, Part, View
+from hidet_core.graph.operator import ControlOp, Operator
+from hidet_core.graph.order import deciders_in
 from hidet_core.passes.cluster import AnchorCluster, Cluster, FormulaCluster, Nodes, is_trivial, task_of
 from hidet_core.passes.handwritten import HandwrittenTask
 from hidet_core.tensor.tensor import Tensor
 
 
 def _grow_epilogues(graph: FlowGraph, target: Target, nodes: Nodes) -> list[AnchorCluster]:
-    clusters: list[AnchorCluster] = []
+    clusters: list[AnchorCluster | None] = []  # None stands for an operator of the plan's program
+    deciders = deciders_in(graph.nodes)
     # The last anchor on which each tensor depends. An operator may join only that one's cluster, and only if what
     # else it reads depends on earlier anchors alone; so clusters can never wait for each other.
     latest: defaultdict[Tensor, int] = defaultdict(lambda: -1)
     for op in graph.nodes:
-        task = task_of(op)
-        position = max((latest[x] for x in op.inputs), default=-1)
-        if task.formula is None or op.effectful or find_schedule(task, target, specific=True):
+        after = [*op.inputs, *(deciders[symbol] for symbol in op.late_sizes if symbol in deciders)]
+        position = max((latest[x] for x in after), default=-1)
+        if isinstance(op, ControlOp):
+            position = len(clusters)
+            clusters.append(None)
+        elif (task := task_of(op)).formula is None or op.effectful or find_schedule(task, target, specific=True):
             # An operator with effects takes no prologue, so no kernel spans it. That is what makes a barrier.
             found = None if op.effectful else find_schedule(task, target)
             position = len(clusters)
             clusters.append(AnchorCluster(op, found.record.prologues(task) if found else (), nodes))
-        elif position >= 0 and not isinstance(clusters[position].root.task, HandwrittenTask):
-            clusters[position].follow(op, {x for x in op.inputs if latest[x] == position})
+        elif position >= 0 and (cluster := clusters[position]) and not isinstance(cluster.root.task, HandwrittenTask):
+            cluster.follow(op, {x for x in op.inputs if latest[x] == position})
         latest.update(dict.fromkeys(op.outputs, position))
-    return clusters
+    return [cluster for cluster in clusters if cluster is not None]
 
 
-def _in_order(parts: list[Group | View]) -> list[Group | View]:
-    """`parts` in the given order, except that each comes after those it reads. `_grow_epilogues` rules out cycles."""
-    reads = {part: part.reads if isinstance(part, Group) else (part.input,) for part in parts}
-    writer = {y: part for part in parts for y in (part.outputs if isinstance(part, Group) else (part.output,))}
-    done: dict[Group | View, None] = {}
-    stack = parts[::-1]
+def _in_order(reads: Mapping[Part, Sequence[Tensor]]) -> list[Part]:
+    """The parts in the given order, except that each comes after those it reads. `_grow_epilogues` rules out cycles."""
+    writer = {y: part for part in reads for y in part.outputs}
+    done: dict[Part, None] = {}
+    stack = list(reads)[::-1]
     while stack:
         if waiting := [writer[x] for x in reads[stack[-1]] if x in writer and writer[x] not in done]:
             stack += reversed(waiting)
@@ -55,20 +60,21 @@ def _in_order(parts: list[Group | View]) -> list[Group | View]:
     return list(done)
 
 
-def fuse(graph: FlowGraph, target: Target) -> list[Group | View]:
+def fuse(graph: FlowGraph, target: Target) -> list[Part]:
     """The graph's kernels and views, in an order in which they can run."""
     nodes = Nodes()
     users: defaultdict[Tensor, list[Operator]] = defaultdict(list)
     for op in graph.nodes:
         for x in op.inputs:
             users[x].append(op)
-    outputs = set(graph.outputs)
+    controls = [op for op in graph.nodes if isinstance(op, ControlOp)]
+    outputs = {*graph.outputs, *(x for op in controls for x in op.inputs)}  # all that must be in memory
 
     anchored = _grow_epilogues(graph, target, nodes)
     anchors = {cluster.root for cluster in anchored}
     for each in anchored:
         each.seal(users, outputs, anchors)
-    taken = {op for cluster in anchored for op in cluster.operators}
+    taken = {*controls, *(op for cluster in anchored for op in cluster.operators)}
 
     parts: dict[Operator, Cluster | View] = {cluster.root: cluster for cluster in anchored}
     readers: defaultdict[Tensor, dict[Cluster | View, None]] = defaultdict(dict)
@@ -94,5 +100,15 @@ def fuse(graph: FlowGraph, target: Target) -> list[Group | View]:
                     readers[x][reader] = None
 
     position = {op: i for i, op in enumerate(graph.nodes)}
-    ordered = [parts[op] for op in graph.nodes if op in parts]
-    return _in_order([part if isinstance(part, View) else part.group(position) for part in ordered])
+    deciders = deciders_in(controls)
+    reads: dict[Part, list[Tensor]] = {}
+    last_call: list[Tensor] = []
+    for op in graph.nodes:
+        if (found := Control(op) if isinstance(op, ControlOp) else parts.get(op)) is None:
+            continue
+        part, members = (found.group(position), found.operators) if isinstance(found, Cluster) else (found, [op])
+        reads[part] = [*part.reads, *(deciders[s] for each in members for s in each.late_sizes if s in deciders)]
+        if isinstance(op, ControlOp) and op.turn:
+            reads[part] += last_call
+            last_call = op.outputs[:1]
+    return _in_order(reads)

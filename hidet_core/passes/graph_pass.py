@@ -8,6 +8,7 @@ from attrs import field, frozen
 from hidet_core.errors import PluginError, blame
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.operator import recording
+from hidet_core.graph.scopes import everywhere
 from hidet_core.passes.context import PassContext
 from hidet_core.plugin.registry import Hook
 
@@ -42,16 +43,20 @@ class GraphPass:
     priority: int = field(default=0, kw_only=True)
 
     def __call__(self, graph: FlowGraph) -> FlowGraph:
-        """Run under the current context and its instruments."""
+        """Run on every subgraph and then on the graph, under the current context and its instruments."""
         context = PassContext.current()
         for instrument in context.instruments:
             instrument.before_pass(self.name, graph)
+        result = everywhere(graph, lambda each: self._checked(each, context))
+        for instrument in context.instruments:
+            instrument.after_pass(self.name, result)
+        return result
+
+    def _checked(self, graph: FlowGraph, context: PassContext) -> FlowGraph:
         with blame(f"the pass {self.name!r}"), recording():
             result = self.run(graph, context)
         if not isinstance(result, FlowGraph) or _types(result) != _types(graph):
             raise PluginError(f"the pass {self.name!r} must return a FlowGraph with the same inputs and outputs")
-        for instrument in context.instruments:
-            instrument.after_pass(self.name, result)
         return result
 
 

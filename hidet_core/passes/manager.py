@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from hidet_core.build.target import Target
 from hidet_core.errors import HidetTypeError, HidetValueError, UnsupportedError
 from hidet_core.graph.flow_graph import FlowGraph
+from hidet_core.graph.operator import ControlOp, Operator
+from hidet_core.graph.scopes import all_operators, everywhere
 from hidet_core.ir.dtypes import float32
 from hidet_core.passes.context import PassContext, derived_context
 from hidet_core.passes.graph_pass import BUILD_PHASES, OPTIMIZE_PHASES, PASSES, GraphPass, runs_in
@@ -35,8 +37,12 @@ def _run(graph: FlowGraph, passes: Sequence[GraphPass]) -> FlowGraph:
     return graph
 
 
+def _computing(graph: FlowGraph) -> list[Operator]:
+    return [op for op in all_operators(graph) if not isinstance(op, ControlOp)]
+
+
 def _has_precision(graph: FlowGraph, precision: str | None) -> bool:
-    floats = {y.dtype for op in graph.nodes for y in op.outputs if y.dtype.is_float()}
+    floats = {y.dtype for op in all_operators(graph) for y in op.outputs if y.dtype.is_float()}
     return precision is None or (precision == float32.name and floats <= {float32})
 
 
@@ -59,14 +65,14 @@ def specialize(graph: FlowGraph, target: Target) -> FlowGraph:
     if precision != graph.configs.get("precision") and not _has_precision(graph, precision):
         raise HidetValueError(f"precision is applied by optimize, and this graph was not optimised for {precision}")
     passes = list(_passes(BUILD_PHASES, target.backend))
-    if any(op.task is None for op in graph.nodes):  # the graph was not optimised
+    if any(op.task is None for op in _computing(graph)):  # the graph was not optimised
         entries = [found for found in RESOLVE_RULES.contributions() if found.record[1].backend is None]
         passes.insert(0, resolve_pass("resolve.undefined", entries, lambda op: op.task is None))
     with derived_context(graph.configs | {"target": target}):
         graph = _run(graph, passes)
-    for op in graph.nodes:
+    for op in _computing(graph):
         if op.task is None:
             where = name_sources(op.sources, "the graph")
             raise UnsupportedError(f"the operator {op.name} in {where} has no task, and no resolve rule replaced it")
     with derived_context(graph.configs | {"target": target}):
-        return adopt_kernels(graph, target.backend)
+        return everywhere(graph, lambda each: adopt_kernels(each, target.backend))

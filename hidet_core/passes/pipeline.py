@@ -1,6 +1,7 @@
 """Building a graph, from top to bottom. This module is also the core's own plugin."""
 
 import threading
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
@@ -19,6 +20,10 @@ from hidet_core.graph.outline import outline
 from hidet_core.graph.parameters import has_values
 from hidet_core.graph.pipeline import Pipeline
 from hidet_core.graph.prepare import split_weights
+from hidet_core.graph.program_lowering import lower_program
+from hidet_core.graph.scopes import all_graphs, has_control
+from hidet_core.graph.sizes import is_late
+from hidet_core.graph.tracing import replay
 from hidet_core.ir.fusion import Fusion, structure
 from hidet_core.passes.context import PassContext, derived_context
 from hidet_core.passes.fuse import fuse
@@ -28,6 +33,7 @@ from hidet_core.plugin.hooks import hookimpl
 from hidet_core.plugin.option import get_num_threads
 from hidet_core.runtime.compiled_graph import CompiledGraph
 from hidet_core.runtime.plan import THREADS, Library, Plan
+from hidet_core.runtime.program import DRAWS, ENTROPY
 from hidet_core.runtime.signature import specs_of
 from hidet_core.runtime.variant import Variant
 from hidet_core.runtime.weights import Preparation
@@ -87,15 +93,19 @@ def _compile(
 ) -> tuple[list[tuple[Plan, list[Tensor]]], Library]:
     """For each graph and its donations, a plan and the constants that it reads; and one library for them all."""
     backend, target = kernels.backend, kernels.target
-    fused = [fuse(graph, target) for graph, _ in graphs]
-    with progress("generating", sum(isinstance(part, Group) for parts in fused for part in parts), "steps") as advance:
+    fused = {each: fuse(each, target) for graph, _ in graphs for each in all_graphs(graph)}
+    total = sum(isinstance(part, Group) for parts in fused.values() for part in parts)
+    with progress("generating", total, "steps") as advance:
 
         def kernel_for(fusion: Fusion) -> Kernel:
             advance(1)
             return kernels(fusion)
 
         plans = [
-            lower(graph, parts, kernel_for, donated) for (graph, donated), parts in zip(graphs, fused, strict=True)
+            lower_program(graph, fused, kernel_for, donated)
+            if has_control(graph)
+            else lower(graph, fused[graph], kernel_for, donated)
+            for graph, donated in graphs
         ]
     with progress("compiling", len(kernels.distinct), "kernels") as advance:
         return plans, backend.compile([code for _, code in kernels.generated], target, advance)
@@ -132,6 +142,10 @@ def _build_variant(
         variant.weights = tuple(preparation.run({}, preparer, place, get_num_threads()))
     if search is None:
         return variant
+    if plan.program is not None:
+        reason = "it has control flow, random numbers, host calls or sizes that its data decides"
+        warnings.warn(f"the graph is not tuned: {reason}", RuntimeWarning, stacklevel=1)
+        return variant
 
     from hidet_core.build.tuning.tuner import tune  # noqa: PLC0415 - most builds never need it
 
@@ -159,8 +173,9 @@ def build(
     backend = find_backend(device.kind)
     targets = find_targets(backend, arch)
     donated = _donations(graph, donate or {})
-    if THREADS in set(graph.signature().symbols):
-        raise HidetValueError(f"the size name {THREADS.name!r} is reserved")
+    for symbol in graph.signature().symbols:
+        if symbol in {THREADS, DRAWS, ENTROPY} or (is_late(symbol) and has_control(graph)):
+            raise HidetValueError(f"the size name {symbol.name!r} is reserved")
     configs = PassContext.current().configs | graph.configs
     search = plan_search(space, typical_sizes, graph.signature(), configs, backend, targets)
     variants = [_build_variant(graph, backend, target, donated, search) for target in targets]
@@ -190,4 +205,4 @@ def execute(op: Operator) -> list[Tensor]:
 
 @hookimpl
 def register_pipeline() -> list[Pipeline]:
-    return [Pipeline(build, execute)]
+    return [Pipeline(build, execute, replay)]

@@ -52,6 +52,11 @@ def register_backend() -> list[Any]:
 
 
 @hookspec
+def register_host_function() -> list[Any]:
+    """`HostFunction` records: Python functions that a built graph may call between its kernels."""
+
+
+@hookspec
 def register_command() -> list[Any]:
     """`Command` records: subcommands of the `hidet` program."""
 

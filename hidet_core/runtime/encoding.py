@@ -1,16 +1,19 @@
 """Sizes, signatures and plans as JSON."""
 
-from typing import Any
+from typing import Any, get_args
 
-from attrs import asdict
+from attrs import asdict, fields
 
 from hidet_core.ir.dtypes import data_type
 from hidet_core.ir.expr import Call, Const, Dim, Expr, Symbol
 from hidet_core.ir.guards import Guard
 from hidet_core.ir.shapes import as_dim
 from hidet_core.ir.traverse import walk
+from hidet_core.runtime import program
 from hidet_core.runtime.plan import Plan, Rival, Step
 from hidet_core.runtime.signature import Signature, TensorSpec
+
+_INSTRUCTIONS = {kind.__name__.lower(): kind for kind in get_args(program.Instruction)}
 
 
 class Encoder:
@@ -57,6 +60,22 @@ class Encoder:
             "rivals": [asdict(rival) for rival in step.rivals],
         }
 
+    def instruction(self, instruction: program.Instruction) -> dict[str, Any]:
+        def encoded(value: Any) -> Any:
+            match value:
+                case tuple():
+                    return list(map(encoded, value))
+                case Expr():
+                    return {"row": self.expression(value)}
+                case Guard():
+                    return self.guard(value)
+                case TensorSpec():
+                    return self.spec(value)
+            return self.instruction(value) if isinstance(value, program.Instruction) else value
+
+        operands = {field.name: encoded(getattr(instruction, field.name)) for field in fields(type(instruction))}
+        return {"kind": type(instruction).__name__.lower(), **operands}
+
     def plan(self, plan: Plan) -> dict[str, Any]:
         return {
             "inputs": list(map(self.spec, plan.signature.inputs)),
@@ -65,6 +84,7 @@ class Encoder:
             "symbols": [symbol.name for symbol in plan.symbols],
             "slots": [list(map(self.size, slot)) for slot in plan.slots],
             "steps": list(map(self.step, plan.steps)),
+            **({"program": list(map(self.instruction, plan.program.body))} if plan.program else {}),
             "donated": sorted(plan.donated.items()),
             "dispatch": [
                 {
@@ -125,10 +145,29 @@ class Decoder:
             tuple(self.rival(rival, positions) for rival in record.get("rivals", ())),
         )
 
+    def instruction(self, record: dict[str, Any]) -> program.Instruction:
+        def decoded(name: str, value: Any) -> Any:
+            if isinstance(value, list):
+                return tuple(decoded(name, item) for item in value)
+            if not isinstance(value, dict) or name == "attributes":
+                return value
+            if "row" in value:
+                return self._rows[value["row"]]
+            return {"guard": self.guard, "inputs": self.spec, "outputs": self.spec}.get(name, self.instruction)(value)
+
+        operands = {name: decoded(name, value) for name, value in record.items() if name != "kind"}
+        instruction: program.Instruction = _INSTRUCTIONS[record["kind"]](**operands)
+        return instruction
+
     def plan(self, record: dict[str, Any]) -> Plan:
         inputs, outputs = (tuple(map(self.spec, record[key])) for key in ("inputs", "outputs"))
         signature = Signature(inputs, outputs, tuple(map(self.guard, record["guards"])))
         names = [symbol.name for symbol in Plan(signature, (), (), {}).symbols]
+        control = None
+        if "program" in record:
+            assigned = tuple(Symbol(name) for name in record["symbols"] if name not in names)
+            control = program.Program(assigned, tuple(map(self.instruction, record["program"])))
+            names += [symbol.name for symbol in assigned]
         positions = [names.index(name) for name in record["symbols"]]
         slots = tuple(tuple(map(self.size, slot)) for slot in record["slots"])
         steps = tuple(self.step(step, positions) for step in record["steps"])
@@ -137,4 +176,4 @@ class Decoder:
         for choices in table.values():
             if not all(0 <= choice <= len(step.rivals) for step, choice in zip(steps, choices, strict=True)):
                 raise ValueError("its dispatch table chooses a rival that is not there")
-        return Plan(signature, slots, steps, dict(record["donated"]), table)
+        return Plan(signature, slots, steps, dict(record["donated"]), table, control)

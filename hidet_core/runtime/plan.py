@@ -8,6 +8,7 @@ from typing import Protocol, TypeAlias
 from attrs import evolve, field, frozen
 
 from hidet_core.ir.expr import Dim, Symbol
+from hidet_core.runtime.program import Program
 from hidet_core.runtime.signature import Signature, TensorSpec
 
 # The number of threads in the run. Schedules use it to split work and to size per-thread memory.
@@ -75,6 +76,8 @@ class Plan:
     A slot holds several tensors in turn and is as large as the largest, so each lists their sizes in bytes.
     `donated` maps an output to the input whose memory it overwrites. `table` has the tuner's choices among the steps'
     rivals. The slots suit any choice, and whoever launches the steps as they are may ignore all that.
+
+    Without a `program`, each step runs once, in order. With one, that says when they run and how large the slots are.
     """
 
     signature: Signature
@@ -82,10 +85,11 @@ class Plan:
     steps: tuple[Step, ...]
     donated: Mapping[int, int]
     table: Mapping[Bucket, Choices] = field(factory=dict)
+    program: Program | None = None
 
     @property
     def symbols(self) -> tuple[Symbol, ...]:
-        return THREADS, *self.signature.symbols
+        return THREADS, *self.signature.symbols, *(self.program.symbols if self.program else ())
 
     @property
     def defaults(self) -> Choices:
@@ -112,7 +116,8 @@ class Launcher(Protocol):
 class Library(Protocol):
     """Compiled kernels, numbered as they were given to the back end. `folder` has their source and build commands.
 
-    One that can be saved also has a method `binary()`, which gives a `Binary`.
+    One that can be saved also has a method `binary()`, which gives a `Binary`. One that runs programs itself has
+    `interpreter(plan)`, which gives None or a function from the number of buffers to a new `program.Machine`.
     """
 
     @property

@@ -1,6 +1,6 @@
 """What a graph takes and gives, and the checks that turn input shapes into the values of its symbols."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from attrs import field, frozen
 
@@ -91,10 +91,10 @@ class Signature:
         """How each of `symbols` follows from the input shapes."""
         return self._solutions
 
-    def require_decided(self, sizes: Sequence[Dim]) -> None:
-        """Raise unless the input shapes decide all of `sizes`, and every size in the signature."""
+    def require_decided(self, sizes: Sequence[Dim], others: Collection[Symbol] = ()) -> None:
+        """Raise unless the input shapes decide all of `sizes`, and every size in the signature, but for `others`."""
         own = [size for spec in self.inputs + self.outputs for size in spec.shape]
-        decided = set(self.symbols)
+        decided = {*self.symbols, *others}
         for symbol in symbols_in([*sizes, *own, *(guard.condition for guard in self.guards)]):
             if symbol not in decided:
                 raise HidetValueError(f"the graph uses the size {symbol.name!r}, which no input's shape decides")

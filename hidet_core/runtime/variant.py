@@ -12,6 +12,7 @@ from hidet_core.runtime.dispatch import Dispatch
 from hidet_core.runtime.encoding import Decoder, Encoder
 from hidet_core.runtime.executor import Executor
 from hidet_core.runtime.plan import Bucket, Choices, Library, Plan
+from hidet_core.runtime.program_executor import ProgramExecutor
 from hidet_core.runtime.signature import TensorSpec
 from hidet_core.runtime.weights import Preparation
 from hidet_core.tensor.device import Device
@@ -45,6 +46,8 @@ class Variant:
 
     def executor(self, weights: Sequence[Tensor], device: Device) -> Executor:
         plan, library = self.plan, self.library()
+        if plan.program is not None:
+            return ProgramExecutor(plan, library, weights, memory_of(device), device)
         dispatch = Dispatch(plan, library, self.learned) if any(step.rivals for step in plan.steps) else None
         return Executor(plan, library.launcher(plan), weights, memory_of(device), device, dispatch)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from ctypes import Array, c_double, c_int64, c_void_p
 from pathlib import Path
 
-from hidet_core import Binary, BuildError, Plan, UnsupportedError, usable_cores
+from hidet_core import Binary, BuildError, Plan, UnsupportedError, program, usable_cores
 from hidet_cpu.architectures import lacking
 
 KERNELS, RUNTIME = "kernels.so", "runtime.so"
@@ -85,9 +85,17 @@ class CpuLibrary:
                 _runtimes[abi] = runtime
             return self._load(KERNELS), _runtimes[abi]
 
-    def launcher(self, plan: Plan) -> Callable[..., tuple[int, int] | None]:
+    def _kernels(self) -> tuple[list[int], ctypes.CDLL]:
         library, runtime = self.open()
-        kernels = [ctypes.cast(library[name], c_void_p).value or 0 for name in self._binary.details["kernels"]]
+        return [ctypes.cast(library[name], c_void_p).value or 0 for name in self._binary.details["kernels"]], runtime
+
+    def interpreter(self, plan: Plan) -> Callable[[int], program.Machine] | None:
+        from hidet_cpu.interpreter import interpreter  # noqa: PLC0415 - most plans have no program
+
+        return interpreter(plan, *self._kernels())
+
+    def launcher(self, plan: Plan) -> Callable[..., tuple[int, int] | None]:
+        kernels, runtime = self._kernels()
         words = [
             word
             for step in plan.steps

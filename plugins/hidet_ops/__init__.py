@@ -4,6 +4,7 @@
 all the same.
 """
 
+from hidet_core import cond, loop, size_from, sizes_from
 from hidet_ops.activation import (
     clip,
     gelu,
@@ -186,6 +187,7 @@ __all__ = [
     "clamp",
     "clip",
     "concat",
+    "cond",
     "conv",
     "conv1d",
     "conv1d_transpose",
@@ -235,6 +237,7 @@ __all__ = [
     "logical_or",
     "logical_xor",
     "logsoftmax",
+    "loop",
     "matmul",
     "max",
     "max_pool",
@@ -269,6 +272,8 @@ __all__ = [
     "silu",
     "sin",
     "sinh",
+    "size_from",
+    "sizes_from",
     "slice_scatter",
     "softmax",
     "split",

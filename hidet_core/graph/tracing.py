@@ -1,0 +1,380 @@
+"""Control flow, and sizes that only a run can tell, as functions on tensors."""
+
+import itertools
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from attrs import frozen
+
+from hidet_core.errors import HidetTypeError, HidetValueError, UnsupportedError
+from hidet_core.graph import sizes
+from hidet_core.graph.control import BindOp, DrawOp, HostCallOp, IfOp, LoopOp, Types
+from hidet_core.graph.flow_graph import FlowGraph
+from hidet_core.graph.literals import known_values
+from hidet_core.graph.operator import ControlOp, Operator, current_recording, input_like, recording
+from hidet_core.graph.order import deciders_in, running_order
+from hidet_core.graph.parameters import has_values
+from hidet_core.ir import primitives
+from hidet_core.ir.compute import compute
+from hidet_core.ir.dtypes import DTypeLike, boolean, data_type, int64
+from hidet_core.ir.expr import Const, Dim, Expr, ExprLike, Symbol, as_expr, cast, next_serial, select
+from hidet_core.ir.guards import Guard
+from hidet_core.ir.shapes import as_dim, as_shape, unravel, volume
+from hidet_core.ir.simplifier import simplify
+from hidet_core.ir.task import Task
+from hidet_core.ir.traverse import symbols_in
+from hidet_core.runtime.host import find_host_function
+from hidet_core.tensor.device import HOST, Device
+from hidet_core.tensor.tensor import Tensor
+
+MAX_NESTING = 16
+# A loop whose sizes change is traced twice or more, and so is all that lies inside it, each time.
+MAX_TRACES = 1024
+# Beyond this a signed size saturates, so that sums of a few cannot overflow. It is also the longest loop.
+LARGEST = 1 << 61
+_MAX_SIZES = 256
+
+Op = TypeVar("Op", bound=ControlOp)
+
+_turns = itertools.count(1)
+_nest: ContextVar[tuple[int, Iterator[int]] | None] = ContextVar("hidet_nest", default=None)
+
+
+def _declared(op: Op) -> Op:
+    sizes.declare(op.defines, op.outputs[0], hold=current_recording() is None)
+    return op
+
+
+def _is_eager(*tensors: Tensor) -> bool:
+    return current_recording() is None and all(map(has_values, tensors))
+
+
+def _results(op: ControlOp) -> list[Tensor]:
+    """Like any operator, it computes at once if it can."""
+    if _is_eager(*op.inputs) and not op.outer_symbols():
+        return FlowGraph(op.outputs, []).build().run_async([])
+    return op.outputs
+
+
+class ToSizesOp(Operator):
+    """The elements of `x` as a row of int64. If `signed`, how far each lies above zero, and then how far below."""
+
+    def __init__(self, x: Tensor, signed: bool) -> None:
+        node, count = input_like(x, "x"), x.size
+
+        def element(i: Expr) -> Expr:
+            given = node[unravel(i % count, node.shape)]
+            value = cast(primitives.min(given, int64.highest) if given.dtype.name == "uint64" else given, int64)
+            value = primitives.max(primitives.min(value, LARGEST), -LARGEST) if signed else value
+            return primitives.max(select(i < count, value, -value), 0) if signed else value
+
+        super().__init__(
+            [x], {"signed": signed}, Task("sizes", [node], [compute("y", [count * (1 + signed)], element)])
+        )
+
+
+def sizes_from(x: Tensor, signed: bool = False) -> list[Dim]:
+    """The elements of an integer tensor, as sizes. Those that only a run can tell are new symbols.
+
+    A negative one raises, unless they are `signed`; those saturate at 2**61 either way.
+    """
+    if input_like(x, "x").dtype.is_float() or not isinstance(count := x.size, int) or count > _MAX_SIZES:
+        raise HidetTypeError(f"sizes must be a fixed number of integers, at most {_MAX_SIZES}, not {x.signature()}")
+    if (known := known_values(x) if count else ()) is not None:
+        values = [as_dim(cast(value, int64)) for value in known]
+        if not signed and any(isinstance(value, int) and value < 0 for value in values):
+            raise HidetValueError(f"a size cannot be negative: {values}")
+        return values
+    row = ToSizesOp(x, signed).outputs[0] if signed or x.dtype is not int64 else x
+    symbols = tuple(sizes.new_size() for _ in range(count * (1 + signed)))
+    _declared(BindOp(row, symbols=symbols))
+    return [as_dim(a - b) for a, b in zip(symbols, symbols[count:], strict=False)] if signed else list(symbols)
+
+
+def size_from(x: Tensor, signed: bool = False) -> Dim:
+    """`sizes_from`, for a tensor of one element."""
+    if volume(input_like(x, "x").shape) != 1:
+        raise HidetValueError(f"a size must be one integer, not {x.signature()}")
+    return sizes_from(x, signed)[0]
+
+
+def random_stream(like: Tensor, repeatable: bool = False) -> Dim:
+    """A number from which to derive random ones for an operator on `like`: another each time that a run gets here.
+
+    A `repeatable` one goes through the same values in every copy of a graph. Outside any graph it is 0.
+    """
+    if _is_eager(like):
+        return 0 if repeatable else int.from_bytes(os.urandom(8)) >> 2
+    return _declared(DrawOp(symbol=sizes.new_size(), repeatable=repeatable, device=str(like.device))).defines[0]
+
+
+def host_call(
+    function: str, inputs: Sequence[Tensor], outputs: Sequence[tuple[Sequence[Dim], DTypeLike]], **attributes: Any
+) -> list[Tensor]:
+    """Tensors of these shapes and dtypes, filled by the `HostFunction` of this name. The attributes must be JSON.
+
+    Host calls run in the order in which they were traced, each once, unless nothing needs any of its outputs.
+    """
+    find_host_function(function)
+    types: Types = tuple((as_shape(shape), data_type(dtype)) for shape, dtype in outputs)
+    if not types:
+        raise HidetValueError(f"the call of {function!r} needs an output")
+    try:
+        plain = json.loads(json.dumps(attributes, allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise HidetTypeError(f"the attributes of the call of {function!r} must be JSON: {error}") from None
+    device = str(_device(inputs))
+    return _results(
+        HostCallOp(*inputs, function=function, types=types, attributes=plain, turn=next(_turns), device=device)
+    )
+
+
+def _device(tensors: Sequence[Any]) -> Device:
+    return next((x.device for x in tensors if isinstance(x, Tensor)), HOST)
+
+
+def _tensors(given: Any, role: str) -> list[Tensor]:
+    listed = [given] if isinstance(given, Tensor) else given
+    if not isinstance(listed, list | tuple) or not all(isinstance(x, Tensor) for x in listed):
+        raise HidetTypeError(f"{role} must be a Tensor or a list of them, not {given!r}")
+    return list(listed)
+
+
+def _truth(condition: Tensor | ExprLike) -> Expr:
+    if not isinstance(condition, Tensor):
+        return simplify(cast(condition, boolean))
+    if condition.size != 1 or condition.dtype is not boolean:
+        raise HidetTypeError(f"a condition must be one boolean, not {condition.signature()}")
+    return simplify(known[0] if (known := known_values(condition)) else as_expr(size_from(condition)) > 0)
+
+
+@frozen
+class _Trace:
+    """A function's operators, while they still read the `captures` of the graph around them."""
+
+    outputs: list[Tensor]
+    nodes: list[Operator]
+    captures: list[Tensor]
+    guards: list[Guard]
+
+    def graph(self, inputs: Sequence[Tensor]) -> FlowGraph:
+        new = {x: _like(x, x.shape) for x in inputs}
+        fresh, nodes = list(new.values()), [op.retrace(new) for op in self.nodes]
+        graph = FlowGraph([new.get(y, y) for y in self.outputs], fresh, nodes)
+        graph.guards = tuple(dict.fromkeys([*graph.guards, *self.guards]))
+        return graph
+
+    def is_local(self, size: Dim) -> bool:
+        return not deciders_in(self.nodes).keys().isdisjoint(symbols_in([size]))
+
+
+class _Outside:
+    """The tensors that were there before `start`. Work on weights is not among them: each subgraph has its own."""
+
+    def __init__(self, start: int) -> None:
+        self._start = start
+
+    def __contains__(self, x: Any) -> bool:
+        return not x.is_const and (x.op is None or x.op.serial < self._start)
+
+
+@contextmanager
+def _nested() -> Iterator[None]:
+    depth, traces = _nest.get() or (0, itertools.count())
+    if depth >= MAX_NESTING:
+        raise UnsupportedError(f"branches and loops are nested more than {MAX_NESTING} deep, which is the limit")
+    if next(traces) >= MAX_TRACES:
+        raise UnsupportedError(
+            f"these nested branches and loops need more than {MAX_TRACES} traces, which is the limit"
+        )
+    token = _nest.set((depth + 1, traces))
+    try:
+        yield
+    finally:
+        _nest.reset(token)
+
+
+def _trace(function: Callable[[], list[Tensor]], parameters: Sequence[Tensor] = ()) -> _Trace:
+    start, outer = next_serial(), current_recording()
+    with _nested(), recording(outer.sources if outer else ()) as scope:
+        outputs = function()
+    outside = _Outside(start)
+    nodes = running_order(outputs, outside, since=start)
+    uses = dict.fromkeys([*(x for op in nodes for x in op.inputs), *outputs])
+    captures = [x for x in uses if x in outside and x not in parameters]
+    return _Trace(outputs, nodes, captures, [guard for op in scope.operators for guard in op.guards])
+
+
+def _like(x: Tensor, shape: Sequence[Dim]) -> Tensor:
+    return Tensor(tuple(shape), x.dtype, x.device)
+
+
+def _check_alike(firsts: Sequence[Tensor], seconds: Sequence[Tensor], subject: str) -> None:
+    if len(firsts) != len(seconds):
+        raise HidetValueError(f"{subject} must be as many, not {len(firsts)} and {len(seconds)}")
+    for a, b in zip(firsts, seconds, strict=True):
+        if a.dtype is not b.dtype:
+            raise HidetTypeError(f"{subject} must have one dtype, not {a.signature()} and {b.signature()}")
+        if a.ndim != b.ndim:
+            raise UnsupportedError(f"{subject} must have one rank, not {a.signature()} and {b.signature()}")
+
+
+def cond(condition: Tensor | ExprLike, then: Callable[[], Any], otherwise: Callable[[], Any]) -> list[Tensor]:
+    """The tensors that `then()` gives if `condition` holds, and else those of `otherwise()`. Only that branch runs.
+
+    The condition is a boolean tensor of one element, or an expression of sizes. The branches' results must agree in
+    dtype and rank; a size on which they differ is a new symbol.
+    """
+    test = _truth(condition)
+    branches = [lambda f=f: _tensors(f(), "the result of a branch") for f in (then, otherwise)]
+    if isinstance(test, Const):
+        return branches[not test.value]()
+    first, second = map(_trace, branches)
+    _check_alike(first.outputs, second.outputs, "the results of the two branches")
+    if not first.outputs:
+        return []
+    symbols: dict[tuple[Dim, Dim], Symbol] = {}
+    shapes = tuple(
+        tuple(
+            m if m == n else symbols.setdefault((m, n), sizes.new_size()) for m, n in zip(a.shape, b.shape, strict=True)
+        )
+        for a, b in zip(first.outputs, second.outputs, strict=True)
+    )
+    captures = list(dict.fromkeys(first.captures + second.captures))
+    op = IfOp(
+        *captures,
+        condition=test,
+        then=first.graph(captures),
+        otherwise=second.graph(captures),
+        shapes=shapes,
+        symbols=tuple(symbols.values()),
+        device=str(_device(first.outputs)),
+    )
+    return _results(_declared(op))
+
+
+def _trip_count(count: Tensor | Dim | None, condition: Tensor | ExprLike | None) -> Dim:
+    most = LARGEST if count is None else size_from(count, signed=True) if isinstance(count, Tensor) else as_dim(count)
+    return as_dim(select(True if condition is None else _truth(condition), primitives.max(most, 0), 0))
+
+
+def loop(
+    body: Callable[..., Any],
+    state: Sequence[Tensor] = (),
+    count: Tensor | Dim | None = None,
+    condition: Tensor | ExprLike | None = None,
+) -> list[Tensor]:
+    """Repeat `body(index, *state)`, at most `count` times. It gives the next state, and then any rows to be stacked.
+
+    With a `condition`, the loop starts only if that holds, and `body` gives first a boolean tensor that says whether
+    to go on. `index` is a size. The state's sizes may change from trip to trip, and the rows' may not. The result is
+    the last state, and then each stack of rows. `body` is traced, perhaps more than once.
+    """
+    initial = _tensors(state, "the state of a loop")
+    if count is None and condition is None:
+        raise HidetValueError("a loop with neither a count nor a condition would never end")
+    trips, index, stops = _trip_count(count, condition), sizes.new_size(), condition is not None
+
+    def step() -> list[Tensor]:
+        nonlocal stops
+        results = _tensors(body(index, *parameters), "the result of a loop's body")
+        if condition is None:
+            return results
+        if not results or results[0].size != 1 or results[0].dtype is not boolean:
+            raise HidetTypeError("the body of a loop with a condition must give one boolean first")
+        stops = (known_values(results[0]) or [None])[0] is not as_expr(True)
+        return results[1:] + (ToSizesOp(results[0], False).outputs if stops else [])
+
+    # Take each size of the state to be constant, until a trace shows that it is not.
+    changing: dict[tuple[int, int], Symbol] = {}
+    while True:
+        shapes = [[changing.get((i, axis), size) for axis, size in enumerate(x.shape)] for i, x in enumerate(initial)]
+        parameters = list(map(_like, initial, shapes))
+        trace = _trace(step, parameters)
+        results = trace.outputs[: -1 if stops else None]
+        _check_alike(parameters, results[: len(initial)], "a loop's state and the next that its body gives")
+        sizes_in = [(i, axis, size) for i, shape in enumerate(shapes) for axis, size in enumerate(shape)]
+        found = [
+            (i, axis) for i, axis, size in sizes_in if (i, axis) not in changing and results[i].shape[axis] != size
+        ]
+        if not found:
+            break
+        changing |= {place: sizes.new_size() for place in found}
+    if not results:
+        return []
+
+    symbols, varying = list(changing.values()), {index, *changing.values()}
+    for row in results[len(initial) :]:
+        shapes.append([index if stops else trips])  # after the loop, the index is the number of trips
+        for size in row.shape:
+            if trace.is_local(size) or not varying.isdisjoint(symbols_in([size])):
+                symbols.append(size := sizes.new_size())
+            shapes[-1].append(size)
+    op = LoopOp(
+        *initial,
+        *trace.captures,
+        count=trips,
+        body=trace.graph([*parameters, *trace.captures]),
+        carried=len(initial),
+        stops=stops,
+        index=index,
+        shapes=tuple(map(tuple, shapes)),
+        symbols=tuple(symbols),
+        device=str(_device(results)),
+    )
+    return _results(_declared(op))
+
+
+def replay(
+    op: ControlOp, inputs: Sequence[Tensor], attrs: Mapping[str, Any], values: dict[Symbol, Dim]
+) -> list[Tensor]:
+    """`op` traced anew, with `values` in `attrs` already. They gain an entry for each symbol that it binds."""
+    outer = current_recording()
+    with recording(outer.sources if outer and outer.sources else op.sources) as scope:
+        outputs = _replay(op, inputs, attrs, values)
+    if outer is not None:
+        outer.operators += scope.operators
+    for each in scope.operators:
+        if isinstance(each, ControlOp):
+            _declared(each)
+    return outputs
+
+
+def _replay(
+    op: ControlOp, inputs: Sequence[Tensor], attrs: Mapping[str, Any], values: dict[Symbol, Dim]
+) -> list[Tensor]:
+    match op:
+        case BindOp():
+            values.update(zip(op.defines, sizes_from(inputs[0]), strict=True))
+            return []
+        case DrawOp():
+            values[op.defines[0]] = random_stream(_like(op.outputs[0], ()), attrs["repeatable"])
+            return []
+        case HostCallOp():
+            return host_call(attrs["function"], inputs, attrs["types"], **attrs["attributes"])
+        case IfOp():
+            then, otherwise = (
+                lambda name=name: attrs[name].traced(inputs, dict(values)) for name in ("then", "otherwise")
+            )
+            outputs = cond(attrs["condition"], then, otherwise)
+        case _:
+            body, carried = attrs["body"], attrs["carried"]
+
+            def step(index: Dim, *state: Tensor) -> list[Tensor]:
+                inner = values | {op.attrs["index"]: index} | _sizes_of(op, body.inputs[:carried], state)
+                results: list[Tensor] = body.traced([*state, *inputs[carried:]], inner)
+                return [results[-1].astype(boolean), *results[:-1]] if attrs["stops"] else results
+
+            outputs = loop(step, inputs[:carried], attrs["count"], True if attrs["stops"] else None)
+    values.update(_sizes_of(op, op.outputs, outputs))
+    return outputs
+
+
+def _sizes_of(op: ControlOp, old: Sequence[Tensor], new: Sequence[Tensor]) -> dict[Symbol, Dim]:
+    own = set(op.defines)
+    pairs = [pair for a, b in zip(old, new, strict=True) for pair in zip(a.shape, b.shape, strict=True)]
+    return {symbol: size for symbol, size in pairs if isinstance(symbol, Symbol) and symbol in own}
