@@ -75,6 +75,8 @@ class _Scope:
                 return self._reduce(expr)
             case Call("cast" | "data", (operand,)):
                 return semantics.convert(self.value(operand), dtype)
+            case Call("bitcast", (operand,)):
+                return np.asarray(self.value(operand)).view(dtype)
             case Call("select", args):
                 return np.where(*map(self.value, args))
             case Call("cond", (condition, a, b)):

@@ -119,6 +119,8 @@ class ExpressionWriter:
                 return self.text(x)
             case Call("cast", (x,)):
                 return self.scalars.conversion(x.dtype, expr.dtype, self.text(x))
+            case Call("bitcast", (x,)):
+                return self.scalars.reinterpretation(x.dtype, expr.dtype, self.text(x))
             case Call("select", (test, a, b)):
                 return f"({self.text(test)} ? {self.text(a)} : {self.text(b)})"
             case Call("cond", (test, a, b)):

@@ -79,6 +79,10 @@ class Scalars:
         converted = f"(({self.value_type(dtype)}){x})"
         return self.rounded(dtype, converted) if is_half(dtype) else converted
 
+    def reinterpretation(self, source: DataType, dtype: DataType, x: str) -> str:
+        both = f"union {{ {self.memory_type(source)} from; {self.memory_type(dtype)} to; }}"
+        return self.from_memory(dtype, f"(({both}){{{self.to_memory(source, x)}}}).to")
+
     def operation(self, op: str, operand: DataType, result: DataType, args: list[str]) -> str:
         a, b = args[0], args[-1]
         if op in INFIX or (op == "div" and operand.is_float()):
