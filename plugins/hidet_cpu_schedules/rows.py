@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hidet_core import DataType, Schedule, Target, TensorNode
-from hidet_core.ir import Dim, Expr, accumulator_type, ceil_div, float64, primitives, provable, unravel, volume
+from hidet_core.ir import Dim, Expr, accumulator_type, ceil_div, float64, primitives, provable, select, unravel, volume
 from hidet_lang import Script, cast, grid, inline, script, workspace
 from hidet_ops.activation import SoftmaxTask
 from hidet_ops.affine import RangeTask
@@ -53,7 +53,10 @@ def _softmax(task: SoftmaxTask, target: Target) -> Script:
             for j in grid(length, attrs="v"):
                 peak = max(peak, _kept(row, j, cast(x[*i, j], wide)))
             if task.attrs["log"]:
-                shift = primitives.log(_sum(length, wide, lambda j: primitives.exp(row[j] - peak)))
+                # The 1 of each maximum is counted apart, or it would round the other terms away.
+                ties = _sum(length, wide, lambda j: select(row[j] - peak == 0, cast(1, wide), 0))
+                rest = _sum(length, wide, lambda j: select(row[j] - peak == 0, 0, primitives.exp(row[j] - peak)))
+                shift = primitives.log1p(ties - 1 + rest)
                 for j in grid(length, attrs="v"):
                     y[*i, j] = row[j] - peak - shift
             else:

@@ -1,10 +1,11 @@
 """Activation functions, written with the primitives that vectorise. NaN passes through all of them."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from hidet_core import HidetTypeError, Operator, Task, Tensor, TensorNode, compute, reduce
-from hidet_core.ir import Expr, GridCompute, cast, primitives, select
+from hidet_core.ir import Dim, Expr, GridCompute, cast, primitives, select
 from hidet_ops._arguments import axis_of, float_input, replaced, scalar
 from hidet_ops._precision import widen, widened
 from hidet_ops.arithmetic import clamp
@@ -126,13 +127,18 @@ def define_softmax(x: TensorNode, axis: int, log: bool = False) -> GridCompute:
     peak = compute("peak", rows, lambda *i: reduce(length, lambda k: widen(x[replaced(i, axis, k)]), "max"))
     shifted = compute("shifted", x.shape, lambda *i: widen(x[i]) - peak[replaced(i, axis, 0)])
     power = compute("power", x.shape, lambda *i: primitives.exp(shifted[i]))
-    total = compute("total", rows, lambda *i: reduce(length, lambda k: power[replaced(i, axis, k)], "sum"))
 
-    def element(*i: Expr) -> Expr:
-        row_total = total[replaced(i, axis, 0)]
-        return cast(shifted[i] - primitives.log(row_total) if log else power[i] / row_total, x.dtype)
+    def total(name: str, term: Callable[[Sequence[Dim]], Expr]) -> Callable[[Sequence[Expr]], Expr]:
+        sums = compute(name, rows, lambda *i: reduce(length, lambda k: term(replaced(i, axis, k)), "sum"))
+        return lambda i: sums[replaced(i, axis, 0)]
 
-    return compute("y", x.shape, element)
+    if not log:
+        powers = total("total", lambda i: power[i])
+        return compute("y", x.shape, lambda *i: cast(power[i] / powers(i), x.dtype))
+    # Beside the 1 of the maximum the other terms would be rounded away, and they are all there is to its logarithm.
+    ties = total("ties", lambda i: cast(shifted[i] == 0, power.dtype))
+    rest = total("rest", lambda i: select(shifted[i] == 0, 0, power[i]))
+    return compute("y", x.shape, lambda *i: cast(shifted[i] - primitives.log1p(ties(i) - 1 + rest(i)), x.dtype))
 
 
 class SoftmaxTask(Task):
