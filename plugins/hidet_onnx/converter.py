@@ -7,6 +7,7 @@ from attrs import field, frozen
 
 from hidet_core import Hook, Tensor
 from hidet_onnx.graph import Value
+from hidet_onnx.narrow import Narrow
 from hidet_onnx.node import OnnxNode
 
 
@@ -20,7 +21,7 @@ class OnnxConverter:
     """`convert` gives the outputs of an `op_type` node, in a model that imports `domain` at `since` or later."""
 
     op_type: str
-    convert: Callable[[OnnxNode], Tensor | Sequence[Value]]
+    convert: Callable[[OnnxNode], Tensor | Narrow | Sequence[Value]]
     since: int = field(default=1, kw_only=True)
     domain: str = field(default="", kw_only=True, converter=canonical_domain)
     priority: int = field(default=0, kw_only=True)

@@ -1,6 +1,7 @@
 """ONNX's numbers for element types."""
 
 from hidet_core import DataType, UnsupportedError, data_type
+from hidet_onnx.narrow import NARROW_TYPES
 
 _SUPPORTED = {
     1: "float32",
@@ -25,6 +26,10 @@ def element_type(number: int) -> DataType:
     from onnx import TensorProto  # noqa: PLC0415 - converters can be listed where onnx is not installed
 
     name = TensorProto.DataType.Name(number) if number in TensorProto.DataType.values() else number
+    if name == "STRING":
+        raise UnsupportedError("the element type STRING is not supported, since text is out of scope")
+    if number in NARROW_TYPES:
+        raise UnsupportedError(f"the element type {name} is supported only in casts and quantisation")
     known = ", ".join(_SUPPORTED.values())
     raise UnsupportedError(f"the element type {name} is not supported; expected one of: {known}")
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
-from attrs import frozen
+from attrs import field, frozen
 
 from hidet_core import DataType, Tensor
 from hidet_core.ir import Shape
+from hidet_onnx.narrow import NarrowType
 
 # What flows between nodes: a tensor, a sequence of them, or an optional that is empty. A full optional is its content.
 Value: TypeAlias = Tensor | list[Tensor] | None
@@ -16,11 +17,15 @@ Value: TypeAlias = Tensor | list[Tensor] | None
 
 @frozen
 class ValueType:
-    """A declared type: tensors of `dtype` and `shape`, inside `containers`, outermost first. None is left open."""
+    """A declared type: tensors of `dtype` and `shape`, inside `containers`, outermost first. None is left open.
+
+    If the elements are of a `narrow` type, `dtype` is that of their codes.
+    """
 
     dtype: DataType | None = None
     shape: Shape | None = None
     containers: tuple[Literal["optional", "sequence"], ...] = ()
+    narrow: NarrowType | None = None
 
 
 @frozen(eq=False)
@@ -51,7 +56,7 @@ class Node:
 class Graph:
     """Each node follows those that it reads. An input that is also an initialiser has that as its default.
 
-    `captures` are the values of enclosing graphs that it reads.
+    `captures` are the values of enclosing graphs that it reads. `narrow` marks the initialisers that hold codes.
     """
 
     inputs: Mapping[str, ValueType]
@@ -60,3 +65,4 @@ class Graph:
     outputs: tuple[str, ...]
     output_types: tuple[ValueType, ...]
     captures: tuple[str, ...] = ()
+    narrow: Mapping[str, NarrowType] = field(factory=dict)

@@ -1,12 +1,14 @@
 """Run the converters over a graph."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from attrs import evolve
 
-from hidet_core import Device, Guard, PluginError, Tensor, UnsupportedError, recording
+from hidet_core import Device, Guard, HidetTypeError, Operator, PluginError, Tensor, UnsupportedError, recording
 from hidet_onnx.converter import ConverterTable
-from hidet_onnx.graph import Graph, Node, Value
+from hidet_onnx.graph import Graph, Node, Value, ValueType
+from hidet_onnx.limits import MAX_FOLDED_BYTES, MAX_RANK, check_limit
+from hidet_onnx.narrow import MOVERS, Narrow, NarrowType
 from hidet_onnx.node import OnnxNode, blaming
 from hidet_onnx.subgraph import Conversion
 
@@ -21,14 +23,16 @@ class _Importer:
         self._device, self._converters = device, ConverterTable()
 
     def convert(self, graph: Graph, feeds: Mapping[str, Value]) -> Conversion:
-        values: dict[str, Value] = {name: x.to(device=self._device) for name, x in graph.initializers.items()}
-        values |= feeds
+        given = {name: x.to(device=self._device) for name, x in graph.initializers.items()} | dict(feeds)
+        kinds = {name: declared.narrow for name, declared in graph.inputs.items()} | dict(graph.narrow)
+        values = {name: _covered(x, kinds.get(name)) for name, x in given.items()}
         needed = {*graph.outputs, *(name for node in graph.nodes for name in node.reads)}
         guards: list[Guard] = []
         for node in graph.nodes:
             with blaming(f"the node {node.name!r} ({node.op_type})"), recording([node.name]) as recorded:
                 view = OnnxNode(node, values, self._device, self.convert)
                 results = self._results(node, view)
+                _check_limits(recorded.operators)
                 for position, name in enumerate(node.outputs):
                     if position < len(results):
                         values[name] = results[position]
@@ -36,20 +40,47 @@ class _Importer:
                         raise UnsupportedError(f"its converter does not support output {position} ({name!r})")
             guards += [evolve(guard, sources=(node.name,)) for guard in view.guards]
             guards += [guard for op in recorded.operators for guard in op.guards]
-        return Conversion([values[name] for name in graph.outputs], tuple(dict.fromkeys(guards)))
+        outputs = zip(graph.outputs, graph.output_types, strict=True)
+        return Conversion(
+            [_output(name, values[name], declared) for name, declared in outputs], tuple(dict.fromkeys(guards))
+        )
 
-    def _results(self, node: Node, view: OnnxNode) -> list[Value]:
+    def _results(self, node: Node, view: OnnxNode) -> list[Value | Narrow]:
         converter = self._converters.find(node.domain, node.op_type, node.opset)
         if converter is None and node.expand is None:
             raise PluginError("the plugin that offered its converter when the model was read is no longer active")
+        moves = not node.domain and node.op_type in MOVERS
+        moved = view._uncover(range(view.num_inputs if node.op_type == "Concat" else 1)) if moves else None
         result = converter.convert(view) if converter else view.expand()
-        results: list[Value] = [result] if isinstance(result, Tensor) else []
+        results: list[Value | Narrow] = [result] if isinstance(result, Tensor | Narrow) else []
         if isinstance(result, list | tuple) and all(map(_is_value, result)):
             results = list(result)
         elif not results:
             raise PluginError(f"its converter must return a Tensor or a list of them, not {type(result).__name__}")
         view._check_all_read()
-        return results
+        return [_covered(value, moved) for value in results]
+
+
+def _covered(value: Value | Narrow, kind: NarrowType | None) -> Value | Narrow:
+    return Narrow(value, kind) if kind and isinstance(value, Tensor) else value
+
+
+def _output(name: str, value: Value | Narrow, declared: ValueType) -> Value:
+    if not isinstance(value, Narrow):
+        return value
+    if value.type != declared.narrow:
+        raise HidetTypeError(f"the output {name!r} is {value.type}, which the model must declare")
+    return value.codes
+
+
+def _check_limits(operators: Iterable[Operator]) -> None:
+    for op in operators:
+        stored = sum(x.nbytes for x in op.inputs if isinstance(x.nbytes, int))
+        for y in op.outputs:
+            check_limit(y.ndim, MAX_RANK, "the rank of its result")
+            # A weight of any size may be rearranged, or cast to a wider type.
+            if y.is_const and isinstance(y.nbytes, int) and y.nbytes > 8 * stored:
+                check_limit(y.nbytes, MAX_FOLDED_BYTES, "the size in bytes of the constant that it computes")
 
 
 def _is_value(value: object) -> bool:

@@ -1,6 +1,7 @@
 """What a converter sees of a node."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import operator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,10 +14,13 @@ from hidet_core import (
     Tensor,
     UnsupportedError,
     known_values,
+    require_values,
 )
 from hidet_core.ir import Const, Dim, Expr, as_dim
 from hidet_onnx.graph import Graph, Node, Value
-from hidet_onnx.subgraph import Conversion, Subgraph
+from hidet_onnx.limits import MAX_SETTINGS, check_limit
+from hidet_onnx.narrow import Narrow, NarrowType
+from hidet_onnx.subgraph import Convert, Subgraph
 
 _REQUIRED: Any = object()
 
@@ -34,9 +38,9 @@ class OnnxNode:
     def __init__(
         self,
         node: Node,
-        values: Mapping[str, Value],
+        values: Mapping[str, Value | Narrow],
         device: Device,
-        convert: Callable[[Graph, Mapping[str, Value]], Conversion],
+        convert: Convert,
     ) -> None:
         self.name, self.op_type, self.opset = node.name, node.op_type, node.opset
         self.num_outputs = len(node.outputs)
@@ -64,6 +68,18 @@ class OnnxNode:
 
     def value(self, position: int) -> Value:
         """An input that may also be a sequence, which is a list of tensors, or an empty optional, which is None."""
+        value = self._read(position)
+        if isinstance(value, Narrow):
+            raise UnsupportedError(
+                f"{self._describe(position)} is {value.type}, which only casts and quantisation read"
+            )
+        return value
+
+    def any_input(self, position: int) -> Tensor | Narrow:
+        """`input`, for the bundled converters that also take floats of 8 bits or fewer and integers of under 8."""
+        return value if isinstance(value := self._read(position), Narrow) else self.input(position)
+
+    def _read(self, position: int) -> Value | Narrow:
         if position not in self._inputs:
             raise HidetValueError(f"input {position} is required, but missing")
         self.ignore(position)
@@ -90,7 +106,9 @@ class OnnxNode:
         node = self._node
         if node.expand is None:
             raise UnsupportedError("the standard does not define it as a function")
-        body = node.expand([self._inputs.get(position) for position in range(self.num_inputs)])
+        body = node.expand(
+            [self.value(position) if self.has(position) else None for position in range(self.num_inputs)]
+        )
         self._unread.clear()
         named = iter(Subgraph(body, self._scope, self._convert, self.guards)())
         return [next(named) if name else None for name in node.outputs]
@@ -103,18 +121,43 @@ class OnnxNode:
             raise HidetValueError(f"the attribute {name!r} is required, but missing")
         if isinstance(value, list):
             return [item.to(device=self.device) if isinstance(item, Tensor) else item for item in value]
+        if isinstance(value, Narrow):
+            return Narrow(value.codes.to(device=self.device), value.type)
         return value.to(device=self.device) if isinstance(value, Tensor) else value
 
-    def sizes(self, operand: int | str) -> list[Dim]:
-        """The integers in an operand, which may be expressions of the model's symbolic sizes."""
-        values = self._values(operand)
-        if not all(value.dtype.is_integer() if isinstance(value, Expr) else type(value) is int for value in values):
+    def sizes(self, operand: int | str, *, signed: bool = False) -> list[Dim]:
+        """The integers in an operand, as numbers or expressions of symbolic sizes.
+
+        One that only a run can tell is a new symbol. The run refuses a negative value for it, unless `signed`.
+        """
+        from hidet_ops import sizes_from  # noqa: PLC0415 - the entry module stays light
+
+        known = self.known_sizes(operand)
+        bound = sizes_from(self.input(int(operand)), signed) if None in known else known
+        return [as_dim(new if old is None else old) for old, new in zip(known, bound, strict=True)]
+
+    def size(self, operand: int | str) -> Dim:
+        """`sizes`, for an operand that holds just one."""
+        return as_dim(self._only(operand, self.sizes(operand)))
+
+    def known_sizes(self, operand: int | str) -> list[Dim | None]:
+        """`sizes`, with None for each that only a run can tell."""
+        if isinstance(operand, str):
+            values = self._listed(operand)
+            whole = all(type(value) is int for value in values)
+        else:
+            values, whole = _known_elements(self._short(operand)), self.input(operand).dtype.is_integer()
+        if values and not whole:
             raise HidetTypeError(f"{self._describe(operand)} must hold integers, not {values}")
-        return [as_dim(value) for value in values]
+        return [None if value is None else as_dim(value) for value in values]
 
     def numbers(self, operand: int | str) -> list[Any]:
         """The Python numbers in an operand that must be fixed while compiling, such as a list of axes."""
-        values = self._values(operand)
+        if isinstance(operand, str):
+            return self._listed(operand)
+        tensor = self._short(operand)
+        known = require_values(tensor, self._describe(operand)) if tensor.size else ()
+        values = [value.value if isinstance(value, Const) else value for value in known]
         if any(isinstance(value, Expr) for value in values):
             raise UnsupportedError(
                 f"{self._describe(operand)} must be fixed while compiling, but is {values}; "
@@ -124,7 +167,9 @@ class OnnxNode:
 
     def number(self, operand: int | str) -> Any:
         """`numbers`, for an operand that holds just one."""
-        values = self.numbers(operand)
+        return self._only(operand, self.numbers(operand))
+
+    def _only(self, operand: int | str, values: Sequence[Any]) -> Any:
         if len(values) != 1:
             raise HidetValueError(f"{self._describe(operand)} must hold one number, not {len(values)}")
         return values[0]
@@ -134,18 +179,24 @@ class OnnxNode:
         values = known_values(self.input(position))
         return values is not None and all(isinstance(value, Const) for value in values)
 
-    def _values(self, operand: int | str) -> list[Any]:
-        if isinstance(operand, str):
-            value = self.attribute(operand)
-            return value if isinstance(value, list) else [value]
-        tensor = self.input(operand)
-        values: Sequence[Expr] | None = () if tensor.size == 0 else known_values(tensor)
-        if values is None:
-            raise UnsupportedError(
-                f"{self._describe(operand)} must be known while compiling, but only a run can tell its values; "
-                "it must be a small constant, or be computed from such constants and the shapes of tensors"
-            )
-        return [value.value if isinstance(value, Const) else value for value in values]
+    def _listed(self, name: str) -> list[Any]:
+        return value if isinstance(value := self.attribute(name), list) else [value]
+
+    def _short(self, position: int) -> Tensor:
+        tensor = self.input(position)
+        if not isinstance(tensor.size, int):
+            raise UnsupportedError(f"{self._describe(position)} must have a fixed length, but is {tensor.signature()}")
+        check_limit(tensor.size, MAX_SETTINGS, f"the length of {self._describe(position)}")
+        return tensor
+
+    def _uncover(self, positions: Sequence[int]) -> NarrowType | None:
+        """Let the converter move these inputs as plain codes, if they are narrow."""
+        narrow = {at: x for at in positions if isinstance(x := self._inputs.get(at), Narrow)}
+        kinds = {x.type for x in narrow.values()}
+        if len(kinds) != 1 or len(narrow) < len(positions):
+            return None
+        self._inputs |= {at: x.codes for at, x in narrow.items()}
+        return kinds.pop()
 
     def _describe(self, operand: int | str) -> str:
         if isinstance(operand, str):
@@ -155,6 +206,16 @@ class OnnxNode:
     def _check_all_read(self) -> None:
         if self._unread:
             raise UnsupportedError(f"its converter does not support {' or '.join(map(self._describe, self._unread))}")
+
+
+def _known_elements(tensor: Tensor) -> list[Any]:
+    """A shape is often joined from constants and one size that data decides. The constants must not be lost."""
+    from hidet_ops.transform import ConcatOp  # noqa: PLC0415 - the entry module stays light
+
+    if (values := known_values(tensor)) is not None:
+        return list(values)
+    parts = tensor.op.inputs if isinstance(tensor.op, ConcatOp) and tensor.ndim == 1 else [tensor]
+    return [value for part in parts for value in known_values(part) or [None] * operator.index(part.size)]  # type: ignore[arg-type]
 
 
 @contextmanager

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import onnx
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
+from attrs import evolve
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
 from onnx.defs import OpSchema
 
 from hidet_core import HidetValueError, PluginError, Tensor, UnsupportedError
@@ -18,6 +19,7 @@ from hidet_onnx.files import missing_part, read_model
 from hidet_onnx.functions import LocalFunctions, inline, is_function, node_name, schema_function, subgraphs
 from hidet_onnx.graph import Graph, Node, Value, ValueType
 from hidet_onnx.limits import MAX_NESTING, check_limit
+from hidet_onnx.narrow import NARROW_TYPES, Narrow
 from hidet_onnx.node import blaming
 from hidet_onnx.tensors import read_sparse_tensor, read_tensor
 from hidet_onnx.value_types import input_types, value_type
@@ -80,7 +82,9 @@ class _Parser:
         for sparse in proto.sparse_initializer:
             with blaming(f"the initializer {sparse.values.name!r}"):
                 initializers[sparse.values.name] = read_sparse_tensor(sparse, self._path)
-        return _graph(inputs, initializers, nodes, [output.name for output in proto.output], output_types)
+        graph = _graph(inputs, initializers, nodes, [output.name for output in proto.output], output_types)
+        narrow = {x.name: NARROW_TYPES[x.data_type] for x in proto.initializer if x.data_type in NARROW_TYPES}
+        return evolve(graph, narrow=narrow)
 
     def _nodes(self, protos: Iterable[NodeProto], opsets: _Opsets, depth: int) -> Iterator[Node]:
         """Calls of the model's own functions are replaced by their bodies, unless a plugin converts them whole."""
@@ -172,6 +176,11 @@ def _kind_name(kind: int) -> str:
     return str(AttributeProto.AttributeType.Name(kind))
 
 
+def _stored(proto: TensorProto, path: Path | None) -> Tensor | Narrow:
+    tensor = read_tensor(proto, path)
+    return Narrow(tensor, NARROW_TYPES[proto.data_type]) if proto.data_type in NARROW_TYPES else tensor
+
+
 def _attribute_value(proto: AttributeProto, path: Path | None) -> Any:
     match proto.type:
         case AttributeProto.INT | AttributeProto.FLOAT | AttributeProto.INTS | AttributeProto.FLOATS:
@@ -181,9 +190,9 @@ def _attribute_value(proto: AttributeProto, path: Path | None) -> Any:
         case AttributeProto.STRINGS:
             return [text.decode(errors="replace") for text in proto.strings]
         case AttributeProto.TENSOR:
-            return read_tensor(proto.t, path)
+            return _stored(proto.t, path)
         case AttributeProto.TENSORS:
-            return [read_tensor(tensor, path) for tensor in proto.tensors]
+            return [_stored(tensor, path) for tensor in proto.tensors]
         case AttributeProto.SPARSE_TENSOR:
             return read_sparse_tensor(proto.sparse_tensor, path)
         case AttributeProto.TYPE_PROTO:

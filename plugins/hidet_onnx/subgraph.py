@@ -1,11 +1,13 @@
 """A graph inside a node, such as a branch or a loop's body, as a function on values."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
 
-from attrs import frozen
+from attrs import evolve, frozen
 
-from hidet_core import Guard, Guards, HidetValueError
+from hidet_core import Guard, Guards, HidetValueError, UnsupportedError
 from hidet_onnx.graph import Graph, Value
+from hidet_onnx.narrow import Narrow
 
 
 @frozen
@@ -14,6 +16,9 @@ class Conversion:
 
     outputs: list[Value]
     guards: tuple[Guard, ...]
+
+
+Convert: TypeAlias = Callable[[Graph, Mapping[str, Value]], Conversion]
 
 
 class Subgraph:
@@ -25,13 +30,17 @@ class Subgraph:
     def __init__(
         self,
         graph: Graph,
-        scope: Mapping[str, Value],
-        convert: Callable[[Graph, Mapping[str, Value]], Conversion],
+        scope: Mapping[str, Value | Narrow],
+        convert: Convert,
         guards: Guards,
     ) -> None:
         self.inputs = {name: declared for name, declared in graph.inputs.items() if name not in graph.initializers}
         self.output_types = graph.output_types
-        self.captures = {name: scope[name] for name in graph.captures}
+        outer = {name: scope[name] for name in graph.captures}
+        self.captures = {name: x.codes if isinstance(x, Narrow) else x for name, x in outer.items()}
+        self._narrow = {name: x.type for name, x in outer.items() if isinstance(x, Narrow)}
+        if any(declared.narrow for declared in (*self.inputs.values(), *self.output_types)):
+            raise UnsupportedError("a subgraph cannot take or give floats of 8 bits or fewer, or integers of under 8")
         self._graph, self._convert, self._guards = graph, convert, guards
 
     def __call__(self, *inputs: Value) -> list[Value]:
@@ -46,4 +55,4 @@ class Subgraph:
         if len(inputs) != len(self.inputs):
             raise HidetValueError(f"its subgraph takes {len(self.inputs)} inputs, but is given {len(inputs)}")
         feeds = {**self.captures, **(captures or {}), **dict(zip(self.inputs, inputs, strict=True))}
-        return self._convert(self._graph, feeds)
+        return self._convert(evolve(self._graph, narrow={**self._graph.narrow, **self._narrow}), feeds)

@@ -9,9 +9,11 @@ import numpy.typing as npt
 from onnx import SparseTensorProto, TensorProto, numpy_helper
 
 from hidet_core import DataType, HidetValueError, Tensor, UnsupportedError, from_numpy
+from hidet_core.ir import uint8
 from hidet_onnx.element_types import element_type
 from hidet_onnx.files import read_side_file
 from hidet_onnx.limits import MAX_FOLDED_BYTES, MAX_RANK, check_limit
+from hidet_onnx.narrow import NARROW_TYPES, NarrowType
 
 
 def _external_bytes(proto: TensorProto, model: Path | None, nbytes: int) -> npt.NDArray[np.uint8]:
@@ -44,24 +46,37 @@ def _array(proto: TensorProto, dtype: DataType, model: Path | None) -> npt.NDArr
     return (content != 0 if dtype.is_boolean() else content.view(dtype.numpy.newbyteorder("<"))).reshape(shape)
 
 
+def _codes(proto: TensorProto, kind: NarrowType, model: Path | None) -> npt.NDArray[np.uint8]:
+    """Elements of under 8 bits are stored packed."""
+    if proto.data_location == TensorProto.EXTERNAL:
+        content = _external_bytes(proto, model, (math.prod(proto.dims) * kind.bits + 7) // 8)
+        proto = TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=content.tobytes())
+    return numpy_helper.to_array(proto).view(np.uint8)
+
+
 def read_tensor(proto: TensorProto, model: Path | None) -> Tensor:
-    """The tensor, in memory that is not the message's. `model` is the file from which the message came, if any."""
-    dtype = element_type(proto.data_type)
+    """The tensor, in memory that is not the message's. `model` is the file from which the message came, if any.
+
+    For a narrow type it holds the codes.
+    """
+    narrow = NARROW_TYPES.get(proto.data_type)
+    dtype = uint8 if narrow else element_type(proto.data_type)
     if any(size < 0 for size in proto.dims):
         raise HidetValueError(f"it is corrupt: its shape is {list(proto.dims)}")
     check_limit(len(proto.dims), MAX_RANK, "its rank")
     if proto.HasField("segment"):
         raise UnsupportedError("tensors stored in segments are not supported")
     try:
-        return from_numpy(_array(proto, dtype, model))
+        return from_numpy(_codes(proto, narrow, model) if narrow else _array(proto, dtype, model))
     except HidetValueError:
         raise
     except ValueError:
-        raise HidetValueError(f"it is corrupt: its values do not make a {dtype}{list(proto.dims)}") from None
+        raise HidetValueError(f"it is corrupt: its values do not make a {narrow or dtype}{list(proto.dims)}") from None
 
 
 def read_sparse_tensor(proto: SparseTensorProto, model: Path | None) -> Tensor:
     """The dense tensor. An index is a row-major offset, or a row of coordinates."""
+    element_type(proto.values.data_type)  # which refuses the narrow ones
     values, indices = (read_tensor(part, model).numpy() for part in (proto.values, proto.indices))
     shape = tuple(proto.dims)
     check_limit(len(shape), MAX_RANK, "its rank")

@@ -8,10 +8,11 @@ from attrs import evolve
 from onnx import TypeProto, ValueInfoProto
 
 from hidet_core import HidetValueError, UnsupportedError
-from hidet_core.ir import Dim, Symbol
+from hidet_core.ir import Dim, Symbol, uint8
 from hidet_onnx.element_types import element_type
 from hidet_onnx.graph import ValueType
 from hidet_onnx.limits import MAX_RANK, check_limit
+from hidet_onnx.narrow import NARROW_TYPES
 from hidet_onnx.node import blaming
 
 # Exporters write these for a size that they know nothing of, so two of them need not be equal.
@@ -33,7 +34,8 @@ def value_type(proto: TypeProto, unnamed: Callable[[int], Dim] | None = None) ->
             tensor = proto.tensor_type
         case _:
             raise UnsupportedError(f"its type is {kind.removesuffix('_type')}, which is not supported")
-    dtype = element_type(tensor.elem_type) if tensor.elem_type else None
+    narrow = NARROW_TYPES.get(tensor.elem_type)
+    dtype = uint8 if narrow else element_type(tensor.elem_type) if tensor.elem_type else None
     check_limit(len(tensor.shape.dim), MAX_RANK, "its rank")
     sizes: list[Dim] = []
     for axis, dim in enumerate(tensor.shape.dim):
@@ -42,10 +44,10 @@ def value_type(proto: TypeProto, unnamed: Callable[[int], Dim] | None = None) ->
         elif dim.dim_param not in _NO_NAMES:
             sizes.append(Symbol(str(dim.dim_param)))
         elif unnamed is None:
-            return ValueType(dtype)
+            return ValueType(dtype, narrow=narrow)
         else:
             sizes.append(unnamed(axis))
-    return ValueType(dtype, tuple(sizes) if tensor.HasField("shape") else None)
+    return ValueType(dtype, tuple(sizes) if tensor.HasField("shape") else None, narrow=narrow)
 
 
 def input_types(declared: Sequence[ValueInfoProto], *, required: bool) -> dict[str, ValueType]:

@@ -5,6 +5,8 @@ attribute needs none, since the schema supplies its default and an unread one is
 """
 
 from hidet_onnx.converters import (
+    attention,
+    casts,
     elementwise,
     indexing,
     layout,
@@ -13,12 +15,27 @@ from hidet_onnx.converters import (
     quantized,
     reductions,
     resize,
+    sampling,
+    signals,
     sources,
     windows,
 )
 
-BUNDLED = [
-    converter
-    for family in (elementwise, indexing, layout, linear, norms, quantized, reductions, resize, sources, windows)
-    for converter in family.CONVERTERS
-]
+_FAMILIES = (
+    attention,
+    casts,
+    elementwise,
+    indexing,
+    layout,
+    linear,
+    norms,
+    quantized,
+    reductions,
+    resize,
+    sampling,
+    signals,
+    sources,
+    windows,
+)
+
+BUNDLED = [converter for family in _FAMILIES for converter in family.CONVERTERS]

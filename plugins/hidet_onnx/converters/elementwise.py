@@ -1,14 +1,13 @@
-"""Arithmetic, comparisons, logic, activations and casts."""
+"""Arithmetic, comparisons, logic and activations."""
 
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import reduce
 
 import hidet_ops as ops
 from hidet_core import Tensor, UnsupportedError
 from hidet_core.ir import boolean, float64
 from hidet_onnx.converter import OnnxConverter
 from hidet_onnx.converters.arguments import choice
-from hidet_onnx.element_types import element_type
 from hidet_onnx.node import OnnxNode
 
 
@@ -156,11 +155,6 @@ def _clip(node: OnnxNode) -> Tensor:
     return x
 
 
-def _cast(node: OnnxNode, *, like: bool) -> Tensor:
-    node.ignore("saturate", "round_mode")  # they concern only 8-bit floats, which are refused
-    return node.input(0).astype(node.input(1).dtype if like else element_type(node.attribute("to")))
-
-
 def _dropout(node: OnnxNode) -> list[Tensor]:
     x = node.input(0)
     if node.has(2) and node.number(2):
@@ -174,8 +168,6 @@ CONVERTERS = [
     *(OnnxConverter(op_type, _binary) for op_type in _BINARY),
     *(OnnxConverter(op_type, _variadic) for op_type in _VARIADIC),
     OnnxConverter("BitShift", _bit_shift, since=11),
-    OnnxConverter("Cast", partial(_cast, like=False), since=6),
-    OnnxConverter("CastLike", partial(_cast, like=True), since=15),
     OnnxConverter("Clip", _clip_by_attributes, since=6),
     OnnxConverter("Clip", _clip, since=11),
     OnnxConverter("Dropout", _dropout, since=7),

@@ -5,14 +5,14 @@ from functools import partial
 
 import hidet_ops as ops
 from hidet_core import HidetValueError, Tensor, UnsupportedError
-from hidet_core.ir import Dim, as_dim, primitives, provable, volume
+from hidet_core.ir import Dim, as_dim, int64, primitives, provable
 from hidet_onnx.converter import OnnxConverter
-from hidet_onnx.converters.arguments import axes_of, choice, ranked
+from hidet_onnx.converters.arguments import along, axes_of, axis_of, choice, counting, ranked, size_tensor
 from hidet_onnx.node import OnnxNode
 
 
 def _slice(operands: Sequence[int | str], node: OnnxNode) -> Tensor:
-    x, starts, ends = node.input(0), node.sizes(operands[0]), node.sizes(operands[1])
+    x, starts, ends = node.input(0), node.sizes(operands[0], signed=True), node.sizes(operands[1], signed=True)
     axes = axes_of(x, node.numbers(operands[2]) if node.has(operands[2]) else range(len(starts)))
     steps = node.numbers(4) if node.has(4) else [1] * len(starts)
     if not len(starts) == len(ends) == len(axes) == len(steps):
@@ -25,7 +25,6 @@ def _slice(operands: Sequence[int | str], node: OnnxNode) -> Tensor:
 
 
 def _gather_nd(node: OnnxNode) -> Tensor:
-    """Merge the batch axes and the indexed ones into one, and take rows of that."""
     data, indices, batch = node.input(0), ranked(node.input(1), 1), node.attribute("batch_dims", 0)
     *points, depth = indices.shape
     if not isinstance(depth, int):
@@ -34,19 +33,30 @@ def _gather_nd(node: OnnxNode) -> Tensor:
         raise HidetValueError(f"{indices.signature()} cannot index {data.signature()} with batch_dims={batch}")
     for a, b in zip(data.shape[:batch], points, strict=False):
         node.guards.unify(a, b, "the data and the indices must have the same batch sizes")
+    samples = [along(counting(size, node), axis, len(points)) for axis, size in enumerate(data.shape[:batch])]
+    return ops.take_points(data, [*samples, *(indices[..., component] for component in range(depth))])
 
-    def count(size: Dim) -> Tensor:
-        return ops.arange(size, dtype="int64", device=node.device)
 
-    row = count(volume(data.shape[:batch])).reshape([*data.shape[:batch], *[1] * (len(points) - batch)])
-    for component, size in enumerate(data.shape[batch : batch + depth]):
-        # Looking an index up wraps it and checks it against its own axis, where a bad one would hide in the sum.
-        row = row * ops.from_values([size], [], "int64", node.device) + ops.take(count(size), indices[..., component])
-    return ops.take(data.reshape([volume(data.shape[: batch + depth]), *data.shape[batch + depth :]]), row)
+def _one_hot(node: OnnxNode) -> Tensor:
+    indices, depth = node.input(0).astype(int64), ops.size_from(node.input(1).astype(int64))
+    values = node.input(2).reshape([2])
+    indices = indices.unsqueeze(node.attribute("axis"))
+    positions = along(counting(depth, node), axis_of(indices, node.attribute("axis")), indices.ndim)
+    from_end = positions - size_tensor(depth, node)
+    return ops.where(ops.logical_or(ops.equal(indices, positions), ops.equal(indices, from_end)), values[1], values[0])
+
+
+def _reverse_sequence(node: OnnxNode) -> Tensor:
+    x, time, batch = ranked(node.input(0), 2), node.attribute("time_axis"), node.attribute("batch_axis")
+    if {time, batch} != {0, 1}:
+        raise HidetValueError(f"time_axis and batch_axis must be 0 and 1 in some order, not {time} and {batch}")
+    steps, lengths = along(counting(x.shape[time], node), time, x.ndim), along(node.input(1), batch, x.ndim)
+    sources = ops.where(steps < lengths, lengths - 1 - steps, steps)
+    return ops.gather_elements(x, ops.broadcast(sources, x.shape), time)
 
 
 def _pad(pads_operand: int | str, value_operand: int | str, node: OnnxNode) -> Tensor:
-    x, given = node.input(0), node.sizes(pads_operand)
+    x, given = node.input(0), node.sizes(pads_operand, signed=True)
     axes = axes_of(x, node.numbers(3)) if node.has(3) else list(range(x.ndim))
     if len(given) != 2 * len(axes):
         raise HidetValueError(f"{len(axes)} axes need {2 * len(axes)} pads, not {given}")
@@ -67,7 +77,7 @@ def _trilu(node: OnnxNode) -> Tensor:
     x, upper = ranked(node.input(0), 2), node.attribute("upper")
     if not node.has(1) or node.is_fixed(1):
         return (ops.triu if upper else ops.tril)(x, node.number(1) if node.has(1) else 0)
-    rows, columns = (ops.arange(size, dtype="int64", device=x.device) for size in x.shape[-2:])
+    rows, columns = (counting(size, node) for size in x.shape[-2:])
     diagonals, k = columns - rows.unsqueeze(1), node.input(1).reshape([])
     return ops.where(diagonals >= k if upper else diagonals <= k, x, ops.full([], 0, x.dtype, x.device))
 
@@ -80,8 +90,10 @@ CONVERTERS = [
         since=11,
     ),
     OnnxConverter("GatherND", _gather_nd, since=11),
+    OnnxConverter("OneHot", _one_hot, since=9),
     OnnxConverter("Pad", partial(_pad, "pads", "value"), since=2),
     OnnxConverter("Pad", partial(_pad, 1, 2), since=11),
+    OnnxConverter("ReverseSequence", _reverse_sequence, since=10),
     OnnxConverter("Slice", partial(_slice, ["starts", "ends", "axes"])),
     OnnxConverter("Slice", partial(_slice, [1, 2, 3]), since=10),
     OnnxConverter("Trilu", _trilu, since=14),

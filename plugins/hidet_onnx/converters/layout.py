@@ -6,13 +6,29 @@ import hidet_ops as ops
 from hidet_core import HidetIndexError, HidetValueError, Tensor
 from hidet_core.ir import Dim, as_dim, as_shape, ceil_div, logical_or, volume
 from hidet_onnx.converter import OnnxConverter
-from hidet_onnx.converters.arguments import axes_of, axis_of, choice
+from hidet_onnx.converters.arguments import axes_of, axis_of, choice, size_tensor
 from hidet_onnx.node import OnnxNode
 
 
+def _resolved(node: OnnxNode, x: Tensor, shape: Tensor, allow_zero: bool) -> Tensor:
+    if not allow_zero:
+        count = len(node.known_sizes(1))
+        old = ops.from_values([*x.shape, *[0] * count][:count], [count], "int64", node.device)
+        shape = ops.where(ops.equal(shape, 0), old, shape)
+    inferred = ops.equal(shape, -1)
+    rest = ops.maximum(ops.prod(ops.where(inferred, 1, shape), 0), 1)
+    return ops.where(inferred, size_tensor(x.size, node) // rest, shape)
+
+
 def _reshape(node: OnnxNode) -> Tensor:
-    x, shape = node.input(0), node.sizes(1)
-    if not node.attribute("allowzero", 0):
+    x, allow_zero = node.input(0), node.attribute("allowzero", 0)
+    known = node.known_sizes(1)
+    if None in known:
+        # The stand-ins 0 and -1 are resolved as data, so that each symbol is a true size.
+        bound = ops.sizes_from(_resolved(node, x, node.input(1).reshape([len(known)]), allow_zero))
+        known = [new if old is None or old == -1 else old for old, new in zip(known, bound, strict=True)]
+    shape = [size for size in known if size is not None]
+    if not allow_zero:
         for axis, size in enumerate(shape):
             if size == 0:
                 shape[axis] = x.shape[axis_of(x, axis)]
@@ -67,8 +83,13 @@ def _split(operand: int | str, node: OnnxNode) -> list[Tensor]:
 
 
 def _expand(node: OnnxNode) -> Tensor:
-    x = node.input(0)
-    return ops.broadcast(x, node.guards.broadcast(x.shape, as_shape(node.sizes(1))))
+    x, known, sizes = node.input(0), node.known_sizes(1), list(as_shape(node.sizes(1)))
+    for axis in range(-min(x.ndim, len(sizes)), 0):
+        if known[axis] is None and (old := x.shape[axis]) != 1:
+            reason = f"{x.signature()} must broadcast with the shape that it is given"
+            node.guards.require(logical_or(sizes[axis] == 1, sizes[axis] == old), reason)
+            sizes[axis] = old
+    return ops.broadcast(x, node.guards.broadcast(x.shape, sizes))
 
 
 def _tile(node: OnnxNode) -> Tensor:

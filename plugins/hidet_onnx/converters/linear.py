@@ -1,9 +1,12 @@
-"""Matrix products."""
+"""Matrix products and determinants."""
 
 import hidet_ops as ops
 from hidet_core import HidetValueError, Tensor, UnsupportedError
 from hidet_onnx.converter import OnnxConverter
+from hidet_onnx.converters.arguments import counting, ranked, widened
 from hidet_onnx.node import OnnxNode
+
+_LARGEST_DETERMINANT = 64
 
 
 def _scaled(x: Tensor, factor: float) -> Tensor:
@@ -33,7 +36,26 @@ def _gemm(node: OnnxNode) -> Tensor:
     return ops.add(product, _scaled(node.input(2), beta))
 
 
+def _det(node: OnnxNode) -> Tensor:
+    """Gaussian elimination with partial pivoting, unrolled: each step leaves a matrix that is smaller by one."""
+    x = ranked(node.input(0), 2)
+    *batch, order, columns = x.shape
+    if not isinstance(order, int) or order > _LARGEST_DETERMINANT:
+        raise UnsupportedError(f"the matrices of {x.signature()} must have a fixed order, up to {_LARGEST_DETERMINANT}")
+    node.guards.unify(order, columns, f"the matrices of {x.signature()} must be square")
+    rest, product = widened(x), ops.full([*batch, 1, 1], 1, x.dtype, x.device)
+    for size in range(order, 0, -1):
+        chosen = ops.argmax(ops.abs(rest[..., :1]), -2, True)
+        row = ops.gather_elements(rest, ops.broadcast(chosen, [*batch, 1, size]), -2)
+        pivot = row[..., :1]
+        product = product * ops.where(chosen > 0, -pivot, pivot)
+        rest = ops.where(ops.equal(counting(size, node).unsqueeze(1), chosen), rest[..., :1, :], rest)[..., 1:, :]
+        rest = rest[..., 1:] - rest[..., :1] / ops.where(ops.equal(pivot, 0), 1, pivot) * row[..., 1:]
+    return product.reshape(batch).astype(x.dtype)
+
+
 CONVERTERS = [
+    OnnxConverter("Det", _det, since=11),
     OnnxConverter("Einsum", lambda node: ops.einsum(node.attribute("equation"), node.inputs()), since=12),
     OnnxConverter("Gemm", _gemm),
     OnnxConverter("MatMul", lambda node: ops.matmul(node.input(0), node.input(1))),

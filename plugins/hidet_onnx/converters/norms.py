@@ -4,10 +4,10 @@ from collections.abc import Callable
 from functools import partial
 
 import hidet_ops as ops
-from hidet_core import Tensor, UnsupportedError
+from hidet_core import HidetValueError, Tensor, UnsupportedError
 from hidet_core.ir import float32, promote, volume
 from hidet_onnx.converter import OnnxConverter
-from hidet_onnx.converters.arguments import axis_of, per_channel, ranked
+from hidet_onnx.converters.arguments import along, axis_of, per_channel, ranked, widened
 from hidet_onnx.element_types import element_type
 from hidet_onnx.node import OnnxNode
 
@@ -20,13 +20,16 @@ def _batch_norm(node: OnnxNode) -> Tensor:
     # Before the attribute existed, asking for the statistics as outputs was what selected training.
     if node.attribute("training_mode", node.num_outputs > 1):
         raise UnsupportedError("it is in training mode, and only inference is supported")
-    if not node.attribute("spatial", 1):
-        raise UnsupportedError("spatial=0 is not supported")
     node.ignore("momentum")
     x, scale, bias, mean, variance = map(node.input, range(5))
+    shape = x.shape
+    if not node.attribute("spatial", 1):  # each position has statistics of its own
+        x = x.reshape([ranked(x, 2).shape[0], volume(shape[1:])])
+        scale, bias, mean, variance = (each.reshape([each.size]) for each in (scale, bias, mean, variance))
     wide = promote(x.dtype, promote(mean.dtype, scale.dtype))
     y = ops.batch_norm_infer(x.astype(wide), mean.astype(wide), variance.astype(wide), node.attribute("epsilon"))
-    return _affine(y, scale, bias).astype(x.dtype)
+    y = _affine(y, scale, bias).astype(x.dtype)
+    return y if y.shape == shape else y.reshape(shape)
 
 
 def _instance_norm(node: OnnxNode) -> Tensor:
@@ -67,6 +70,33 @@ def _rms_norm(node: OnnxNode) -> Tensor:
     return ops.multiply(y.astype(scale.dtype), scale)
 
 
+def _lp_norm(node: OnnxNode) -> Tensor:
+    """The largest magnitude is divided out first, so that no square overflows or vanishes."""
+    x, p = widened(node.input(0)), node.attribute("p")
+    axis = axis_of(x, node.attribute("axis"))
+    if p not in (1, 2):
+        raise HidetValueError(f"p must be 1 or 2, not {p}")
+    peak = ops.max(ops.abs(x), axis, True)
+    x = x / ops.where(ops.logical_and(peak > 0, ops.isfinite(peak)), peak, 1)
+    norm = ops.sum(ops.abs(x), axis, True) if p == 1 else ops.sqrt(ops.sum(ops.square(x), axis, True))
+    return ops.where(ops.equal(norm, 0), 0, x / norm).astype(node.input(0).dtype)
+
+
+def _local_response_norm(node: OnnxNode) -> Tensor:
+    x, size = widened(ranked(node.input(0), 2)), node.attribute("size")
+    squares = ops.square(x).reshape([x.shape[0], 1, x.shape[1], volume(x.shape[2:])])
+    means = ops.avg_pool(squares, [size, 1], 1, [(size - 1) // 2, 0, size // 2, 0]).reshape(x.shape)
+    scale = ops.pow(means * node.attribute("alpha") + node.attribute("bias"), node.attribute("beta"))
+    return (x / scale).astype(node.input(0).dtype)
+
+
+def _hardmax(x: Tensor, axis: int) -> Tensor:
+    if x.size == 0:
+        return x
+    positions = along(ops.arange(x.shape[axis], device=x.device), axis, x.ndim)
+    return ops.equal(positions, ops.argmax(x, axis, True)).astype(x.dtype)
+
+
 def _along_axis(function: Callable[[Tensor, int], Tensor], node: OnnxNode) -> Tensor:
     x = node.input(0)
     return function(x, axis_of(x, node.attribute("axis")))
@@ -85,10 +115,14 @@ CONVERTERS = [
     OnnxConverter("BatchNormalization", _batch_norm, since=7),
     OnnxConverter("GroupNormalization", _group_norm_scaled_by_group, since=18),
     OnnxConverter("GroupNormalization", _group_norm, since=21),
+    OnnxConverter("Hardmax", partial(_from_axis_on, _hardmax)),
+    OnnxConverter("Hardmax", partial(_along_axis, _hardmax), since=13),
     OnnxConverter("InstanceNormalization", _instance_norm),
     OnnxConverter("LayerNormalization", _layer_norm, since=17),
     OnnxConverter("LogSoftmax", partial(_from_axis_on, ops.logsoftmax)),
     OnnxConverter("LogSoftmax", partial(_along_axis, ops.logsoftmax), since=13),
+    OnnxConverter("LpNormalization", _lp_norm),
+    OnnxConverter("LRN", _local_response_norm),
     OnnxConverter("RMSNormalization", _rms_norm, since=23),
     OnnxConverter("Softmax", partial(_from_axis_on, ops.softmax)),
     OnnxConverter("Softmax", partial(_along_axis, ops.softmax), since=13),

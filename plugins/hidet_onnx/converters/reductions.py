@@ -6,21 +6,15 @@ from typing import TypeAlias
 
 import hidet_ops as ops
 from hidet_core import Tensor
-from hidet_core.ir import float32, float64, promote
 from hidet_onnx.converter import OnnxConverter
-from hidet_onnx.converters.arguments import axes_of, axis_of
+from hidet_onnx.converters.arguments import axes_of, axis_of, size_tensor, widened
 from hidet_onnx.node import OnnxNode
 
 _Reduction: TypeAlias = Callable[[Tensor, list[int], bool], Tensor]
 
 
-def _widened(x: Tensor) -> Tensor:
-    """`x` in a type in which its squares and exponentials can be summed."""
-    return x.astype(promote(x.dtype, float32) if x.dtype.is_float() else float64)
-
-
 def _log_sum_exp(x: Tensor, axes: list[int], keep: bool) -> Tensor:
-    x = _widened(x)
+    x = widened(x)
     peak = ops.max(x, axes, True)
     shift = ops.where(ops.isfinite(peak), peak, 0)
     y = ops.add(ops.log(ops.sum(ops.exp(x - shift), axes, True)), shift)
@@ -30,8 +24,8 @@ def _log_sum_exp(x: Tensor, axes: list[int], keep: bool) -> Tensor:
 # Each reduction, and the opset at which its axes became an input.
 _REDUCTIONS: dict[str, tuple[_Reduction, int]] = {
     "ReduceL1": (lambda x, axes, keep: ops.sum(ops.abs(x), axes, keep), 18),
-    "ReduceL2": (lambda x, axes, keep: ops.sqrt(ops.sum(ops.square(_widened(x)), axes, keep)), 18),
-    "ReduceLogSum": (lambda x, axes, keep: ops.log(ops.sum(_widened(x), axes, keep)), 18),
+    "ReduceL2": (lambda x, axes, keep: ops.sqrt(ops.sum(ops.square(widened(x)), axes, keep)), 18),
+    "ReduceLogSum": (lambda x, axes, keep: ops.log(ops.sum(widened(x), axes, keep)), 18),
     "ReduceLogSumExp": (_log_sum_exp, 18),
     "ReduceMax": (ops.max, 18),
     "ReduceMean": (ops.mean, 18),
@@ -57,12 +51,12 @@ def _position(function: Callable[[Tensor, int, bool], Tensor], node: OnnxNode) -
     if not node.attribute("select_last_index", 0):
         return function(x, axis, keep)
     backwards = x[(slice(None),) * axis + (slice(None, None, -1),)]
-    return ops.subtract(ops.from_values([x.shape[axis] - 1], [], "int64", x.device), function(backwards, axis, keep))
+    return ops.subtract(size_tensor(x.shape[axis] - 1, node), function(backwards, axis, keep))
 
 
-def _cumsum(node: OnnxNode) -> Tensor:
+def _running(function: Callable[[Tensor, int, bool, bool], Tensor], node: OnnxNode) -> Tensor:
     x, exclusive, reverse = node.input(0), node.attribute("exclusive"), node.attribute("reverse")
-    return ops.cumsum(x, axis_of(x, node.number(1)), bool(exclusive), bool(reverse)).astype(x.dtype)
+    return function(x, axis_of(x, node.number(1)), bool(exclusive), bool(reverse)).astype(x.dtype)
 
 
 CONVERTERS = [
@@ -70,5 +64,6 @@ CONVERTERS = [
     *(OnnxConverter(name, partial(_reduce, function, 1), since=at) for name, (function, at) in _REDUCTIONS.items()),
     OnnxConverter("ArgMax", partial(_position, ops.argmax)),
     OnnxConverter("ArgMin", partial(_position, ops.argmin)),
-    OnnxConverter("CumSum", _cumsum, since=11),
+    OnnxConverter("CumProd", partial(_running, ops.cumprod), since=26),
+    OnnxConverter("CumSum", partial(_running, ops.cumsum), since=11),
 ]

@@ -12,8 +12,9 @@ import hidet_ops as ops
 from hidet_core import HidetValueError, Tensor, UnsupportedError
 from hidet_core.ir import Dim, volume
 from hidet_onnx.converter import OnnxConverter
-from hidet_onnx.converters.arguments import axes_of, choice
+from hidet_onnx.converters.arguments import axes_of, choice, widened
 from hidet_onnx.node import OnnxNode
+from hidet_ops.resampling import AntialiasOp
 
 _CROP = "tf_crop_and_resize"
 _WHOLE = (0.0, 1.0)
@@ -93,12 +94,21 @@ def _to_sizes(node: OnnxNode, x: Tensor, axes: Sequence[int]) -> list[_Change]:
     return [_Change(axis, math.floor(old[axis] * scale + Fraction(1, 2)), float(scale)) for axis in axes]
 
 
+def _antialiased(node: OnnxNode, x: Tensor, changes: Sequence[_Change], method: str, transform: str) -> Tensor:
+    if transform == _CROP:
+        raise UnsupportedError(f"antialias is not supported with {_CROP}")
+    node.ignore("nearest_mode", "extrapolation_value")
+    y, cubic = widened(x), (node.attribute("cubic_coeff_a"), bool(node.attribute("exclude_outside")))
+    for change in changes:
+        if not change.is_idle(x):
+            y = AntialiasOp(y, change.axis, change.size, change.scale, method, transform, *cubic).outputs[0]
+    return (y if x.dtype.is_float() else ops.clamp(ops.round(y), x.dtype.lowest, x.dtype.highest)).astype(x.dtype)
+
+
 def _resize(node: OnnxNode) -> Tensor:
     x, method = node.input(0), choice(node, "mode", ["nearest", "linear", "cubic"])
     axes = axes_of(x, node.attribute("axes", range(x.ndim)))
     transform = node.attribute("coordinate_transformation_mode")
-    if node.attribute("antialias", 0) and method != "nearest":
-        raise UnsupportedError("antialias is not supported")
     # Opset 11 has no optional `scales`, so an empty tensor stands for none.
     by_scales, by_sizes = (node.has(position) and node.input(position).size != 0 for position in (2, 3))
     if by_scales == by_sizes:
@@ -113,6 +123,8 @@ def _resize(node: OnnxNode) -> Tensor:
     if transform == _CROP:
         roi = [bound for _, bound in _one_each(node.numbers(1), axes * 2, "roi")]
         changes = [evolve(change, roi=(roi[i], roi[len(axes) + i])) for i, change in enumerate(changes)]
+    if node.attribute("antialias", 0) and method != "nearest":
+        return _antialiased(node, x, changes, method, transform)
     return _apply(
         x,
         changes,

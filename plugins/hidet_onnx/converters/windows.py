@@ -8,18 +8,18 @@ from attrs import frozen
 
 import hidet_ops as ops
 from hidet_core import HidetValueError, Tensor
-from hidet_core.ir import Dim, as_dim, ceil_div, primitives
+from hidet_core.ir import Dim, as_dim, ceil_div, primitives, volume
 from hidet_onnx.converter import OnnxConverter
-from hidet_onnx.converters.arguments import choice, per_channel, ranked
+from hidet_onnx.converters.arguments import (
+    choice,
+    counting,
+    listed_attribute,
+    per_channel,
+    ranked,
+    size_tensor,
+    widened,
+)
 from hidet_onnx.node import OnnxNode
-
-
-def _listed(node: OnnxNode, name: str, length: int, least: int) -> list[int]:
-    """A list with a value for each axis. `least` is also the default."""
-    values: list[int] = node.attribute(name, None) or [least] * length
-    if len(values) != length or min(values) < least:
-        raise HidetValueError(f"{name} must be {length} numbers of {least} or more, not {values}")
-    return values
 
 
 @frozen
@@ -39,10 +39,16 @@ class _Window:
                 f"the kernel {list(kernel)} (kernel_shape {list(stated)}) does not suit {x.signature()}"
             )
         auto_pad = choice(node, "auto_pad", ["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"])
-        pads = _listed(node, "pads", 2 * rank, 0)
+        pads = listed_attribute(node, "pads", 2 * rank, 0)
         if auto_pad != "NOTSET" and any(pads):
             raise HidetValueError(f"it sets both pads={pads} and auto_pad={auto_pad!r}")
-        return _Window(kernel, _listed(node, "strides", rank, 1), _listed(node, "dilations", rank, 1), pads, auto_pad)
+        return _Window(
+            kernel,
+            listed_attribute(node, "strides", rank, 1),
+            listed_attribute(node, "dilations", rank, 1),
+            pads,
+            auto_pad,
+        )
 
     @property
     def same(self) -> bool:
@@ -85,7 +91,7 @@ def _conv_transpose(node: OnnxNode) -> Tensor:
     x, weight = node.input(0), node.input(1)
     window, sizes = _Window.of(node, x, weight.shape[2:]), x.shape[2:]
     padding: Sequence[Dim] = window.pads
-    extra: Sequence[Dim] = _listed(node, "output_padding", len(sizes), 0)
+    extra: Sequence[Dim] = listed_attribute(node, "output_padding", len(sizes), 0)
     if node.has("output_shape") or window.same:
         wanted = node.attribute("output_shape", [size * step for size, step in zip(sizes, window.strides, strict=True)])
         if len(wanted) not in (len(sizes), x.ndim):
@@ -114,9 +120,52 @@ def _pool(node: OnnxNode, function: Callable[..., Tensor]) -> Tensor:
     return function(x, window.kernel, window.strides, window.padding(x), ceil_mode, dilations=window.dilations)
 
 
-def _max_pool(node: OnnxNode) -> Tensor:
-    node.ignore("storage_order")  # it concerns only the indices, which are refused where they are read
-    return _pool(node, ops.max_pool)
+def _max_pool(node: OnnxNode) -> list[Tensor]:
+    """An index counts from the start of the whole tensor. Under `storage_order`, each image counts column-major."""
+    y, column_major = _pool(node, ops.max_pool), node.attribute("storage_order", 0)
+    if node.num_outputs == 1:
+        return [y]
+    batch, channels, *sizes = node.input(0).shape
+    offsets = _pool(node, ops.max_pool_indices)
+    if column_major:
+        offsets = ops.take(ops.transpose(counting(volume(sizes), node).reshape(sizes[::-1])).reshape([-1]), offsets)
+    images = counting(batch * channels, node).reshape([batch, channels, *[1] * len(sizes)])
+    return [y, offsets + images * size_tensor(volume(sizes), node)]
+
+
+def _max_unpool(node: OnnxNode) -> Tensor:
+    x, indices = ranked(node.input(0), 3), node.input(1)
+    rank = x.ndim - 2
+    kernel, strides = (listed_attribute(node, name, rank, 1) for name in ("kernel_shape", "strides"))
+    window = _Window(kernel, strides, [1] * rank, listed_attribute(node, "pads", 2 * rank, 0), "NOTSET")
+    sizes = [window.reach(i, count) - window.pads[i] - window.pads[rank + i] for i, count in enumerate(x.shape[2:])]
+    shape = node.sizes(2) if node.has(2) else [*x.shape[:2], *sizes]
+    zeros = ops.full([volume(shape)], 0, x.dtype, x.device)
+    return ops.scatter(zeros, indices.reshape([x.size]), x.reshape([x.size])).reshape(shape)
+
+
+def _lp_pool(node: OnnxNode) -> Tensor:
+    """The mean of the powers, over windows that are all whole once the end is padded for the last."""
+    x, p = node.input(0), node.attribute("p")
+    counts, window = _pool(node, ops.avg_pool).shape[2:], _Window.of(node, x, node.attribute("kernel_shape"))
+    leading = window.padding(x)[: len(counts)]
+    trailing = [
+        as_dim(primitives.max(window.reach(i, n) - x.shape[2 + i] - leading[i], 0)) for i, n in enumerate(counts)
+    ]
+    powers = ops.pow(ops.abs(widened(x)), p)
+    means = ops.avg_pool(powers, window.kernel, window.strides, [*leading, *trailing], dilations=window.dilations)
+    return _root(means * volume(window.kernel), p).astype(x.dtype)
+
+
+def _root(x: Tensor, p: float) -> Tensor:
+    if not p > 0:
+        raise HidetValueError(f"p must be positive, not {p}")
+    return ops.pow(x, 1 / p)
+
+
+def _global_lp_pool(node: OnnxNode) -> Tensor:
+    x, p = ranked(node.input(0), 3), node.attribute("p")
+    return _root(ops.sum(ops.pow(ops.abs(widened(x)), p), range(2, x.ndim), True), p).astype(x.dtype)
 
 
 def _average_pool(node: OnnxNode) -> Tensor:
@@ -133,6 +182,9 @@ CONVERTERS = [
     OnnxConverter("Conv", _conv),
     OnnxConverter("ConvTranspose", _conv_transpose),
     OnnxConverter("GlobalAveragePool", partial(_global_pool, ops.mean)),
+    OnnxConverter("GlobalLpPool", _global_lp_pool),
     OnnxConverter("GlobalMaxPool", partial(_global_pool, ops.max)),
+    OnnxConverter("LpPool", _lp_pool, since=2),
     OnnxConverter("MaxPool", _max_pool),
+    OnnxConverter("MaxUnpool", _max_unpool, since=9),
 ]

@@ -1,0 +1,93 @@
+"""Attention, kept as one operator wherever nothing needs its scores."""
+
+import math
+
+import hidet_ops as ops
+from hidet_core import HidetValueError, Tensor
+from hidet_core.ir import as_dim, float64, primitives
+from hidet_onnx.converter import OnnxConverter
+from hidet_onnx.converters.arguments import counting, size_tensor
+from hidet_onnx.element_types import element_type
+from hidet_onnx.graph import Value
+from hidet_onnx.node import OnnxNode
+
+
+def _by_head(node: OnnxNode, position: int, attribute: str) -> Tensor:
+    """[batch, heads, length, depth]"""
+    x = node.input(position)
+    if x.ndim == 4:
+        if node.has(attribute):
+            node.guards.unify(x.shape[1], node.attribute(attribute), f"{attribute} must suit {x.signature()}")
+        return x
+    if x.ndim != 3 or (heads := node.attribute(attribute)) < 1:
+        raise HidetValueError(f"expected a tensor of rank 4, or of rank 3 with a positive {attribute}: {x.signature()}")
+    return x.reshape([*x.shape[:2], heads, x.shape[2] // heads]).transpose([0, 2, 1, 3])
+
+
+def _visible(node: OnnxNode, q: Tensor, k: Tensor, is_causal: bool) -> list[Tensor]:
+    """Conditions on [batch, heads, query, key]. The queries are the last positions among the keys that are valid."""
+    queries, keys, conditions = counting(q.shape[2], node).unsqueeze(1), counting(k.shape[2], node), []
+    if node.has(6):
+        valid = node.input(6).reshape([q.shape[0], 1, 1, 1])
+        queries = queries + valid - size_tensor(q.shape[2], node)
+        conditions.append(keys < valid)
+    elif node.has(4):
+        queries = queries + size_tensor(node.input(4).shape[2], node)
+    left, right = node.attribute("left_window_size", -1), node.attribute("right_window_size", -1)
+    if min(left, right) < -1:
+        raise HidetValueError(f"the sizes of the window must be -1 or more, not {left} and {right}")
+    if is_causal or right >= 0:
+        conditions.append(keys - queries <= (0 if is_causal else right))
+    if left >= 0:
+        conditions.append(queries - keys <= left)
+    return conditions
+
+
+def _mask(node: OnnxNode, q: Tensor, k: Tensor, is_causal: bool) -> Tensor | None:
+    mask = None
+    if node.has(3):
+        mask = node.input(3)
+        mask = mask.reshape([*[1] * (4 - mask.ndim), *mask.shape])
+        mask = mask if mask.dtype.is_boolean() else mask.astype(q.dtype)
+        if mask.shape[-1] != k.shape[2]:  # keys beyond its end are hidden
+            missing = as_dim(primitives.max(k.shape[2] - mask.shape[-1], 0))
+            mask = ops.pad(mask, [0, missing], "constant", False if mask.dtype.is_boolean() else -math.inf)
+    for visible in _visible(node, q, k, is_causal):
+        if mask is None or mask.dtype.is_boolean():
+            mask = visible if mask is None else ops.logical_and(mask, visible)
+        else:
+            mask = ops.where(visible, mask, -math.inf)
+    return mask
+
+
+def _attention(node: OnnxNode) -> list[Value]:
+    precision = node.attribute("softmax_precision", 0)
+    if node.attribute("softcap") or node.num_outputs > 3 or (precision and element_type(precision) is float64):
+        return node.expand()
+    node.ignore("qk_matmul_output_mode")
+    q, k, v = _by_head(node, 0, "q_num_heads"), _by_head(node, 1, "kv_num_heads"), _by_head(node, 2, "kv_num_heads")
+    if node.has(4) != node.has(5) or (node.has(4) and node.has(6)):
+        raise HidetValueError("past_key and past_value go together, and not with nonpad_kv_seqlen")
+    if node.has(4):
+        k, v = ops.concat([node.input(4), k], 2), ops.concat([node.input(5), v], 2)
+    is_causal, from_start = bool(node.attribute("is_causal")), not (node.has(4) or node.has(6))
+    mask = _mask(node, q, k, is_causal and not from_start)
+    (batch, heads, length, depth), groups = q.shape, k.shape[1]
+    scale = node.attribute("scale", depth**-0.5 if isinstance(depth, int) and depth else None)
+    scaled = q * (ops.rsqrt(size_tensor(depth, node)).astype(q.dtype) if scale is None else scale)
+    operands = [scaled, k.transpose([0, 1, 3, 2]), v]
+    if heads != groups:
+        # The heads that share keys get an axis of their own, along which those broadcast.
+        node.guards.require(heads % groups == 0, f"{heads} heads of queries must divide among {groups} of keys")
+        split = [groups, heads // groups]
+        operands = [scaled.reshape([batch, *split, length, depth]), *(x.unsqueeze(2) for x in operands[1:])]
+        if mask is not None and mask.ndim == 4:
+            mask = mask.reshape([mask.shape[0], *([1, 1] if mask.shape[1] == 1 else split), *mask.shape[2:]])
+    y = ops.attention(*operands, mask, is_causal and from_start, zero_rows="masked")  # type: ignore[call-arg]
+    y = y.astype(q.dtype).reshape([batch, heads, length, v.shape[3]])
+    if node.input(0).ndim == 3:
+        y = y.transpose([0, 2, 1, 3]).reshape([batch, length, heads * v.shape[3]])
+    return [y, k, v]
+
+
+CONVERTERS = [OnnxConverter("Attention", _attention, since=23)]
