@@ -8,7 +8,6 @@ from attrs import evolve, field, frozen
 from hidet_core.errors import HidetValueError, suggest
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.literals import ValuesNeeded, assume_values
-from hidet_core.ir.dtypes import DataType
 from hidet_core.ir.expr import Dim, Symbol
 from hidet_core.ir.shapes import as_shape
 from hidet_core.plugin.registry import Hook
@@ -49,19 +48,30 @@ class ImportOptions:
         its own entry in `shapes`.
         """
         specs = {spec.name: spec for spec in declared}
-        chosen: dict[Dim, Dim] = {}
+        chosen: dict[Dim, dict[Dim, str]] = {}
         for name, shape in self.shapes.items():
             if name not in specs:
                 raise HidetValueError(f"shapes names {name!r}, which is not an input; {suggest(str(name), specs)}")
             sizes, spec = as_shape(shape), specs[name]
             if len(sizes) != len(spec.shape):
                 raise HidetValueError(f"shapes gives {name!r} rank {len(sizes)}, but the model declares {spec}")
-            chosen |= {old: new for old, new in zip(spec.shape, sizes, strict=True) if isinstance(old, Symbol)}
+            for old, new in zip(spec.shape, sizes, strict=True):
+                if isinstance(old, Symbol):
+                    chosen.setdefault(old, {})[new] = name
 
-        def make(name: str, dtype: DataType, shape: Sequence[Dim]) -> Tensor:
-            return symbol(self.shapes.get(name, [chosen.get(size, size) for size in shape]), dtype, self.device)
+        def follow(size: Dim, name: str) -> Dim:
+            first, *others = chosen.get(size, [size])
+            if others:
+                given = " and ".join(f"{new} in {source!r}" for new, source in chosen[size].items())
+                raise HidetValueError(f"shapes makes the size {size} both {given}, so it must give {name!r} too")
+            return first
 
-        self._made.update({spec.name: make(spec.name, spec.dtype, spec.shape) for spec in declared})
+        def make(spec: TensorSpec) -> Tensor:
+            given = spec.name in self.shapes
+            shape = self.shapes[spec.name] if given else [follow(size, spec.name) for size in spec.shape]
+            return symbol(shape, spec.dtype, self.device)
+
+        self._made.update({spec.name: make(spec) for spec in declared})
         for name, values in self._values.items():
             assume_values(self._made[name], values)
         return [self._made[spec.name] for spec in declared]

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from attrs import field, frozen
 
-from hidet_core import DataType, Tensor
+from hidet_core import DataType, Device, Tensor, UnsupportedError
 from hidet_core.ir import Shape
 from hidet_onnx.narrow import NarrowType
 
@@ -56,7 +56,7 @@ class Node:
 class Graph:
     """Each node follows those that it reads. An input that is also an initialiser has that as its default.
 
-    `captures` are the values of enclosing graphs that it reads. `narrow` marks the initialisers that hold codes.
+    `captures` are the values of enclosing graphs that it reads. `narrow` marks the given values that are codes.
     """
 
     inputs: Mapping[str, ValueType]
@@ -66,3 +66,30 @@ class Graph:
     output_types: tuple[ValueType, ...]
     captures: tuple[str, ...] = ()
     narrow: Mapping[str, NarrowType] = field(factory=dict)
+
+    def input_dtype(self, name: str) -> DataType:
+        declared = self.inputs[name]
+        if declared.containers or declared.narrow or declared.dtype is None:
+            raise _not_plain(f"the input {name!r}", [*declared.containers, declared.narrow][0])
+        return declared.dtype
+
+    def feeds(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Value]:
+        """The model's inputs, from those of the compiled graph."""
+        return tensors
+
+    def results(self, values: Sequence[Value], device: Device) -> list[tuple[str, Tensor]]:
+        """The outputs of the compiled graph, from those of the model."""
+        named = []
+        for name, declared, value in zip(self.outputs, self.output_types, values, strict=True):
+            if declared.narrow or not isinstance(value, Tensor):
+                raise _not_plain(
+                    f"the output {name!r}", declared.narrow or ("optional" if value is None else "sequence")
+                )
+            named.append((name, value))
+        return named
+
+
+def _not_plain(subject: str, kind: object) -> UnsupportedError:
+    return UnsupportedError(
+        f"{subject}: its type is {kind}, which a compiled graph cannot take or give; hidet_onnx.backend can"
+    )

@@ -40,10 +40,10 @@ class _Importer:
                         raise UnsupportedError(f"its converter does not support output {position} ({name!r})")
             guards += [evolve(guard, sources=(node.name,)) for guard in view.guards]
             guards += [guard for op in recorded.operators for guard in op.guards]
-        outputs = zip(graph.outputs, graph.output_types, strict=True)
-        return Conversion(
-            [_output(name, values[name], declared) for name, declared in outputs], tuple(dict.fromkeys(guards))
-        )
+        outputs = [
+            _output(name, values[name], kind) for name, kind in zip(graph.outputs, graph.output_types, strict=True)
+        ]
+        return Conversion(outputs, tuple(dict.fromkeys(guards)), values)
 
     def _results(self, node: Node, view: OnnxNode) -> list[Value | Narrow]:
         converter = self._converters.find(node.domain, node.op_type, node.opset)

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hidet_core import (
-    DataType,
     Device,
     FlowGraph,
     HidetTypeError,
@@ -25,21 +24,22 @@ from hidet_core import (
     symbol,
 )
 from hidet_core.ir import Shape
-from hidet_onnx.graph import Graph, Value
+from hidet_onnx.graph import Graph
 from hidet_onnx.importer import convert
+from hidet_onnx.overrides import check_overrides
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-_ONLY_TENSORS = "and a compiled graph takes and gives only tensors; hidet_onnx.backend runs such a model"
-
 
 def is_model(model: object) -> bool:
     # Whoever holds a ModelProto has imported onnx already.
-    return isinstance(model, (str, os.PathLike, getattr(sys.modules.get("onnx"), "ModelProto", ())))
+    return isinstance(model, (str, os.PathLike, Graph, getattr(sys.modules.get("onnx"), "ModelProto", ())))
 
 
-def parse_model(model: str | os.PathLike[str] | ModelProto) -> Graph:
+def parse_model(model: str | os.PathLike[str] | ModelProto | Graph) -> Graph:
+    if isinstance(model, Graph):
+        return model
     if not is_model(model):
         raise HidetTypeError(f"expected the path of an ONNX file or a ModelProto, not {type(model).__name__}")
     try:
@@ -51,38 +51,32 @@ def parse_model(model: str | os.PathLike[str] | ModelProto) -> Graph:
     return parse(Path(os.fsdecode(model)) if isinstance(model, str | os.PathLike) else model)
 
 
-def _input_names(graph: Graph, overridden: Collection[str] = ()) -> list[str]:
+def input_names(graph: Graph, overridden: Collection[str] = ()) -> list[str]:
     return [name for name in graph.inputs if name not in graph.initializers or name in overridden]
 
 
-def _dtype(graph: Graph, name: str) -> DataType:
-    declared = graph.inputs[name]
-    if declared.containers or declared.dtype is None:
-        raise UnsupportedError(f"the input {name!r}: its type is {declared.containers[0]}, {_ONLY_TENSORS}")
-    return declared.dtype
-
-
-def _tensors(graph: Graph, outputs: list[Value]) -> list[Tensor]:
-    for name, value in zip(graph.outputs, outputs, strict=True):
-        if not isinstance(value, Tensor):
-            kind = "optional" if value is None else "sequence"
-            raise UnsupportedError(f"the output {name!r}: its type is {kind}, {_ONLY_TENSORS}")
-    return [value for value in outputs if isinstance(value, Tensor)]
-
-
 def trace(graph: Graph, symbols: Mapping[str, Tensor], device: Device) -> FlowGraph:
-    conversion = convert(graph, symbols, device)
-    traced = FlowGraph(_tensors(graph, conversion.outputs), list(symbols.values()))
-    traced.input_names, traced.output_names = list(symbols), list(graph.outputs)
+    return trace_with_values(graph, symbols, device)[0]
+
+
+def trace_with_values(
+    graph: Graph, symbols: Mapping[str, Tensor], device: Device
+) -> tuple[FlowGraph, Mapping[str, object]]:
+    """The traced graph, and each of the model's values by name."""
+    conversion = convert(graph, graph.feeds(symbols), device)
+    check_overrides(graph, symbols, conversion.values)
+    results = graph.results(conversion.outputs, device)
+    traced = FlowGraph([y for _, y in results], list(symbols.values()))
+    traced.input_names, traced.output_names = list(symbols), [name for name, _ in results]
     traced.guards = conversion.guards
-    return traced
+    return traced, conversion.values
 
 
 def input_symbols(graph: Graph, options: ImportOptions) -> dict[str, Tensor]:
     """An initialiser that is also an input is a weight, unless `shapes` names it."""
     specs = []
-    for name in _input_names(graph, options.shapes):
-        declared, dtype = graph.inputs[name], _dtype(graph, name)
+    for name in input_names(graph, options.shapes):
+        declared, dtype = graph.inputs[name], graph.input_dtype(name)
         if declared.shape is None and name not in options.shapes:
             raise HidetValueError(f"the model does not declare the rank of its input {name!r}; give it in `shapes`")
         shape = symbol(options.shapes[name]).shape if declared.shape is None else declared.shape
@@ -106,7 +100,7 @@ class OnnxModule(Module):
 
     def __init__(self, model: str | os.PathLike[str] | ModelProto) -> None:
         self._graph = parse_model(model)
-        self.input_names = _input_names(self._graph)
+        self.input_names = input_names(self._graph)
         self.output_names = list(self._graph.outputs)
         self._traces: dict[Hashable, FlowGraph] = {}
         self._traced_weights = list(self.parameters())
@@ -135,7 +129,7 @@ class OnnxModule(Module):
         return dict(zip(self.output_names, self._run(feeds), strict=True))
 
     def _run(self, feeds: Mapping[str, Any]) -> list[Tensor]:
-        tensors = {name: self._checked(name, feeds[name]) for name in _input_names(self._graph, feeds)}
+        tensors = {name: self._checked(name, feeds[name]) for name in input_names(self._graph, feeds)}
         device = next((x.device for x in [*tensors.values(), *self.parameters()]), Device("cpu"))
         if any(x.is_symbolic() for x in tensors.values()):
             return self._run_on_symbols(tensors, device)
@@ -148,7 +142,7 @@ class OnnxModule(Module):
 
     def _checked(self, name: str, feed: Any) -> Tensor:
         tensor, declared = asarray(feed), self._graph.inputs[name]
-        if tensor.dtype is not _dtype(self._graph, name):
+        if tensor.dtype is not self._graph.input_dtype(name):
             raise HidetTypeError(f"the input {name!r} has dtype {tensor.dtype}, expected {declared.dtype}")
         if declared.shape is not None and tensor.ndim != len(declared.shape):
             raise HidetValueError(
@@ -167,7 +161,7 @@ class OnnxModule(Module):
             self._traces, self._traced_weights = {}, weights
         key = device, *shapes.items()
         if key not in self._traces:
-            symbols = {name: symbol(shape, _dtype(self._graph, name), device) for name, shape in shapes.items()}
+            symbols = {name: symbol(shape, self._graph.input_dtype(name), device) for name, shape in shapes.items()}
             self._traces[key] = trace(self._graph, symbols, device)
         return self._traces[key]
 
@@ -176,9 +170,10 @@ class OnnxModule(Module):
         from hidet_ops import assume  # noqa: PLC0415 - the entry module stays light
 
         conversion = convert(self._graph, tensors, device)
+        check_overrides(self._graph, tensors, conversion.values)
         symbols = list(dict.fromkeys(x for x in tensors.values() if not x.is_const))
         outputs = []
-        for y in _tensors(self._graph, conversion.outputs):
+        for _, y in self._graph.results(conversion.outputs, device):
             held = set(FlowGraph(y, symbols).guards) if conversion.guards else set()
             lost = [guard for guard in conversion.guards if guard not in held]
             with recording():

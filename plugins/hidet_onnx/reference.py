@@ -8,10 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from attrs import evolve
-
 from hidet_core import FlowGraph, HidetValueError, ImportOptions, PluginError, Tensor
-from hidet_onnx.module import input_symbols, parse_model, trace
+from hidet_onnx.module import input_symbols, parse_model, trace_with_values
 
 
 def trace_values(
@@ -22,17 +20,13 @@ def trace_values(
     Each value has its node's name and its tensor in that graph.
     """
     model = parse_model(path)
+    graph, values = trace_with_values(model, input_symbols(model, options), options.device)
     needed = set(model.outputs)
     for node in reversed(model.nodes):
         if not needed.isdisjoint(node.outputs):
-            needed.update(filter(None, node.inputs))
+            needed.update(node.reads)
     makers = {name: node.name for node in model.nodes for name in node.outputs if name in needed}
-    whole = trace(evolve(model, outputs=(*model.outputs, *makers)), input_symbols(model, options), options.device)
-    count = len(model.outputs)
-    graph = FlowGraph(whole.outputs[:count], whole.inputs)
-    graph.input_names, graph.output_names, graph.guards = whole.input_names, list(model.outputs), whole.guards
-    tensors = zip(makers.items(), whole.outputs[count:], strict=True)
-    return graph, {name: (node, tensor) for (name, node), tensor in tensors}
+    return graph, {name: (node, x) for name, node in makers.items() if isinstance(x := values[name], Tensor)}
 
 
 @contextmanager

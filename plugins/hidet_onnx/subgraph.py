@@ -16,6 +16,7 @@ class Conversion:
 
     outputs: list[Value]
     guards: tuple[Guard, ...]
+    values: Mapping[str, object]
 
 
 Convert: TypeAlias = Callable[[Graph, Mapping[str, Value]], Conversion]

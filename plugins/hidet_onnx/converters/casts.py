@@ -70,10 +70,12 @@ def _float_codes(x: Tensor, kind: NarrowType, saturate: bool) -> Tensor:
 
 
 def converted(x: Tensor, kind: DataType | NarrowType, saturate: bool = True, round_mode: str = "up") -> Tensor | Narrow:
-    """Floats round to the nearest, ties to even. Integers truncate and wrap."""
+    """A narrow float is the nearest, ties to even. A narrow integer saturates a float, and wraps an integer."""
     if isinstance(kind, DataType):
         return x.astype(kind)
     if not kind.is_float():
+        limits = ml_dtypes.iinfo(kind.numpy)
+        x = ops.clamp(x, int(limits.min), int(limits.max)) if x.dtype.is_float() else x
         codes = ops.bitwise_and(x.astype(int32), (1 << kind.bits) - 1)
     elif ml_dtypes.finfo(kind.numpy).nmant:
         codes = _float_codes(x.astype(float64), kind, saturate)

@@ -4,11 +4,13 @@ import numpy as np
 
 import hidet_ops as ops
 from hidet_core import DataType, HidetTypeError, HidetValueError, Tensor, asarray
-from hidet_core.ir import Dim, ceil_div, float32, int32, uint8
+from hidet_core.ir import Dim, ceil_div, float32, int8, int32, uint8
 from hidet_onnx.converter import OnnxConverter
 from hidet_onnx.converters.arguments import axis_of, per_channel
+from hidet_onnx.converters.casts import any_type, converted, decoded, type_of
 from hidet_onnx.converters.windows import convolution_settings
 from hidet_onnx.element_types import element_type
+from hidet_onnx.narrow import Narrow
 from hidet_onnx.node import OnnxNode
 from hidet_ops.affine import DequantizeOp, QuantizeOp, RangeOp, integer_conv, integer_matmul
 
@@ -17,7 +19,7 @@ def _zero_point(node: OnnxNode, position: int, dtype: DataType) -> Tensor:
     """One number wherever that will do. Rules can read it, which they cannot a long vector of zeros."""
     if not node.has(position):
         return asarray(np.zeros((), dtype.numpy), device=node.device)
-    zero = node.input(position)
+    zero = decoded(node.any_input(position))
     if zero.storage is not None and len(values := np.unique(zero.cpu().numpy())) == 1:
         return asarray(values.reshape(()), device=node.device)
     return zero
@@ -57,24 +59,36 @@ def _shaped(y: Tensor, like: Tensor) -> Tensor:
     return y if y.shape == like.shape else y.reshape(like.shape)
 
 
-def _quantize(node: OnnxNode) -> Tensor:
-    node.ignore("saturate")  # it concerns only 8-bit floats
-    x, scale, stated = node.input(0), node.input(1), node.attribute("output_dtype", 0)
-    zero = _zero_point(node, 2, element_type(stated) if stated else uint8)
-    if stated and element_type(stated) is not zero.dtype:
-        raise HidetTypeError(f"output_dtype is {element_type(stated)}, but the zero point is {zero.dtype}")
+def _quantize(node: OnnxNode) -> Tensor | Narrow:
+    x, scale, stated = node.input(0), decoded(node.any_input(1)), node.attribute("output_dtype", 0)
+    kind = type_of(node.any_input(2)) if node.has(2) else any_type(stated) if stated else uint8
+    if stated and any_type(stated) != kind:
+        raise HidetTypeError(f"output_dtype is {any_type(stated)}, but the zero point is {kind}")
     division = element_type(number) if (number := node.attribute("precision", 0)) else scale.dtype
     if not division.is_float():
         division = float32
-    return _shaped(QuantizeOp(*_lined_up(node, x.astype(division), scale.astype(division), zero)).outputs[0], x)
+    zero = _zero_point(node, 2, kind if isinstance(kind, DataType) else int8)
+    lined_up, scale, zero = _lined_up(node, x.astype(division), scale.astype(division), zero)
+    saturate = bool(node.attribute("saturate", 1))  # integers always do
+    if kind.is_float():
+        return converted(_shaped(lined_up / scale + zero if node.has(2) else lined_up / scale, x), kind, saturate)
+    levels = _shaped(QuantizeOp(lined_up, scale, zero).outputs[0], x)
+    if isinstance(kind, DataType):
+        return levels
+    return converted(levels.astype(float32), kind)
 
 
 def _dequantize(node: OnnxNode) -> Tensor:
-    x, scale, stated = node.input(0), node.input(1), node.attribute("output_dtype", 0)
+    x, scale, stated = decoded(node.any_input(0)), decoded(node.any_input(1)), node.attribute("output_dtype", 0)
     if stated:
         scale = scale.astype(float32)
-    y = _shaped(DequantizeOp(*_lined_up(node, x, scale, _zero_point(node, 2, x.dtype))).outputs[0], x)
-    return y.astype(element_type(stated)) if stated else y
+    levels, scale, zero = _lined_up(node, x, scale, _zero_point(node, 2, x.dtype))
+    y = (
+        ((levels - zero) * scale).astype(scale.dtype)
+        if x.dtype.is_float()
+        else DequantizeOp(levels, scale, zero).outputs[0]
+    )
+    return _shaped(y, x).astype(element_type(stated) if stated else y.dtype)
 
 
 def _dynamic_quantize(node: OnnxNode) -> list[Tensor]:

@@ -1,0 +1,84 @@
+"""A model as a graph of plain tensors, whatever it takes and gives.
+
+input "x", a list of two   ->  inputs "x[0]" and "x[1]"
+output 2, a tensor         ->  output "2/"
+output 3, a list of two    ->  outputs "3", which is empty and marks a list, then "3/0" and "3/1"
+an empty optional          ->  no input or output at all
+a narrow tensor            ->  its codes
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+from attrs import asdict, evolve, field, frozen
+
+from hidet_core import Device, HidetTypeError, Tensor, asarray
+from hidet_onnx.graph import Graph, Value, ValueType
+
+
+def _array(name: str, given: Any, declared: ValueType) -> Any:
+    array = np.asarray(given)
+    if declared.narrow and array.dtype != declared.narrow.numpy:
+        raise HidetTypeError(f"the input {name!r} has dtype {array.dtype}, expected {declared.narrow}")
+    return array.view(np.uint8) if declared.narrow else array
+
+
+@frozen(eq=False)
+class Flattened(Graph):
+    """`sequences` names the inputs that make up each of the model's own, or is None for an empty optional."""
+
+    sequences: Mapping[str, tuple[str, ...] | None] = field(factory=dict)
+
+    @classmethod
+    def of(cls, graph: Graph, feeds: Mapping[str, Any] | None) -> tuple[Self, dict[str, Any]]:
+        """The graph for inputs arranged as `feeds` are, or else as declared; and its own feeds."""
+        inputs, arrays, narrow = {}, {}, dict(graph.narrow)
+        sequences: dict[str, tuple[str, ...] | None] = {}
+        for name, declared in graph.inputs.items():
+            if feeds is None or name not in feeds:
+                parts = {}
+                inputs |= {} if name in graph.initializers else {name: evolve(declared, narrow=None)}
+            elif feeds[name] is None and "optional" in declared.containers:
+                parts, sequences[name] = {}, None
+            elif "sequence" in declared.containers:
+                if not isinstance(feeds[name], Sequence):
+                    raise HidetTypeError(f"the input {name!r} must be a list, not {type(feeds[name]).__name__}")
+                parts = {f"{name}[{i}]": x for i, x in enumerate(feeds[name])}
+                sequences[name] = tuple(parts)
+            else:
+                parts = {name: feeds[name]}
+            for part, given in parts.items():
+                arrays[part] = _array(name, given, declared)
+                as_declared = declared.shape is not None and name not in sequences
+                inputs[part] = ValueType(declared.dtype, declared.shape if as_declared else arrays[part].shape)
+            if declared.narrow:
+                narrow[name] = declared.narrow
+        initializers = {name: x for name, x in graph.initializers.items() if name not in inputs}
+        changes = {"inputs": inputs, "initializers": initializers, "narrow": narrow, "sequences": sequences}
+        return cls(**asdict(graph, recurse=False) | changes), arrays
+
+    def feeds(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Value]:
+        lists = {name: parts and [tensors[part] for part in parts] for name, parts in self.sequences.items()}
+        return {**tensors, **{name: None if parts is None else list(parts) for name, parts in lists.items()}}
+
+    def results(self, values: Sequence[Value], device: Device) -> list[tuple[str, Tensor]]:
+        named = []
+        for position, value in enumerate(values):
+            if isinstance(value, Tensor):
+                named.append((f"{position}/", value))
+            elif value is not None:
+                named += [
+                    (f"{position}", asarray([], device=device)),
+                    *((f"{position}/{i}", x) for i, x in enumerate(value)),
+                ]
+        return named
+
+    def assemble(self, arrays: Mapping[str, Any]) -> list[Any]:
+        """The model's outputs, from those of this graph."""
+        values = []
+        for position, declared in enumerate(self.output_types):
+            parts = [x for name, x in arrays.items() if name.startswith(f"{position}/")]
+            parts = [x.view(declared.narrow.numpy) for x in parts] if declared.narrow else parts
+            values.append(parts if str(position) in arrays else parts[0] if parts else None)
+        return values

@@ -1,0 +1,134 @@
+"""ONNX's own node tests, on `hidet_onnx.backend`. `python -m tests.support.onnx_suite` writes docs/onnx-coverage.md."""
+
+import re
+import warnings
+from collections import defaultdict
+
+import numpy as np
+import onnx
+from attrs import frozen
+from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.runner import Runner
+
+from hidet_core import UnsupportedError
+from hidet_onnx import backend
+from hidet_onnx.plugin import register_bundled_converters
+from tests.support.processes import ROOT
+
+PAGE = ROOT / "docs" / "onnx-coverage.md"
+# The expected values of these come from NumPy's random stream.
+RANDOM = re.compile(r"test_(bernoulli|training_dropout(?!_zero_ratio)|multinomial|random)")
+
+
+@frozen
+class Outcome:
+    """`verdict` is "passed", "refused", "random", "wrong" or "crashed"."""
+
+    test: str
+    operator: str
+    verdict: str
+    detail: str = ""
+
+
+def load_cases():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # they overflow and divide by zero on purpose
+        return load_model_tests(kind="node")
+
+
+def _value(stored):
+    if isinstance(stored, list):
+        return list(map(_value, stored))
+    if isinstance(stored, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(stored)
+    return None if stored is None else np.asarray(stored)
+
+
+def _compare(found, expected, case):
+    """As ONNX's runner does, which by itself takes neither an empty optional nor the length of a list into account."""
+    assert type(found) is type(expected)
+    if isinstance(expected, list):
+        assert len(found) == len(expected)
+        for pair in zip(found, expected, strict=True):
+            _compare(*pair, case)
+    elif expected is not None:
+        Runner.assert_similar_outputs([expected], [found], case.rtol, case.atol)
+
+
+def judge(case):
+    """The verdict on one test, and the reason for it."""
+    try:
+        model = backend.prepare(case.model)
+        for inputs, outputs in case.data_sets:
+            _compare(list(model.run(_value(list(inputs)))), _value(list(outputs)), case)
+    except UnsupportedError as error:
+        return "refused", str(error)
+    except AssertionError as error:
+        return "random" if RANDOM.match(case.name) else "wrong", str(error)
+    except Exception as error:
+        return "crashed", f"{type(error).__name__}: {error}"
+    return "random" if RANDOM.match(case.name) else "passed", ""
+
+
+def run(cases):
+    """A test that spells a function out counts for that function's operator."""
+    first = {case.name: case.model.graph.node[0] for case in cases}
+    outcomes = []
+    for case in cases:
+        node = first.get(re.sub(r"_expanded.*", "", case.name), first[case.name])
+        outcomes.append(Outcome(case.name, f"{node.domain}.{node.op_type}".lstrip("."), *judge(case)))
+    return outcomes
+
+
+def _cause(refusal):
+    if listed := re.search(r"\(opset \d+(?:; (.*?))?\):", refusal):
+        return listed[1] or "no converter"
+    return refusal.rpartition(": ")[2]
+
+
+def _operators():
+    """How each operator of the standard domain is read."""
+    converted = {converter.op_type for converter in register_bundled_converters()}
+    schemas = [schema for schema in onnx.defs.get_all_schemas() if not schema.domain]
+    functions = {s.name for s in schemas if s.has_function or s.has_context_dependent_function}
+    ways = dict.fromkeys(converted, "converter") | dict.fromkeys(functions - converted, "function")
+    return {schema.name: "" for schema in schemas} | ways
+
+
+def page(outcomes):
+    ways, tests = _operators(), defaultdict(list)
+    for outcome in outcomes:
+        tests[outcome.operator].append(outcome)
+
+    def count(among, verdict):
+        return sum(outcome.verdict == verdict for outcome in among)
+
+    rows = []
+    for name in sorted({*ways, *tests}, key=lambda name: ("." in name, name)):
+        among = tests[name]
+        notes = {_cause(outcome.detail) for outcome in among if outcome.verdict == "refused"}
+        notes |= {outcome.verdict for outcome in among} - {"passed", "refused"}
+        way = ways.get(name, "function" if count(among, "passed") else "")
+        rows.append(f"| {name} | {way} | {count(among, 'passed')} | {len(among)} | {'; '.join(sorted(notes))} |")
+    totals = [f"{count(outcomes, verdict):,}" for verdict in ("passed", "refused", "random", "wrong", "crashed")]
+    return f"""# ONNX coverage
+
+The {len(outcomes):,} node tests of onnx {onnx.__version__}, run through `hidet_onnx.backend` on compiled CPU kernels at
+their own tolerances. `python -m tests.support.onnx_suite` writes this page, and `make test-all` checks it.
+
+| Passed | Refused | Random | Wrong | Crashed |
+|---|---|---|---|---|
+| {" | ".join(totals)} |
+
+A refusal is an `UnsupportedError` that names the feature. A random test runs, but expects NumPy's own random numbers.
+An operator is read by a converter, or through the function with which the standard defines it. Its tests include those
+that spell that function out.
+
+| Operator | Read by | Passed | Tests | The rest |
+|---|---|---|---|---|
+{chr(10).join(rows)}
+"""
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(run(load_cases())))
