@@ -83,10 +83,17 @@ def test_unsupported_operators_are_listed_all_at_once():
 
 
 def test_the_docs_list_exactly_the_bundled_operators():
-    page = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text()
-    table = page.split("## Operators")[1].split("##")[0]
-    listed = [name for row in table.splitlines() if row.startswith("| ") for name in row.split("|")[2].split()]
-    assert sorted(listed[1:]) == sorted({converter.op_type for converter in register_bundled_converters()})
+    page = (Path(__file__).parents[2] / "docs" / "onnx-coverage.md").read_text()
+    listed = [row.split()[1] for row in page.splitlines() if "| converter |" in row]
+    assert listed == sorted({converter.op_type for converter in register_bundled_converters()})
+
+
+def test_what_is_out_of_scope_says_so():
+    body = "a = StringConcat(x, x)  b = ai.onnx.ml.Binarizer(x)  c = ai.onnx.preview.training.Adam(x)"
+    with pytest.raises(UnsupportedError) as caught:
+        from_onnx(make_model("float[2] x", body, domains=["ai.onnx.ml", "ai.onnx.preview.training"]))
+    for field in "text", "classical machine learning", "training":
+        assert f"; {field} is out of scope" in str(caught.value)
 
 
 def trace(body, opset=21):
@@ -108,19 +115,16 @@ def test_no_model_is_refused_for_its_version_alone():
         (21, "y = Relu<slope=0.5>(x)", "does not support the attribute 'slope'"),
         (6, "y = Add<broadcast=1, axis=0>(x, x)", "the attribute 'broadcast' or the attribute 'axis'"),
         (21, "y = Relu(x, v)", "does not support input 1 ('v')"),
-        (21, "y, where = MaxPool<kernel_shape=[2,2]>(x)", "does not support output 1 ('where')"),
-        (21, "y = Reshape(x, fed)", "input 1 ('fed') must be known while compiling, but only a run can tell"),
+        (21, "y, more = Relu(x)", "does not support output 1 ('more')"),
         (21, "y = ReduceSum(x, fed)", "input 1 ('fed') must be known while compiling"),
         (21, "y = Cast<to=8>(x)", "the element type STRING is not supported"),
         (21, 'y = Constant<value_string="a">()', "strings are not supported"),
         (21, 'y = Dropout(x, "", yes)', "only inference"),
         (21, "y = BatchNormalization<training_mode=1>(x, v, v, v, v)", "only inference"),
         (9, "y, a, b, c, d = BatchNormalization(x, v, v, v, v)", "only inference"),
-        (7, "y = BatchNormalization<spatial=0>(x, v, v, v, v)", "spatial=0"),
         (21, 'y = Gelu<approximate="sigmoid">(x)', "approximate='sigmoid' is not supported"),
         (21, 'y = Conv<auto_pad="SAME">(x, w)', "auto_pad='SAME' is not supported"),
         (21, 'y = Resize<coordinate_transformation_mode="tf_crop_and_resize">(x, up, up)', "not with scales"),
-        (21, 'y = Resize<mode="linear", antialias=1>(x, "", up)', "antialias"),
     ],
 )
 def test_unsupported_features_are_refused(opset, node, cause):

@@ -195,8 +195,18 @@ def test_an_attribute_whose_name_is_not_text(tmp_path):
 
 
 def test_an_unsupported_weight_type():
-    model = make_model("", "y = Identity(w)", w=np.zeros(2, "float8_e4m3fn"))
-    assert "the initializer 'w': the element type FLOAT8E4M3FN is not supported" in refusal(model)
+    model = make_model("", "y = Identity(w)", w=np.zeros(2, "complex64"))
+    assert "the initializer 'w': the element type COMPLEX64 is not supported" in refusal(model)
+
+
+@pytest.mark.parametrize("indices", [[1, 5], [[0, 1], [1, 2]]])
+def test_a_sparse_weight(indices):
+    model, stored = make_model("", "y = Identity(w)"), onnx.numpy_helper.from_array
+    sparse = onnx.helper.make_sparse_tensor(stored(np.float32([7, 8]), "w"), stored(np.array(indices)), [2, 3])
+    model.graph.sparse_initializer.append(sparse)
+    assert_has_weights(model, {"w": np.float32([[0, 7, 0], [0, 0, 8]])})
+    model.graph.sparse_initializer[0].dims[0] = 1
+    assert "do not fit the shape [1, 3]" in refusal(model)
 
 
 @pytest.mark.parametrize(

@@ -70,12 +70,13 @@ def _float_codes(x: Tensor, kind: NarrowType, saturate: bool) -> Tensor:
 
 
 def converted(x: Tensor, kind: DataType | NarrowType, saturate: bool = True, round_mode: str = "up") -> Tensor | Narrow:
-    """A narrow float is the nearest, ties to even. A narrow integer saturates a float, and wraps an integer."""
+    """A narrow float is the nearest, ties to even. To a narrow integer, integers wrap and floats out of range give 0."""
     if isinstance(kind, DataType):
         return x.astype(kind)
     if not kind.is_float():
         limits = ml_dtypes.iinfo(kind.numpy)
-        x = ops.clamp(x, int(limits.min), int(limits.max)) if x.dtype.is_float() else x
+        if x.dtype.is_float():
+            x = ops.where(ops.logical_and(x > int(limits.min) - 1, x < int(limits.max) + 1), x, 0)
         codes = ops.bitwise_and(x.astype(int32), (1 << kind.bits) - 1)
     elif ml_dtypes.finfo(kind.numpy).nmant:
         codes = _float_codes(x.astype(float64), kind, saturate)

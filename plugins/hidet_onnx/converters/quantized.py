@@ -1,5 +1,6 @@
 """Operators on integers with a scale and a zero point. Their products take the integer form of `hidet_ops.affine`."""
 
+import ml_dtypes
 import numpy as np
 
 import hidet_ops as ops
@@ -75,7 +76,8 @@ def _quantize(node: OnnxNode) -> Tensor | Narrow:
     levels = _shaped(QuantizeOp(lined_up, scale, zero).outputs[0], x)
     if isinstance(kind, DataType):
         return levels
-    return converted(levels.astype(float32), kind)
+    limits = ml_dtypes.iinfo(kind.numpy)
+    return converted(ops.clamp(levels, int(limits.min), int(limits.max)), kind)
 
 
 def _dequantize(node: OnnxNode) -> Tensor:

@@ -7,8 +7,8 @@ from typing import Any
 from attrs import frozen
 
 import hidet_ops as ops
-from hidet_core import HidetValueError, Tensor
-from hidet_core.ir import Dim, as_dim, ceil_div, primitives, volume
+from hidet_core import HidetValueError, Tensor, UnsupportedError
+from hidet_core.ir import Dim, as_dim, ceil_div, primitives, provable, volume
 from hidet_onnx.converter import OnnxConverter
 from hidet_onnx.converters.arguments import (
     choice,
@@ -169,7 +169,18 @@ def _global_lp_pool(node: OnnxNode) -> Tensor:
 
 
 def _average_pool(node: OnnxNode) -> Tensor:
-    return _pool(node, partial(ops.avg_pool, count_include_pad=bool(node.attribute("count_include_pad", 0))))
+    """What a last window of `ceil_mode` overhangs is not padding, as in torch and onnxruntime.
+
+    The standard's tests do count it where the window is dilated, which torch has no way to say. That has no one answer.
+    """
+    x, counts_padding = node.input(0), bool(node.attribute("count_include_pad", 0))
+    y = _pool(node, partial(ops.avg_pool, count_include_pad=counts_padding))
+    window = _Window.of(node, x, node.attribute("kernel_shape"))
+    for axis, dilation in enumerate(window.dilations) if counts_padding and node.attribute("ceil_mode", 0) else ():
+        padded = x.shape[2 + axis] + sum(window.padding(x)[axis :: x.ndim - 2])
+        if dilation > 1 and not provable(window.reach(axis, y.shape[2 + axis]) <= padded):
+            raise UnsupportedError("runtimes disagree on count_include_pad where a dilated window passes the padding")
+    return y
 
 
 def _global_pool(function: Callable[[Tensor, list[int], bool], Tensor], node: OnnxNode) -> Tensor:

@@ -1,0 +1,138 @@
+"""Sampling, pools with indices, transforms and attention, on symbolic sizes, against onnxruntime."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import hidet_core
+from hidet_core import HidetIndexError, asarray, symbol, trace_from
+from hidet_onnx import from_onnx
+from tests.support.onnx_models import (
+    assert_compiles_like_reference,
+    assert_same_outputs,
+    floats,
+    ints,
+    make_model,
+    randn,
+    run_reference,
+)
+
+
+def assert_evaluates_like_reference(model, feeds, **tolerances):
+    """Small tensors need no build, so this can afford every combination of settings."""
+    outputs = {name: y.numpy() for name, y in from_onnx(model).dict_forward(feeds).items()}
+    assert_same_outputs(outputs, run_reference(model, feeds), **tolerances)
+
+
+def test_grid_sample_in_every_mode_far_outside_the_image():
+    settings = itertools.product(["nearest", "linear", "cubic"], ["zeros", "border", "reflection"], [0, 1])
+    body = " ".join(
+        f'{mode}_{pad}_{align} = GridSample<mode="{mode}", padding_mode="{pad}", align_corners={align}>(x, grid)'
+        for mode, pad, align in settings
+        if (mode, pad) != ("cubic", "border")  # onnxruntime clamps the point; the standard and torch, each tap
+    )
+    model = make_model("float[2,2,4,5] x, float[2,3,7,2] grid", body, opset=20)
+    assert_evaluates_like_reference(model, {"x": randn(2, 2, 4, 5), "grid": 2 * randn(2, 3, 7, 2)}, atol=1e-4)
+
+
+def test_images_read_at_given_places():
+    body = """
+        warped = GridSample(x, grid)
+        fixed = RoiAlign<output_height=2, output_width=3, sampling_ratio=2, spatial_scale=0.5>(x, boxes, owners)
+        adaptive = RoiAlign<output_height=2, coordinate_transformation_mode="output_half_pixel">(x, boxes, owners)
+        _owners = Cast<to=1>(owners)  _column = Unsqueeze(_owners, one)  _regions = Concat<axis=1>(_column, boxes)
+        peaks = MaxRoiPool<pooled_shape=[2,2], spatial_scale=0.75>(x, _regions)
+    """
+    model = make_model("float[n,3,h,w] x, float[n,2,3,2] grid, float[r,4] boxes, int64[r] owners", body, one=ints(1))
+    boxes = floats([0.5, 1, 4.2, 5], [2, 2, 2.1, 2.2], [-3, -4, 30, 9])
+    runs = [
+        {"x": randn(n, 3, h, w), "grid": randn(n, 2, 3, 2), "boxes": boxes[:r], "owners": np.arange(r) % n}
+        for n, h, w, r in [(2, 6, 7, 3), (1, 1, 3, 2)]
+    ]
+    compiled = assert_compiles_like_reference(model, *runs)
+    with pytest.raises(HidetIndexError):
+        compiled.run(runs[0] | {"owners": ints(0, 1, 2)})
+
+
+def test_windows_with_indices_powers_and_patches():
+    body = """
+        peaks, where = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x)
+        _same, columns = MaxPool<kernel_shape=[2,3], pads=[1,0,0,1], storage_order=1>(x)
+        back = MaxUnpool<kernel_shape=[2,2], strides=[2,2]>(peaks, where)
+        norms = LpPool<kernel_shape=[3,2], strides=[2,2], pads=[1,0,0,1], p=3>(x)
+        whole = GlobalLpPool(x)
+        local = LRN<size=3, alpha=0.5>(x)
+        smooth = Resize<mode="linear", antialias=1>(x, "", shrink)
+        sharp = Resize<mode="cubic", antialias=1, exclude_outside=1>(x, "", shrink)
+        folded = Col2Im<strides=[2,1], pads=[1,0,1,0], dilations=[1,2]>(patches, image, block)
+    """
+    constants = {"shrink": floats(1, 1, 0.5, 0.75), "image": ints(4, 5), "block": ints(2, 2)}
+    model = make_model("float[n,3,h,w] x, float[n,8,9] patches", body, **constants)
+    runs = [{"x": randn(n, 3, h, w), "patches": randn(n, 8, 9)} for n, h, w in [(2, 6, 8), (1, 4, 4)]]
+    assert_compiles_like_reference(model, *runs)
+
+
+def test_a_deformed_convolution_by_whole_pixels_is_a_shifted_one():
+    x, w = randn(1, 4, 6, 6), randn(6, 2, 2, 2)
+    offsets = np.zeros((1, 2, 4, 2, 5, 5), np.float32)
+    offsets[:, 1, :, 1] = 1  # the second half of the channels is read one column to the right
+    shifted = np.concatenate([x[:, :2], np.pad(x[:, 2:, :, 1:], [(0, 0)] * 3 + [(0, 1)])], 1)
+    body = "y = DeformConv<group=2, offset_group=2>(x, w, offsets)"
+    found = from_onnx(make_model("float[1,4,6,6] x", body, w=w, offsets=offsets.reshape(1, 16, 5, 5)))(x)
+    expected = run_reference(make_model("float[1,4,6,6] x", "y = Conv<group=2>(x, w)", w=w), {"x": shifted})
+    assert_same_outputs({"y": found.numpy()}, expected)
+
+
+def test_fourier_transforms():
+    body = """
+        full = DFT(x)
+        half = DFT<onesided=1>(x, twelve)
+        short = DFT(x, four)
+        back = DFT<inverse=1>(full)
+        frames = STFT(x, three, window)
+    """
+    constants = {"twelve": np.int64(12), "four": np.int64(4), "three": np.int64(3), "window": randn(4)}
+    model = make_model("float[2,n,1] x", body, **constants)
+    assert_compiles_like_reference(model, {"x": randn(2, 9, 1)}, {"x": randn(2, 4, 1)}, atol=1e-4)
+
+
+def test_matrices_and_positions():
+    body = """
+        determinant = Det(x)
+        eye = EyeLike<k=-1, dtype=7>(m)
+        hard = Hardmax<axis=1>(x)
+        unit = LpNormalization<axis=1>(x)
+        taxicab = LpNormalization<p=1>(x)
+        hot = OneHot<axis=0>(lengths, four, levels)
+        reversed = ReverseSequence<batch_axis=0, time_axis=1>(x, lengths)
+    """
+    model = make_model("float[n,4,4] x, float[n,3] m, int64[n] lengths", body, four=ints(4), levels=floats(-1, 2))
+    x = randn(3, 4, 4)
+    x[0, 0, 0], x[1, :, 1] = 0, 0  # one needs a pivot, and one is singular
+    assert_compiles_like_reference(model, {"x": x, "m": randn(3, 3), "lengths": ints(4, 1, 3)})
+
+
+def test_attention_is_one_operator_at_any_length():
+    inputs = "float[b,n,16] q, float[b,n,8] k, float[b,n,6] v, bool[b,1,n,m] mask, float[b,2,p,4] pk, float[b,2,p,3] pv"
+    body = "y, keys, values = Attention<q_num_heads=4, kv_num_heads=2, is_causal=1>(q, k, v, mask, pk, pv)"
+    model = make_model(inputs, body, opset=23)
+
+    def feeds(b, n, p):
+        shapes = {"q": (b, n, 16), "k": (b, n, 8), "v": (b, n, 6), "pk": (b, 2, p, 4), "pv": (b, 2, p, 3)}
+        mask = np.arange(n + p) != np.arange(1, b * n + 1).reshape(b, 1, n, 1)
+        return {name: randn(*shape) for name, shape in shapes.items()} | {"mask": mask}
+
+    compiled = assert_compiles_like_reference(model, feeds(2, 3, 4), feeds(1, 1, 9))
+    symbols = [symbol(spec.shape, spec.dtype) for spec in compiled.inputs]
+    names = [op.name for op in trace_from(from_onnx(model)(*symbols), symbols).nodes]
+    assert names.count("Attention") == 1
+    assert not {"Softmax", "Matmul"} & set(names)
+
+
+def test_the_log_of_a_near_certain_class_is_not_rounded_to_zero():
+    model = make_model("float[n,2] x", "rows = LogSoftmax(x)  _t = Transpose(x)  columns = LogSoftmax<axis=0>(_t)")
+    x = floats([0, -17], [-40, 3], [5, 5])
+    exact = -np.logaddexp(0, x[:, ::-1].astype(np.float64) - x)
+    for rows, columns in from_onnx(model)(x), hidet_core.compile(model)(asarray(x)):
+        np.testing.assert_allclose([rows.numpy(), columns.numpy().T], [exact, exact], rtol=1e-5)
