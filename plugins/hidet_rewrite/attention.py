@@ -2,7 +2,7 @@
 
 scores   q @ k, perhaps times or over a number
 mask     none, an added tensor, or a choice between the scores and minus infinity
-weights  softmax along the last axis, perhaps with NaN replaced by 0
+weights  softmax along the last axis, perhaps with NaN or whole rows replaced by 0
 result   weights @ v
 """
 
@@ -72,9 +72,23 @@ def _attention(scaling: Binary | None, masking: int | None, guarded: bool) -> Ru
     return Rule("attention", source, target, phase="recognize")
 
 
-RULES = list(
-    itertools.starmap(
+def _blanked_rows(scores: TensorPattern, v: TensorPattern, rows: TensorPattern) -> list[TensorPattern]:
+    softmax = apply(SoftmaxOp, scores)
+    return [apply(MatmulOp, apply(WhereOp, rows, Number(0), softmax), v), softmax]
+
+
+def _blanked_later(y: Tensor, scores: Tensor, v: Tensor, rows: Tensor, softmax: Tensor) -> Tensor | None:
+    """ONNX's Attention zeroes whole rows of weights. Done after the product, that leaves a form that is known above."""
+    if rows.shape[-1:] != (1,) or min(softmax.ndim, v.ndim) < 2:
+        return None
+    # Zeros times an infinite value are still NaN.
+    return ops.where(rows, ops.sum(v * 0, -2, True), ops.matmul(softmax, v))
+
+
+RULES = [
+    Rule("blanked_rows", _blanked_rows, _blanked_later, phase="recognize"),
+    *itertools.starmap(
         _attention,
         itertools.product([None, operator.mul, operator.truediv], [None, *range(len(_MASKINGS))], [False, True]),
-    )
-)
+    ),
+]

@@ -1,4 +1,4 @@
-"""Put GELU and layer normalisation back together from the pieces in which exporters write them.
+"""Put GELU, layer normalisation and log-softmax back together from the pieces in which exporters write them.
 
 Each step has a few spellings, and there is a rule for every combination. Both orders of a sum or a product are the
 matcher's business, and a piece that a model computes twice has been merged by the phase before.
@@ -11,8 +11,8 @@ from typing import TypeAlias
 
 import hidet_ops as ops
 from hidet_core import Tensor, TensorPattern
-from hidet_ops.arithmetic import ErfOp, PowOp, ReciprocalOp, RsqrtOp, SqrtOp, SquareOp, TanhOp
-from hidet_ops.reduce import ReduceMeanOp, ReduceVarOp
+from hidet_ops.arithmetic import ErfOp, ExpOp, LogOp, PowOp, ReciprocalOp, RsqrtOp, SqrtOp, SquareOp, TanhOp
+from hidet_ops.reduce import ReduceMaxOp, ReduceMeanOp, ReduceSumOp, ReduceVarOp
 from hidet_rewrite.rule import Number, Rule, apply, uniform_value
 
 Unary: TypeAlias = Callable[[TensorPattern], TensorPattern]
@@ -88,7 +88,20 @@ def _layer_norm(variance_of: Binary, scaling: Binary) -> Rule:
     return Rule("layer_norm", source, _normalized, phase="recognize")
 
 
+def _log_softmax_pieces(x: TensorPattern) -> list[TensorPattern]:
+    shifted = x - (peak := apply(ReduceMaxOp, x))
+    total = apply(ReduceSumOp, apply(ExpOp, shifted))
+    return [shifted - apply(LogOp, total), peak, total]
+
+
+def _log_softmax(y: Tensor, x: Tensor, peak: Tensor, total: Tensor) -> Tensor | None:
+    axis, *more = peak.op.attrs["dims"] or (None,)
+    alike = peak.op.attrs == total.op.attrs and peak.op.attrs["keep_dim"]
+    return ops.logsoftmax(x, axis) if alike and axis is not None and not more and x.dtype.is_float() else None
+
+
 RULES = [
+    Rule("log_softmax", _log_softmax_pieces, _log_softmax, phase="recognize"),
     *itertools.starmap(_gelu, itertools.product([ErfOp], _ERF_ARGUMENTS, _HALVED_PRODUCTS)),
     *itertools.starmap(_gelu, itertools.product([TanhOp], _TANH_ARGUMENTS, _HALVED_PRODUCTS)),
     *itertools.starmap(_layer_norm, itertools.product(_VARIANCES, _SCALINGS)),

@@ -34,7 +34,16 @@ def test_every_spelling(scale, hide, guard):
     assert recognised(lambda q, k, v, mask: guard(ops.softmax(hide(scale(q @ k), mask), -1)) @ v)
 
 
+@pytest.mark.parametrize("spoil", [0.0, math.inf])
+def test_whole_rows_of_weights_set_to_zero(spoil):
+    def attend(q, k, v, mask):
+        return ops.where(mask[:, :1] > 0, 0.0, ops.softmax(q @ k + mask, -1)) @ (v + spoil)
+
+    assert recognised(attend)
+
+
 NEAR_MISSES = {
+    "single weights set to zero": lambda q, k, v, mask: ops.where(mask > 0, 0.0, ops.softmax(q @ k, -1)) @ v,
     "another axis": lambda q, k, v, mask: ops.softmax(q @ k, 1) @ v,
     "a factor that varies": lambda q, k, v, mask: ops.softmax(q @ k * mask, -1) @ v,
     "a huge factor": lambda q, k, v, mask: ops.softmax(q @ k * 1e30, -1) @ v,

@@ -146,3 +146,15 @@ def test_near_misses_of_layer_norm(program, dtype):
 
 def test_the_program_that_the_near_misses_vary_is_recognized():
     assert names(optimize(trace(layer_norm, [4, 4]))) == ["LayerNorm"]
+
+
+@pytest.mark.parametrize(("peak_axes", "sum_axes"), [([0], [0]), ([1], [1]), ([0], [1]), ([0, 1], [0, 1])])
+def test_log_softmax_along_one_axis(peak_axes, sum_axes):
+    def pieces(x):
+        shifted = x - ops.max(x, peak_axes, True)
+        return shifted - ops.log(ops.sum(ops.exp(shifted), sum_axes, True))
+
+    graph = trace(pieces, [2, 3])
+    optimized = optimize(graph)
+    assert (names(optimized) == ["LogSoftmax"]) == (peak_axes == sum_axes and len(sum_axes) == 1)
+    assert_same_results(graph, optimized, [[1, -2, 0.5], [3, -np.inf, 3]], tolerance=1e-5)
