@@ -75,11 +75,10 @@ def _output(name: str, value: Value | Narrow, declared: ValueType) -> Value:
 
 def _check_limits(operators: Iterable[Operator]) -> None:
     for op in operators:
-        stored = sum(x.nbytes for x in op.inputs if isinstance(x.nbytes, int))
         for y in op.outputs:
             check_limit(y.ndim, MAX_RANK, "the rank of its result")
             # A weight of any size may be rearranged, or cast to a wider type.
-            if y.is_const and isinstance(y.nbytes, int) and y.nbytes > 8 * stored:
+            if y.is_const and isinstance(y.nbytes, int) and y.nbytes > 8 * sum(x.nbytes for x in op.inputs):
                 check_limit(y.nbytes, MAX_FOLDED_BYTES, "the size in bytes of the constant that it computes")
 
 

@@ -15,6 +15,7 @@ from hidet_core import (
     UnsupportedError,
     known_values,
     require_values,
+    sizes_from,
 )
 from hidet_core.ir import Const, Dim, Expr, as_dim
 from hidet_onnx.graph import Graph, Node, Value
@@ -130,8 +131,6 @@ class OnnxNode:
 
         One that only a run can tell is a new symbol. The run refuses a negative value for it, unless `signed`.
         """
-        from hidet_ops import sizes_from  # noqa: PLC0415 - the entry module stays light
-
         known = self.known_sizes(operand)
         bound = sizes_from(self.input(int(operand)), signed) if None in known else known
         return [as_dim(new if old is None else old) for old, new in zip(known, bound, strict=True)]
@@ -155,8 +154,7 @@ class OnnxNode:
         """The Python numbers in an operand that must be fixed while compiling, such as a list of axes."""
         if isinstance(operand, str):
             return self._listed(operand)
-        tensor = self._short(operand)
-        known = require_values(tensor, self._describe(operand)) if tensor.size else ()
+        known = require_values(self._short(operand), self._describe(operand))
         values = [value.value if isinstance(value, Const) else value for value in known]
         if any(isinstance(value, Expr) for value in values):
             raise UnsupportedError(

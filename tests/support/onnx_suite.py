@@ -9,6 +9,7 @@ import onnx
 from attrs import frozen
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
+from onnx.reference import ReferenceEvaluator
 
 from hidet_core import UnsupportedError
 from hidet_onnx import backend
@@ -18,11 +19,13 @@ from tests.support.processes import ROOT
 PAGE = ROOT / "docs" / "onnx-coverage.md"
 # The expected values of these come from NumPy's random stream.
 RANDOM = re.compile(r"test_(bernoulli|training_dropout(?!_zero_ratio)|multinomial|random)")
+# These expect 1.9e-7, the rounding error of NumPy's FFT in float32, where the answer is 0 and the tolerance 1e-7.
+INEXACT = {"test_dft_inverse", "test_dft_inverse_opset19"}
 
 
 @frozen
 class Outcome:
-    """`verdict` is "passed", "refused", "random", "wrong" or "crashed"."""
+    """`verdict` is "passed", "refused", "random", "inexact", "wrong" or "crashed"."""
 
     test: str
     operator: str
@@ -55,19 +58,29 @@ def _compare(found, expected, case):
         Runner.assert_similar_outputs([expected], [found], case.rtol, case.atol)
 
 
+def _in_float64(case, inputs):
+    """What ONNX's reference evaluator gives with no rounding to float32 on the way."""
+    wide = [x.astype(np.float64) if x.dtype == np.float32 else x for x in inputs]
+    feeds = dict(zip([value.name for value in case.model.graph.input], wide, strict=True))
+    return [y.astype(np.float32) for y in ReferenceEvaluator(case.model).run(None, feeds)]
+
+
 def judge(case):
     """The verdict on one test, and the reason for it."""
     try:
         model = backend.prepare(case.model)
-        for inputs, outputs in case.data_sets:
-            _compare(list(model.run(_value(list(inputs)))), _value(list(outputs)), case)
+        for stored_inputs, stored_outputs in case.data_sets:
+            inputs = _value(list(stored_inputs))
+            found = list(model.run(inputs))
+            expected = _in_float64(case, inputs) if case.name in INEXACT else _value(list(stored_outputs))
+            _compare(found, expected, case)
     except UnsupportedError as error:
         return "refused", str(error)
     except AssertionError as error:
         return "random" if RANDOM.match(case.name) else "wrong", str(error)
     except Exception as error:
         return "crashed", f"{type(error).__name__}: {error}"
-    return "random" if RANDOM.match(case.name) else "passed", ""
+    return "random" if RANDOM.match(case.name) else "inexact" if case.name in INEXACT else "passed", ""
 
 
 def run(cases):
@@ -110,17 +123,22 @@ def page(outcomes):
         notes |= {outcome.verdict for outcome in among} - {"passed", "refused"}
         way = ways.get(name, "function" if count(among, "passed") else "")
         rows.append(f"| {name} | {way} | {count(among, 'passed')} | {len(among)} | {'; '.join(sorted(notes))} |")
-    totals = [f"{count(outcomes, verdict):,}" for verdict in ("passed", "refused", "random", "wrong", "crashed")]
+    totals = [
+        f"{count(outcomes, verdict):,}" for verdict in ("passed", "refused", "random", "inexact", "wrong", "crashed")
+    ]
     return f"""# ONNX coverage
 
 The {len(outcomes):,} node tests of onnx {onnx.__version__}, run through `hidet_onnx.backend` on compiled CPU kernels at
 their own tolerances. `python -m tests.support.onnx_suite` writes this page, and `make test-all` checks it.
 
-| Passed | Refused | Random | Wrong | Crashed |
-|---|---|---|---|---|
+| Passed | Refused | Random | Inexact | Wrong | Crashed |
+|---|---|---|---|---|---|
 | {" | ".join(totals)} |
 
 A refusal is an `UnsupportedError` that names the feature. A random test runs, but expects NumPy's own random numbers.
+An inexact one stores an answer that is further from the true one than its tolerance, so it is compared with ONNX's
+reference evaluator in float64 instead. Neither kind counts as passed.
+
 An operator is read by a converter, or through the function with which the standard defines it. Its tests include those
 that spell that function out.
 

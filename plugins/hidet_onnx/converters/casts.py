@@ -70,7 +70,7 @@ def _float_codes(x: Tensor, kind: NarrowType, saturate: bool) -> Tensor:
 
 
 def converted(x: Tensor, kind: DataType | NarrowType, saturate: bool = True, round_mode: str = "up") -> Tensor | Narrow:
-    """A narrow float is the nearest, ties to even. To a narrow integer, integers wrap and floats out of range give 0."""
+    """Ties go to the even float. Out of a narrow integer's range, an integer wraps and a float gives 0."""
     if isinstance(kind, DataType):
         return x.astype(kind)
     if not kind.is_float():

@@ -60,6 +60,13 @@ def _pad(pads_operand: int | str, value_operand: int | str, node: OnnxNode) -> T
     axes = axes_of(x, node.numbers(3)) if node.has(3) else list(range(x.ndim))
     if len(given) != 2 * len(axes):
         raise HidetValueError(f"{len(axes)} axes need {2 * len(axes)} pads, not {given}")
+    if None in (known := node.known_sizes(pads_operand)):
+        # Each new size gets a symbol of its own. As sums of amounts, their product would have hundreds of terms.
+        old = ops.from_values([x.shape[axis] for axis in axes], [len(axes)], "int64", node.device)
+        amounts = node.input(int(pads_operand)).reshape([2, len(axes)])
+        for position, size in enumerate(ops.sizes_from(old + amounts[0] + amounts[1])):
+            if None in known[position :: len(axes)]:
+                given[len(axes) + position] = as_dim(size - x.shape[axes[position]] - given[position])
     pads: list[Dim] = [0] * (2 * x.ndim)
     for position, axis in enumerate(axes):
         pads[axis], pads[x.ndim + axis] = given[position], given[len(axes) + position]

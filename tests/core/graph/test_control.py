@@ -94,7 +94,10 @@ def test_arithmetic_on_late_sizes(machine):
 
     compiled = _built(fn, ([], "int64"))
     for n in 0, 4, 10, 11:
-        expected = [size if isinstance(size, int) else size.value for size in sizes(cast(n, "int64"), lambda x: cast(x, "int64"))]
+        expected = [
+            size if isinstance(size, int) else size.value
+            for size in sizes(cast(n, "int64"), lambda x: cast(x, "int64"))
+        ]
         assert [len(y) for y in _run(compiled, n)] == expected
 
 
