@@ -111,7 +111,10 @@ class _Parser:
                     list(self._nodes(inner.node, opsets, depth + 1))
 
     def _inline(self, function: FunctionProto, call: NodeProto) -> list[NodeProto]:
-        return inline(function, call, f"{call.op_type}#{next(self._serials)}/")
+        try:
+            return inline(function, call, f"{call.op_type}#{next(self._serials)}/")
+        except UnicodeError:
+            raise HidetValueError("it is corrupt: a name in it or in its function is not UTF-8") from None
 
     def _refuse_unsupported(self) -> None:
         """Refuse every operator without a converter at once, so that nobody has to find them one at a time."""
