@@ -14,6 +14,7 @@ from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.literals import is_literal
 from hidet_core.graph.operator_names import saved_name
 from hidet_core.graph.parameters import has_values, parameter
+from hidet_core.graph.scopes import has_control
 from hidet_core.passes.fingerprint import build_fingerprint, is_repeatable
 from hidet_core.passes.graph_pass import PASSES
 from hidet_core.passes.resolve import RESOLVE_RULES
@@ -60,7 +61,7 @@ def build_or_reuse(
     """`build(graph)`, or what that gave before. The `repr` of `settings` must show all else that `build` depends on."""
     constants = [x for x in graph.usage_count if x.storage is not None]
     worthwhile = len(graph.nodes) >= _FEWEST_OPERATORS and all(map(has_values, constants)) and _only_bundled_rules()
-    if not worthwhile or (description := _description(graph, constants)) is None:
+    if not worthwhile or has_control(graph) or (description := _description(graph, constants)) is None:
         return build(graph)
 
     weights = {f"weight {i}": x for i, x in enumerate(constants) if not is_literal(x)}

@@ -118,7 +118,9 @@ from hidet_ops.pool import (
     max_pool_indices,
 )
 from hidet_ops.quant import symmetric_dequantize, symmetric_quantize
+from hidet_ops.random import rand_like, randn_like
 from hidet_ops.reduce import all, any, argmax, argmin, cumprod, cumsum, max, mean, min, prod, std, sum, var
+from hidet_ops.selection import nonzero
 from hidet_ops.sorting import argsort, topk
 from hidet_ops.transform import (
     barrier,
@@ -252,11 +254,14 @@ __all__ = [
     "mod",
     "multiply",
     "negative",
+    "nonzero",
     "not_equal",
     "pad",
     "pow",
     "prelu",
     "prod",
+    "rand_like",
+    "randn_like",
     "reciprocal",
     "relu",
     "relu6",

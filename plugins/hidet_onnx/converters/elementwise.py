@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import reduce
 
 import hidet_ops as ops
-from hidet_core import Tensor, UnsupportedError
+from hidet_core import Tensor
 from hidet_core.ir import boolean, float64
 from hidet_onnx.converter import OnnxConverter
 from hidet_onnx.converters.arguments import choice
@@ -155,14 +155,6 @@ def _clip(node: OnnxNode) -> Tensor:
     return x
 
 
-def _dropout(node: OnnxNode) -> list[Tensor]:
-    x = node.input(0)
-    if node.has(2) and node.number(2):
-        raise UnsupportedError("training_mode is set, and only inference is supported")
-    node.ignore(1, "ratio", "seed")
-    return [x, ops.full(x.shape, 1, boolean if node.opset >= 10 else x.dtype, x.device)]
-
-
 CONVERTERS = [
     *(OnnxConverter(op_type, _unary) for op_type in _UNARY),
     *(OnnxConverter(op_type, _binary) for op_type in _BINARY),
@@ -170,7 +162,6 @@ CONVERTERS = [
     OnnxConverter("BitShift", _bit_shift, since=11),
     OnnxConverter("Clip", _clip_by_attributes, since=6),
     OnnxConverter("Clip", _clip, since=11),
-    OnnxConverter("Dropout", _dropout, since=7),
     OnnxConverter("Gelu", _gelu, since=20),
     OnnxConverter("Identity", lambda node: [node.value(0)]),
     OnnxConverter("Mod", _mod, since=10),

@@ -1,0 +1,42 @@
+"""Operators whose results have a size that the data decides."""
+
+from hidet_core import Operator, Task, Tensor, input_like, scatter, size_from
+from hidet_core.ir import primitives, volume
+from hidet_ops import reduce
+from hidet_ops._arguments import axis_of
+from hidet_ops.arithmetic import maximum
+from hidet_ops.compare import not_equal
+from hidet_ops.create import from_values, full
+
+__all__ = ["GatherPositionsOp", "nonzero", "true_positions"]
+
+
+class GatherPositionsOp(Operator):
+    """`base`, with the position of each true element of `mask` along the last axis put at its entry in `ranks`."""
+
+    def __init__(self, base: Tensor, mask: Tensor, ranks: Tensor) -> None:
+        x, chosen, rank = input_like(base, "base"), input_like(mask, "mask"), input_like(ranks, "ranks")
+        y = scatter("y", x, chosen.shape, lambda *i: (*i[:-1], rank[i]), lambda *i: i[-1], where=lambda *i: chosen[i])
+        super().__init__([base, mask, ranks], {}, Task("positions", [x, chosen, rank], [y]))
+
+
+def true_positions(mask: Tensor) -> Tensor:
+    """Where each line along the last axis is true, in order. Lines with fewer than the most are filled up with -1."""
+    last = axis_of(-1, input_like(mask, "mask").ndim)
+    ones = (mask := mask.astype("bool")).astype("int64")
+    most = size_from(maximum(reduce.max(reduce.sum(ones, last), None), 0))
+    base = full([*mask.shape[:-1], most], -1, "int64", mask.device)
+    return GatherPositionsOp(base, mask, reduce.cumsum(ones, last, exclusive=True)).outputs[0]
+
+
+def nonzero(x: Tensor) -> Tensor:
+    """The indices of the elements that are not zero, in row-major order: int64, with one row for each axis."""
+    flat = x.reshape([volume(input_like(x, "x").shape)])
+    offsets = true_positions(flat if x.dtype.is_boolean() else not_equal(flat, 0)).unsqueeze(0)
+    if x.ndim == 1:
+        return offsets
+    strides = [volume(x.shape[axis + 1 :]) for axis in range(x.ndim)]
+    # An empty tensor has no offsets to divide, but a divisor of 0 would be refused all the same.
+    divisors = ([primitives.max(size, 1) for size in values] for values in (strides, x.shape))
+    steps, sizes = (from_values(values, [x.ndim, 1], "int64", x.device) for values in divisors)
+    return offsets // steps % sizes
