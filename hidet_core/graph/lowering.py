@@ -205,6 +205,7 @@ def step_of(group: Group, kernel: Kernel, buffers: Sequence[int], positions: Map
         specs_of(group.outputs, "output"),
         group.fusion.task.flops,
         kernel.schedule,
+        in_place=group.base is not None,
     )
 
 

@@ -58,6 +58,7 @@ class Encoder:
             "schedule": step.schedule,
             "knobs": dict(step.knobs),
             "rivals": [asdict(rival) for rival in step.rivals],
+            **({"in_place": True} if step.in_place else {}),
         }
 
     def instruction(self, instruction: program.Instruction) -> dict[str, Any]:
@@ -143,6 +144,7 @@ class Decoder:
             record.get("schedule", ""),
             record.get("knobs", {}),
             tuple(self.rival(rival, positions) for rival in record.get("rivals", ())),
+            record.get("in_place", False),
         )
 
     def instruction(self, record: dict[str, Any]) -> program.Instruction:

@@ -47,6 +47,7 @@ class Step:
     of its buffers, and `flops` counts its arithmetic as the operator's definition would do it.
 
     `knobs` are what the tuner chose for the `schedule`, and `rivals` are what a run may use instead at some sizes.
+    One that works `in_place` changes only a part of its output, and keeps what it finds in the rest.
     """
 
     name: str
@@ -61,6 +62,7 @@ class Step:
     schedule: str = field(default="", repr=False)
     knobs: Knobs = field(factory=dict, hash=False)
     rivals: tuple[Rival, ...] = field(default=(), repr=False)
+    in_place: bool = field(default=False, repr=False)
 
     def choose(self, choice: int) -> "Step":
         """This step or one of its rivals, with no rivals left."""

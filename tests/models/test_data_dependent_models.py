@@ -15,7 +15,11 @@ def test_a_piper_voice():
     compiled = hidet.compile(path)
     lengths = set()
     for count in 41, 9:
-        feeds = {"input": np.random.randint(1, 120, (1, count)), "input_lengths": ints(count), "scales": floats(0, 1, 0)}
+        feeds = {
+            "input": np.random.randint(1, 120, (1, count)),
+            "input_lengths": ints(count),
+            "scales": floats(0, 1, 0),
+        }
         found = compiled.run(feeds)
         assert_same_outputs(found, run_reference(path, feeds), rtol=0, atol=1e-3)
         assert abs(found["output"]).max() > 0.05

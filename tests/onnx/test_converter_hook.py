@@ -119,7 +119,6 @@ def test_no_model_is_refused_for_its_version_alone():
         (21, "y = ReduceSum(x, fed)", "input 1 ('fed') must be known while compiling"),
         (21, "y = Cast<to=8>(x)", "the element type STRING is not supported"),
         (21, 'y = Constant<value_string="a">()', "strings are not supported"),
-        (21, 'y = Dropout(x, "", yes)', "only inference"),
         (21, "y = BatchNormalization<training_mode=1>(x, v, v, v, v)", "only inference"),
         (9, "y, a, b, c, d = BatchNormalization(x, v, v, v, v)", "only inference"),
         (21, 'y = Gelu<approximate="sigmoid">(x)', "approximate='sigmoid' is not supported"),

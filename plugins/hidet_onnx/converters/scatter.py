@@ -1,7 +1,9 @@
 """Operators that replace some of a tensor's elements."""
 
+from collections.abc import Callable
+
 import hidet_ops as ops
-from hidet_core import HidetValueError, Tensor, UnsupportedError
+from hidet_core import HidetTypeError, HidetValueError, Operator, Tensor, UnsupportedError
 from hidet_onnx.converter import OnnxConverter
 from hidet_onnx.converters.arguments import axis_of, choice, ranked
 from hidet_onnx.node import OnnxNode
@@ -10,24 +12,37 @@ from hidet_ops.transform import ScatterOp, ScatterPointsOp
 _REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "max": "max", "min": "min"}
 
 
-def _reduction(node: OnnxNode) -> str | None:
-    return _REDUCTIONS[choice(node, "reduction", _REDUCTIONS, "none")]
+def _reduced(node: OnnxNode, data: Tensor, scatter: Callable[[Tensor, Tensor, str | None], Operator]) -> Tensor:
+    """`scatter` takes the data, the updates and a reduction. A mean counts the old value too, and floors."""
+    updates, reduction = node.input(2), choice(node, "reduction", [*_REDUCTIONS, "mean"], "none")
+    if reduction != "mean":
+        return scatter(data, updates, _REDUCTIONS[reduction]).outputs[0]
+    if data.dtype.is_boolean():
+        raise HidetTypeError("booleans have no mean")
+    wide = "float64" if data.dtype.is_float() else "uint64" if data.dtype.kind == "uint" else "int64"
+    (totals,) = scatter(data.astype(wide), updates.astype(wide), "sum").outputs
+    old, new = (ops.full(x.shape, 1, wide, x.device) for x in (data, updates))
+    (counts,) = scatter(old, new, "sum").outputs
+    return (totals / counts if data.dtype.is_float() else totals // counts).astype(data.dtype)
 
 
 def _elements(node: OnnxNode) -> Tensor:
-    data, indices, updates = map(node.input, range(3))
-    return ScatterOp(data, indices, updates, axis_of(data, node.attribute("axis")), _reduction(node)).outputs[0]
+    indices, axis = node.input(1), axis_of(node.input(0), node.attribute("axis"))
+    return _reduced(node, node.input(0), lambda x, updates, kind: ScatterOp(x, indices, updates, axis, kind))
 
 
 def _points(node: OnnxNode) -> Tensor:
-    data, indices, updates = node.input(0), ranked(node.input(1), 1), node.input(2)
+    data, indices = node.input(0), ranked(node.input(1), 1)
     if not isinstance(depth := indices.shape[-1], int):
         raise UnsupportedError(f"the last size of the indices {indices.signature()} must be fixed while compiling")
-    if depth == 0:  # each update is the whole tensor
-        first = ops.full(indices.shape[:-1], 0, "int64", data.device)
-        return ScatterPointsOp(data.unsqueeze(0), updates, first, axis=0, reduction=_reduction(node)).outputs[0][0]
+    # With no index, each update is the whole tensor.
     columns = [indices[..., i] for i in range(min(depth, data.ndim + 1))]
-    return ScatterPointsOp(data, updates, *columns, axis=0, reduction=_reduction(node)).outputs[0]
+    columns = columns or [ops.full(indices.shape[:-1], 0, "int64", data.device)]
+    base = data if depth else data.unsqueeze(0)
+    result = _reduced(
+        node, base, lambda x, updates, kind: ScatterPointsOp(x, updates, *columns, axis=0, reduction=kind)
+    )
+    return result.reshape(data.shape)
 
 
 def _cache(node: OnnxNode) -> Tensor:
