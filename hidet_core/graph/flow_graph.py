@@ -193,7 +193,10 @@ class FlowGraph:
     @staticmethod
     def load(model_file: PathLike) -> FlowGraph:
         """Open a saved graph. The class of an operator that is not bundled must be imported, or in a plugin."""
-        parts = load_graph(model_file)
+        return load_graph(model_file, FlowGraph._of)
+
+    @staticmethod
+    def _of(parts: GraphParts) -> FlowGraph:
         graph = FlowGraph(parts.outputs, parts.inputs, parts.nodes)
         graph.input_names, graph.output_names = list(parts.input_names), list(parts.output_names)
         graph.guards, graph.configs = tuple(dict.fromkeys([*parts.guards, *graph.guards])), dict(parts.configs)

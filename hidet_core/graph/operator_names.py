@@ -15,6 +15,8 @@ from hidet_core.tensor.dispatch import OPERATORS
 
 def saved_name(op_class: type[Operator]) -> str:
     package = op_class.__module__.partition(".")[0]
+    if package == "hidet_core":
+        return f"core:{op_class.__qualname__}"
     plugin = registry().plugins.get(package.removeprefix("hidet_")) if package.startswith("hidet_") else None
     if plugin is not None and plugin.bundled:
         return f"{plugin.name}:{op_class.__qualname__}"

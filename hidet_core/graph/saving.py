@@ -1,26 +1,30 @@
 """The saved form of a `FlowGraph`: the names and attributes of its operators, and its weights. It holds no code."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, TypeVar
 
 from attrs import frozen
 
 from hidet_core.errors import HidetError, HidetValueError, UnsupportedError, blame
+from hidet_core.graph import sizes
 from hidet_core.graph.attribute_values import checked_decoder, decode, encode
-from hidet_core.graph.operator import Operator, recording
+from hidet_core.graph.operator import ControlOp, Operator, recording
 from hidet_core.graph.operator_names import OperatorClasses, saved_name
 from hidet_core.graph.parameters import parameter, parameter_name
 from hidet_core.ir.dtypes import data_type
+from hidet_core.ir.expr import Symbol
 from hidet_core.ir.fusion import structure
 from hidet_core.ir.guards import Guard
-from hidet_core.runtime.archive import ArchiveReader, Kind, reading, writing
-from hidet_core.runtime.encoding import Encoder
+from hidet_core.runtime.archive import ArchiveReader, ArchiveWriter, Kind, reading, writing
+from hidet_core.runtime.encoding import Decoder, Encoder
 from hidet_core.runtime.replace import PathLike
 from hidet_core.runtime.signature import TensorSpec, name_sources
 from hidet_core.tensor.creation import symbol
 from hidet_core.tensor.tensor import Tensor
 
 FLOW_GRAPH_FILE = Kind("flow graph", 1, "FlowGraph.load")
+
+Graph = TypeVar("Graph")
 
 
 @frozen
@@ -59,8 +63,7 @@ def _check_rebuilds(op: Operator, classes: OperatorClasses, where: str) -> None:
         raise HidetValueError(f"cannot save {where}: {error}") from error
 
 
-def save_graph(graph: GraphParts, path: PathLike) -> None:
-    encoder, classes = Encoder(), OperatorClasses()
+def _written(graph: GraphParts, archive: ArchiveWriter, encoder: Encoder, classes: OperatorClasses) -> dict[str, Any]:
     uses = [*(x for op in graph.nodes for x in op.inputs), *graph.outputs]
     constants = list(dict.fromkeys(x for x in uses if x.storage is not None))
     tensors = [*graph.inputs, *constants, *(y for op in graph.nodes for y in op.outputs)]
@@ -72,7 +75,12 @@ def save_graph(graph: GraphParts, path: PathLike) -> None:
 
     def node(op: Operator) -> dict[str, Any]:
         where = f"the operator {op.name} in {name_sources(op.sources, 'the graph')}"
-        attrs = {name: encode(value, encoder, f"the attribute {name!r} of {where}") for name, value in op.attrs.items()}
+        attrs = {
+            name: {"graph": _written(value, archive, encoder, classes)}
+            if isinstance(op, ControlOp) and hasattr(value, "nodes")
+            else encode(value, encoder, f"the attribute {name!r} of {where}")
+            for name, value in op.attrs.items()
+        }
         _check_rebuilds(op, classes, where)
         return {
             "operator": saved_name(type(op)),
@@ -82,8 +90,7 @@ def save_graph(graph: GraphParts, path: PathLike) -> None:
             "sources": op.sources,
         }
 
-    content = {
-        "expressions": encoder.expressions,
+    return {
         "inputs": [described(*pair) for pair in zip(graph.input_names, graph.inputs, strict=True)],
         "nodes": list(map(node, graph.nodes)),
         "outputs": [
@@ -91,44 +98,63 @@ def save_graph(graph: GraphParts, path: PathLike) -> None:
         ],
         "guards": list(map(encoder.guard, graph.guards)),
         "configs": {name: encode(value, encoder, f"the setting {name!r}") for name, value in graph.configs.items()},
-    }
-    with writing(path, FLOW_GRAPH_FILE) as archive:
-        content["constants"] = [
+        "constants": [
             archive.add_tensor(x) | {"device": str(x.device)}
             if (name := parameter_name(x)) is None
             else described(name, x)
             for x in constants
-        ]
-        archive.content = content
+        ],
+    }
 
 
-def _constant(archive: ArchiveReader, record: dict[str, Any]) -> Tensor:
-    if "data" not in record:
-        return parameter(record["name"], record["shape"], record["dtype"], record["device"])
-    stored = archive.tensor(record)  # equal weights share their pages, and are still distinct tensors
-    return Tensor(stored.shape, stored.dtype, stored.device, stored.storage).to(device=record["device"])
+def save_graph(graph: GraphParts, path: PathLike) -> None:
+    encoder = Encoder()
+    with writing(path, FLOW_GRAPH_FILE) as archive:
+        archive.content = {"expressions": encoder.expressions, **_written(graph, archive, encoder, OperatorClasses())}
 
 
-def load_graph(path: PathLike) -> GraphParts:
-    with reading(path, FLOW_GRAPH_FILE) as archive:
-        content, classes = archive.content, OperatorClasses()
+class _Reader(Generic[Graph]):
+    """`make` gives a graph from its parts. Sizes that a run binds get new names, which no other graph has."""
+
+    def __init__(self, archive: ArchiveReader, make: Callable[[GraphParts], Graph]) -> None:
+        self._archive, self._make, self._classes = archive, make, OperatorClasses()
+        self._parameters: dict[str, Tensor] = {}
+        rows = archive.content["expressions"]
+        checked_decoder(rows)
+        fresh = {name: sizes.new_size() for op, name, *_ in rows if op == "symbol" and sizes.is_late(Symbol(name))}
+        self._decoder = Decoder([["symbol", fresh[row[1]].name] if row[1] in fresh else row for row in rows])
+
+    def _constant(self, record: dict[str, Any]) -> Tensor:
+        if "data" not in record:  # several subgraphs may read one parameter
+            made = parameter(record["name"], record["shape"], record["dtype"], record["device"])
+            return self._parameters.setdefault(record["name"], made)
+        stored = self._archive.tensor(record)  # equal weights share their pages, and are still distinct tensors
+        return Tensor(stored.shape, stored.dtype, stored.device, stored.storage).to(device=record["device"])
+
+    def _attribute(self, record: Any) -> Any:
+        is_graph = isinstance(record, dict) and "graph" in record
+        return self.graph(record["graph"]) if is_graph else decode(record, self._decoder)
+
+    def graph(self, content: dict[str, Any]) -> Graph:
+        path, decoder = self._archive.path, self._decoder
         try:
-            op_classes = [classes[record["operator"]] for record in content["nodes"]]
+            op_classes = [self._classes[record["operator"]] for record in content["nodes"]]
         except UnsupportedError as error:
             raise UnsupportedError(f"cannot load {path}: {error}") from None
-        decoder = checked_decoder(content["expressions"])
         specs = [(decoder.spec(record), record["device"]) for record in content["inputs"]]
         inputs = [symbol(spec.shape, spec.dtype, device) for spec, device in specs]
-        tensors, nodes = [*inputs, *(_constant(archive, record) for record in content["constants"])], []
+        tensors, nodes = [*inputs, *map(self._constant, content["constants"])], []
         for op_class, record in zip(op_classes, content["nodes"], strict=True):
-            attrs = {name: decode(value, decoder) for name, value in record["attrs"].items()}
+            attrs = {name: self._attribute(value) for name, value in record["attrs"].items()}
             nodes.append(op := _rebuilt(op_class, [tensors[i] for i in record["inputs"]], attrs, record["sources"]))
             if [(y.dtype, y.ndim) for y in op.outputs] != [
                 (data_type(y["dtype"]), y["rank"]) for y in record["outputs"]
             ]:
                 raise HidetValueError(f"cannot load {path}: {record['operator']} now gives other outputs than it did")
+            if isinstance(op, ControlOp):
+                sizes.declare(op.defines, op.outputs[0], hold=False)
             tensors += op.outputs
-        return GraphParts(
+        parts = GraphParts(
             inputs,
             [tensors[record["tensor"]] for record in content["outputs"]],
             nodes,
@@ -137,3 +163,9 @@ def load_graph(path: PathLike) -> GraphParts:
             tuple(map(decoder.guard, content["guards"])),
             {name: decode(value, decoder) for name, value in content["configs"].items()},
         )
+        return self._make(parts)
+
+
+def load_graph(path: PathLike, make: Callable[[GraphParts], Graph]) -> Graph:
+    with reading(path, FLOW_GRAPH_FILE) as archive:
+        return _Reader(archive, make).graph(archive.content)
