@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from hidet_core.build.backend import find_backend
 from hidet_core.build.modules import cache_home
-from hidet_core.errors import HidetTypeError
+from hidet_core.errors import HidetTypeError, UnsupportedError
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.operator import Operator, recording
 from hidet_core.ir.expr import Symbol
+from hidet_core.ir.placement import ScatterCompute
 from hidet_core.ir.task import Task
 from hidet_core.passes.handwritten import HandwrittenTask, with_own_kernels
 from hidet_core.passes.pipeline import build
@@ -48,6 +49,10 @@ def build_task(task: Task, target: DeviceLike = "cuda", load: bool = True, *, ar
     """
     if not isinstance(task, Task):
         raise HidetTypeError(f"build_task takes a Task, not {type(task).__name__}; an operator's is op.task")
+    if isinstance(task.primitive, ScatterCompute):
+        raise UnsupportedError(
+            f"the task {task.name!r} is a scatter, which is a copy and a kernel; build it in a graph"
+        )
     device = as_device(target)
     backend = find_backend(device.kind)
     sizes = open_sizes(_specs(task), [*task.symbols, *(guard.condition for guard in task.guards)])

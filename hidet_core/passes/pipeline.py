@@ -33,7 +33,7 @@ from hidet_core.plugin.hooks import hookimpl
 from hidet_core.plugin.option import get_num_threads
 from hidet_core.runtime.compiled_graph import CompiledGraph
 from hidet_core.runtime.plan import THREADS, Library, Plan
-from hidet_core.runtime.program import DRAWS, ENTROPY
+from hidet_core.runtime.program import DRAWS, ENTROPY, NEEDS_PROGRAM
 from hidet_core.runtime.signature import specs_of
 from hidet_core.runtime.variant import Variant
 from hidet_core.runtime.weights import Preparation
@@ -143,8 +143,7 @@ def _build_variant(
     if search is None:
         return variant
     if plan.program is not None:
-        reason = "it has control flow, random numbers, host calls or sizes that its data decides"
-        warnings.warn(f"the graph is not tuned: {reason}", RuntimeWarning, stacklevel=1)
+        warnings.warn(f"the graph is not tuned: it has {NEEDS_PROGRAM}", RuntimeWarning, stacklevel=1)
         return variant
 
     from hidet_core.build.tuning.tuner import tune  # noqa: PLC0415 - most builds never need it

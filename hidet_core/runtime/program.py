@@ -19,6 +19,9 @@ from hidet_core.runtime.signature import TensorSpec
 # At the start of a run, a count that no earlier run of the graph has reached; and a number that nobody can foresee.
 DRAWS, ENTROPY = Symbol("<draws>"), Symbol("<entropy>")
 
+# For messages.
+NEEDS_PROGRAM = "control flow, random numbers, host calls or sizes that its data decides"
+
 
 @frozen
 class Launch:

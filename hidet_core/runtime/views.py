@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from attrs import evolve, frozen
 
+from hidet_core.errors import UnsupportedError
 from hidet_core.ir.expr import Dim, Symbol, as_expr
 from hidet_core.ir.shapes import as_dim
 from hidet_core.ir.traverse import substitute, symbols_in
@@ -13,6 +14,7 @@ from hidet_core.runtime.compiled_function import CompiledFunction
 from hidet_core.runtime.compiled_module import CompiledModule
 from hidet_core.runtime.compiled_task import RUN, CompiledTask
 from hidet_core.runtime.plan import THREADS, Plan, Rival, Step
+from hidet_core.runtime.program import NEEDS_PROGRAM
 from hidet_core.runtime.signature import Signature, TensorSpec
 from hidet_core.runtime.variant import Variant
 from hidet_core.tensor.device import Device
@@ -80,7 +82,13 @@ def _shared(variant: Variant) -> Variant:
     return evolve(variant, code=variant.code if variant.lacking else variant.library(), preparation=None, learned={})
 
 
+def _check_straight(plan: Plan, view: str) -> None:
+    if plan.program is not None:
+        raise UnsupportedError(f"a graph with {NEEDS_PROGRAM} has no {view}; run it whole")
+
+
 def graph_module(variant: Variant, device: Device, threads: int) -> CompiledModule:
+    _check_straight(variant.plan, "graph_module")
     return CompiledModule._of({"launch": _launch("launch", _shared(variant), 0, device, threads)})
 
 
@@ -113,13 +121,14 @@ def task_functions(
 
 
 def _alone(variant: Variant, position: int) -> tuple[Variant, int]:
-    """With a plan of that one step; and how many of its inputs are sizes."""
+    """With a plan of that one step; and how many of its inputs are sizes. One in place takes its output too."""
     plan, symbols = variant.plan, variant.plan.symbols
     step = plan.steps[position]
     launches: list[Step | Rival] = [step, *step.rivals]
     needed = [*(size for spec in step.outputs for size in spec.shape), *(symbols[i] for x in launches for i in x.sizes)]
-    sizes = [size_input(symbol)[1] for symbol in open_sizes(step.inputs, needed)]
-    known = {THREADS, *Signature((*step.inputs, *sizes), ()).symbols}
+    inputs = step.inputs + (step.outputs if step.in_place else ())
+    sizes = [size_input(symbol)[1] for symbol in open_sizes(inputs, needed)]
+    known = {THREADS, *Signature((*inputs, *sizes), ()).symbols}
     guards = tuple(guard for guard in plan.signature.guards if known.issuperset(symbols_in([guard.condition])))
 
     # Any of a slot's tenants may be this step's scratch memory. Its code cannot depend on a size that it is not given.
@@ -127,10 +136,11 @@ def _alone(variant: Variant, position: int) -> tuple[Variant, int]:
     scratch = [slot for x in launches for slot in x.buffers[len(step.inputs) + len(step.outputs) :]]
     unknown = dict.fromkeys(set(symbols) - known, 1)
     tenants = [as_dim(substitute(as_expr(size), unknown)) for slot in scratch for size in plan.slots[slot - first_slot]]
-    new = Plan(Signature((*step.inputs, *sizes), step.outputs, guards), (tuple(tenants),) if tenants else (), (), {})
+    donated = {0: len(step.inputs)} if step.in_place else {}
+    new = Plan(Signature((*inputs, *sizes), step.outputs, guards), (tuple(tenants),) if tenants else (), (), donated)
 
     def buffer(argument: int, _: int) -> int:
-        return argument if argument < len(step.inputs) else argument + len(sizes)
+        return argument if argument < len(step.inputs) else argument + len(donated) + len(sizes)
 
     rivals = tuple(_renumbered(rival, plan, new, buffer) for rival in step.rivals)
     places = [plan.signature.symbols.index(symbol) for symbol in new.signature.symbols]
@@ -140,6 +150,7 @@ def _alone(variant: Variant, position: int) -> tuple[Variant, int]:
 
 
 def compiled_tasks(variant: Variant, device: Device, threads: int) -> list[CompiledTask]:
+    _check_straight(variant.plan, "compiled_tasks")
     steps = [_alone(_shared(variant), position) for position in range(len(variant.plan.steps))]
     return [
         CompiledTask._of(task_functions(alone, each_rival(alone), sizes, device, threads)) for alone, sizes in steps

@@ -5,6 +5,7 @@ import time
 import warnings
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from hidet.cli.inputs import Arrays, add_inputs, copied, inputs_for
 from hidet.cli.reference import is_onnx
 from hidet.cli.text import counted, print_json, print_table, printable, some_nodes
 from hidet_core import THREADS, Command, CompiledGraph, HidetValueError, option
-from hidet_core.ir.evaluate import size_evaluator
+from hidet_core.ir.evaluate import size_or_text
 
 _MIN_CALLS = 3
 _NAP_SECONDS, _MOST_NAPS = 0.01, 300
@@ -70,9 +71,14 @@ def _latency(rounds: list[list[float]]) -> dict[str, Any]:
     return {**dict(figures), "calls": len(calls), "rounds_ms": list(map(statistics.median, rounds))}
 
 
+def _gflops(flops: int | None, ms: float) -> float | None:
+    """A graph with a program may run a kernel any number of times, so its arithmetic is not counted."""
+    return None if flops is None else flops / ms / 1e6 if ms else 0.0
+
+
 def _kernels(compiled: CompiledGraph, feeds: Arrays, threads: int, repeat: int) -> list[dict[str, Any]]:
     sizes = compiled.graph_execution.signature.bind([feeds[name].shape for name in compiled.input_names])
-    value = size_evaluator({THREADS: threads} | {symbol: n for symbol, n in sizes.items() if isinstance(n, int)})
+    value = partial(size_or_text, {THREADS: threads} | {symbol: n for symbol, n in sizes.items() if isinstance(n, int)})
     return [
         {
             "step": position,
@@ -81,8 +87,8 @@ def _kernels(compiled: CompiledGraph, feeds: Arrays, threads: int, repeat: int) 
             "nodes": step.sources,
             "output_shapes": [list(map(value, spec.shape)) for spec in step.outputs],
             "ms": ms,
-            "flops": value(step.flops),
-            "gflops": value(step.flops) / ms / 1e6 if ms else 0.0,
+            "flops": (flops := None if compiled.graph_execution.program else int(value(step.flops))),
+            "gflops": _gflops(flops, ms),
         }
         for position, (step, ms) in enumerate(zip(compiled.kernels, compiled.time_kernels(feeds, repeat), strict=True))
     ]
@@ -144,12 +150,17 @@ def _print(report: dict[str, Any], arguments: Namespace) -> None:
     kernels = sorted(report["kernels"], key=lambda kernel: -kernel["ms"])
     total, shown = sum(kernel["ms"] for kernel in kernels) or 1.0, arguments.top or len(kernels)
     if rest := kernels[shown:]:
-        ms, flops = (sum(kernel[key] for kernel in rest) for key in ("ms", "flops"))
+        ms = sum(kernel["ms"] for kernel in rest)
+        flops = None if rest[0]["flops"] is None else sum(kernel["flops"] for kernel in rest)
         others = {"step": "", "name": f"{len(rest)} more", "output_shapes": [], "nodes": ()}
-        kernels[shown:] = [others | {"ms": ms, "gflops": flops / ms / 1e6 if ms else 0.0}]
+        kernels[shown:] = [others | {"ms": ms, "gflops": _gflops(flops, ms)}]
     table = [("step", "ms", "share", "GFLOP/s", "kernel", "output", "nodes")]
     for each in kernels:
-        figures = f"{each['ms']:.3f}", f"{each['ms'] / total:.1%}", f"{each['gflops']:.1f}"
+        figures = (
+            f"{each['ms']:.3f}",
+            f"{each['ms'] / total:.1%}",
+            "" if each["gflops"] is None else f"{each['gflops']:.1f}",
+        )
         shapes = " ".join("x".join(map(str, shape)) for shape in each["output_shapes"])
         table.append((each["step"], *figures, each["name"], shapes, some_nodes(each["nodes"])))
     print()

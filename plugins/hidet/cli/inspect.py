@@ -2,6 +2,7 @@
 
 import math
 from argparse import ArgumentParser, Namespace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from hidet.cli.inputs import add_inputs, shapes_for
 from hidet.cli.picture import picture
 from hidet.cli.text import amount, counted, print_json, print_table, printable, some_nodes, spec_record
 from hidet_core import THREADS, Command, HidetValueError, TensorSpec, option
-from hidet_core.ir.evaluate import size_evaluator
+from hidet_core.ir.evaluate import size_evaluator, size_or_text
 from hidet_core.runtime.archive import reading
 from hidet_core.runtime.compiled_graph import GRAPH_FILE
 from hidet_core.runtime.outline import Outline, read_outline
@@ -54,7 +55,12 @@ def _report(subject: _Subject, arguments: Namespace) -> dict[str, Any]:
     sizes = {symbol: size for symbol, size in bound.items() if isinstance(size, int)}
     value = size_evaluator({THREADS: threads} | sizes)
 
-    def nbytes(specs: tuple[TensorSpec, ...]) -> int:
+    shown = partial(size_or_text, {THREADS: threads} | sizes)
+
+    def nbytes(specs: tuple[TensorSpec, ...]) -> int | None:
+        """None if only a run can tell."""
+        if any(isinstance(shown(size), str) for spec in specs for size in spec.shape):
+            return None
         return sum(spec.dtype.nbytes * math.prod(map(value, spec.shape)) for spec in specs)
 
     return {
@@ -79,7 +85,9 @@ def _report(subject: _Subject, arguments: Namespace) -> dict[str, Any]:
             "weights": nbytes(variant.weight_specs),
             "inputs": nbytes(signature.inputs),
             "outputs": nbytes(tuple(y for i, y in enumerate(signature.outputs) if i not in plan.donated)),
-            "workspace": sum(-(-max(map(value, slot)) // ALIGNMENT) * ALIGNMENT for slot in plan.slots),
+            "workspace": None
+            if plan.program
+            else sum(-(-max(map(value, slot)) // ALIGNMENT) * ALIGNMENT for slot in plan.slots),
         },
         "kernels": [
             {
@@ -88,8 +96,8 @@ def _report(subject: _Subject, arguments: Namespace) -> dict[str, Any]:
                 "schedule": step.schedule,
                 "knobs": dict(step.knobs),
                 "nodes": step.sources,
-                "output_shapes": [list(map(value, spec.shape)) for spec in step.outputs],
-                "flops": value(step.flops),
+                "output_shapes": [list(map(shown, spec.shape)) for spec in step.outputs],
+                "flops": None if plan.program else value(step.flops),
             }
             for step in plan.choose(plan.table.get(bucket_of(map(value, signature.symbols)), plan.defaults)).steps
         ],
@@ -115,13 +123,15 @@ def _print(report: dict[str, Any]) -> None:
     sizes = [f"{name} = {size}" for name, size in report["sizes"].items()]
     print("\n" + printable(", ".join([f"for {report['arch']}", *sizes, counted(report["threads"], "thread")])) + ":")
     notes = {"workspace": "for each call in flight"}
-    print_table([(part, amount(n), notes.get(part, "")) for part, n in report["memory"].items()], "<><")
+    print_table(
+        [(part, "varies" if n is None else amount(n), notes.get(part, "")) for part, n in report["memory"].items()],
+        "<><",
+    )
     table: list[tuple[object, ...]] = [("step", "kernel", "plugin", "MFLOP", "output", "nodes")]
     for position, each in enumerate(report["kernels"]):
         shapes = " ".join("x".join(map(str, shape)) for shape in each["output_shapes"])
-        table.append(
-            (position, each["name"], each["provider"], f"{each['flops'] / 1e6:.1f}", shapes, some_nodes(each["nodes"]))
-        )
+        mflop = "" if each["flops"] is None else f"{each['flops'] / 1e6:.1f}"
+        table.append((position, each["name"], each["provider"], mflop, shapes, some_nodes(each["nodes"])))
     print()
     print_table(table, "><<><<")
 

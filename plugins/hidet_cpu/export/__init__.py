@@ -10,7 +10,16 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from hidet_core import Binary, CompiledGraph, HidetTypeError, HidetValueError, Plan, TensorSpec, UnsupportedError
+from hidet_core import (
+    Binary,
+    CompiledGraph,
+    HidetTypeError,
+    HidetValueError,
+    Plan,
+    TensorSpec,
+    UnsupportedError,
+    program,
+)
 from hidet_core.ir import Dim
 from hidet_cpu.architectures import ARCHITECTURES
 from hidet_cpu.export.tables import tables
@@ -32,6 +41,8 @@ def _check(compiled: CompiledGraph, name: str) -> None:
     binary, plan = compiled.binary, compiled.graph_execution
     if binary.backend != "cpu":
         raise UnsupportedError(f"only a graph for the CPU can be exported, and this is for {binary.backend}")
+    if plan.program is not None:
+        raise UnsupportedError(f"a graph with {program.NEEDS_PROGRAM} cannot be exported as C; save it instead")
     if binary.details["abi"] != ABI or binary.arch not in ARCHITECTURES:
         raise UnsupportedError("the graph was saved by another version of hidet-core; export from the model")
     if not binary.sources:

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 import hidet_ops as ops
+from hidet.cli import main
 from hidet_core import (
+    FlowGraph,
     HidetIndexError,
     HidetMemoryError,
     HidetValueError,
@@ -18,6 +20,7 @@ from hidet_core import (
     compile,
     host_call,
     load_compiled_graph,
+    optimize,
     parameter,
     program,
     recording,
@@ -171,6 +174,23 @@ def test_a_program_is_saved_timed_and_traced_again(tmp_path):
     twice = _graph(lambda a, table: [*graph(a, table), graph(a + 1, table)[1]], *_COLLATZ[1:]).build()
     results = _run(twice, 3, np.zeros(20, np.int64))
     assert (results[1].tolist(), results[4].tolist()) == ([3, 10, 5, 16, 8, 4, 2], [4, 2])
+
+
+def test_a_flow_graph_with_subgraphs_is_saved(tmp_path):
+    optimize(_graph(*_COLLATZ)).save(tmp_path / "graph")
+    _check_collatz(FlowGraph.load(tmp_path / "graph").build(), 27)
+
+
+def test_the_commands_show_a_program_and_what_cannot_hold_one_says_so(tmp_path, capsys):
+    compiled, path = _built(lambda x: ops.nonzero(x), ([9],)), str(tmp_path / "model.hidet")
+    compiled.save(path)
+    assert main(["inspect", path]) == main(["bench", path, "--seconds", "0", "--rounds", "1", "--top", "1"]) == 0
+    assert "varies" in capsys.readouterr().out
+    assert main(["export-c", path, "-o", str(tmp_path / "c")]) == 1
+    assert "sizes that its data decides cannot be exported" in capsys.readouterr().err
+    for view in "graph_module", "compiled_tasks":
+        with pytest.raises(UnsupportedError, match=f"has no {view}"):
+            getattr(compiled, view)
 
 
 def test_weights_in_nested_loops_are_packed_once_and_can_be_bound():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import hidet_ops as ops
-from hidet_core import HidetIndexError, compile, symbol, trace_from
+from hidet_core import HidetIndexError, asarray, compile, symbol, trace_from
 from tests.support.operators import randn
 
 
@@ -37,6 +37,10 @@ def test_a_donated_cache_is_updated_through_views_and_read_in_place():
     assert np.shares_memory(updated, feeds["input_0"])
     np.testing.assert_array_equal(updated, expected)
     np.testing.assert_allclose(total, expected.sum(2), 1e-5, 1e-5)
+
+    again = asarray(np.zeros_like(expected))
+    compiled.compiled_tasks[1](asarray(feeds["input_1"].reshape(1, 1, 2, 1)), asarray(feeds["input_2"]), again)
+    np.testing.assert_array_equal(again.numpy()[:, :, [7, 0]], feeds["input_2"])
 
     with pytest.raises(HidetIndexError):
         compiled.run(feeds | {"input_1": np.array([9, -10])})
