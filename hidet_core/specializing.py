@@ -77,7 +77,7 @@ class SpecializingGraph(CompiledGraph):
                 key = tuple(x.numpy().tobytes() for x in values.values())
                 options = self._options.knowing(values)
                 try:
-                    self._builds[key] = self._builds.pop(key, None) or self._build(options)
+                    self._builds[key] = self._builds.pop(key) if key in self._builds else self._build(options)
                 except ValuesNeeded as error:  # a later node needs another input too
                     if not (more := [name for name in options.inputs_behind(error) if name not in values]):
                         raise

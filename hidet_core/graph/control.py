@@ -90,8 +90,8 @@ class LoopOp(ControlOp):
         symbols: tuple[Symbol, ...],
         device: str,
     ) -> None:
-        attributes = {"count": count, "body": body, "carried": carried, "stops": stops, "index": index}
-        attributes |= {"shapes": shapes, "symbols": symbols, "device": device}
+        attributes: dict[str, Any] = {"count": count, "body": body, "carried": carried, "stops": stops}
+        attributes |= {"index": index, "shapes": shapes, "symbols": symbols, "device": device}
         types = [(shape, y.dtype) for shape, y in zip(shapes, body.outputs, strict=False)]
         super().__init__(inputs, attributes, types, (index, *symbols), [count, *_sizes_seen(body)], _first_turn(body))
 

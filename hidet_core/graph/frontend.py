@@ -31,6 +31,10 @@ class ImportOptions:
     def knowing(self, values: Mapping[str, Tensor]) -> "ImportOptions":
         return evolve(self, values=values)
 
+    @property
+    def knows_values(self) -> bool:
+        return bool(self._values)
+
     def made_inputs(self) -> tuple[TensorSpec, ...]:
         return tuple(TensorSpec(name, x.dtype, x.shape) for name, x in self._made.items())
 

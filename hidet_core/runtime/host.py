@@ -37,4 +37,4 @@ def borrow(address: int | None, nbytes: int, device: Device) -> Storage:
         return Storage(device, address or 0, nbytes, None)
     if not nbytes:
         return Storage.of(np.empty(0, np.uint8))
-    return Storage.of(np.frombuffer((ctypes.c_ubyte * nbytes).from_address(address or 0), np.uint8))
+    return Storage.of(np.frombuffer(memoryview((ctypes.c_ubyte * nbytes).from_address(address or 0)), np.uint8))

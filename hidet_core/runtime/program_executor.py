@@ -112,8 +112,8 @@ class ProgramExecutor(Executor):
         except IndexError:
             first = len(self.plan.signature.inputs) + len(self.plan.signature.outputs)
             machine = self._new_machine(first + len(self.weights) + len(self.plan.slots))
-            addresses = [weight.storage.address for weight in self.weights if weight.storage is not None]
-            machine.addresses[first : first + len(addresses)] = addresses
+            for buffer, weight in enumerate(self.weights, first):
+                machine.addresses[buffer] = weight.storage and weight.storage.address
             return machine
 
     def _evaluator(self, machine: Machine) -> Callable[[Dim], int]:

@@ -36,7 +36,8 @@ class RandomOp(Operator):
         bits = _SIGNIFICANT_BITS[wide.name if normal else kind.name]
 
         def uniform(counter: Expr) -> Expr:
-            return cast(cast(_mixed(key + cast(counter, uint64) * _STEP) >> (64 - bits), "int64"), wide) * 2.0**-bits
+            whole = cast(_mixed(key + cast(counter, uint64) * _STEP) >> (64 - bits), "int64")
+            return cast(cast(whole, wide) * 2.0**-bits, wide)
 
         def element(*i: Expr) -> Expr:
             offset = ravel(i, sizes)

@@ -24,9 +24,8 @@ def _dtype(node: OnnxNode) -> DataType:
 
 def _random(node: OnnxNode, *, normal: bool, like: bool) -> Tensor:
     values = _sample(node, node.input(0).shape if like else node.sizes("shape"), _dtype(node), normal)
-    if normal:
-        return values * node.attribute("scale") + node.attribute("mean")
-    return values * (node.attribute("high") - node.attribute("low")) + node.attribute("low")
+    offset = float(node.attribute("mean" if normal else "low"))
+    return values * float(node.attribute("scale") if normal else node.attribute("high") - offset) + offset
 
 
 def _bernoulli(node: OnnxNode) -> Tensor:
