@@ -11,7 +11,10 @@ from hidet_core import Guard, Operator, asarray, recording, symbol, trace_from
 from hidet_ops.create import assume, from_values
 from hidet_ops.elementwise import BinaryOp, UnaryOp
 from hidet_ops.layout import ChannelsLastOp
+from hidet_ops.random import RandomOp
 from hidet_ops.reduce import ReduceOp
+from hidet_ops.selection import GatherPositionsOp
+from hidet_ops.sorting import ArgsortRowsOp
 from hidet_ops.transform.slicing import gather_elements
 
 
@@ -32,6 +35,13 @@ def _by_family(x, whole):
             yield each(x, [1], True).outputs[0]
 
 
+def _placing(x, whole):
+    """Those that scatter, sort and draw."""
+    yield from (ops.scatter(x, whole, x, 1, "sum"), ops.scatter_points(x, [whole[0]], x, 1), ops.slice_scatter(x, x))
+    yield from (ops.argsort(x), *ArgsortRowsOp(x).outputs, *GatherPositionsOp(whole, x > 0.5, whole).outputs)
+    yield from RandomOp(x.shape, "float32", 5, 7, True, "cpu").outputs
+
+
 def every_operator():
     """The graph, and inputs for it."""
     x, whole, image = symbol(["n", 4]), symbol(["n", 4], "int64"), symbol(["n", 2, 4, 4])
@@ -40,6 +50,7 @@ def every_operator():
     with recording(["node"]):
         outputs = [
             *_by_family(x, whole),
+            *_placing(x, whole),
             *(ops.where(x > 1, x, 0.0), ops.leaky_relu(x, 0.1), ops.gelu(x, True), ops.softmax(x), ops.logsoftmax(x)),
             *(ops.argmax(x, 1), ops.argmin(x, 1, True), ops.cumsum(x, 1, True, True), ops.layer_norm(x, 1, 1e-3)),
             *(ops.batch_norm_infer(image, vector, vector), ops.matmul(image, image), ops.einsum("ij,kj->ik", [x, x])),
