@@ -141,7 +141,8 @@ class _Scope:
         ranks = np.unique(keys, return_inverse=True)[1].reshape(extents)  # unlike the keys, these can be negated
         columns = np.moveaxis(-ranks if node.descending else ranks, -1, 0)[::-1]
         order = np.lexsort([np.zeros(extents[:-1], np.int8), *columns], axis=node.axis).astype(np.int64)
-        return np.array(order.take(np.arange(self.value(as_expr(node.shape[node.axis]))), node.axis), order="C")
+        count = int(self.value(as_expr(node.shape[node.axis])))
+        return np.ascontiguousarray(order[(slice(None),) * node.axis + (slice(count),)])
 
     def stage(self, node: Computed) -> Array:
         if isinstance(node, ScatterCompute):

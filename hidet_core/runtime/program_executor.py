@@ -113,7 +113,7 @@ class ProgramExecutor(Executor):
             first = len(self.plan.signature.inputs) + len(self.plan.signature.outputs)
             machine = self._new_machine(first + len(self.weights) + len(self.plan.slots))
             for buffer, weight in enumerate(self.weights, first):
-                machine.addresses[buffer] = weight.storage and weight.storage.address
+                machine.addresses[buffer] = None if weight.storage is None else weight.storage.address
             return machine
 
     def _evaluator(self, machine: Machine) -> Callable[[Dim], int]:
