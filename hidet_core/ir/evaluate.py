@@ -30,6 +30,7 @@ _UFUNCS: dict[str, np.ufunc] = {
 _FAILURES: dict[int, tuple[Callable[[str], HidetError], str]] = {
     Failure.INDEX_OUT_OF_RANGE: (HidetIndexError, "an index is out of range"),
     Failure.DIVISION_BY_ZERO: (HidetValueError, "an integer is divided by zero"),
+    Failure.WEIGHT_OVERFLOW: (HidetValueError, "a weight is too large for float16, though not for bfloat16,"),
 }
 
 

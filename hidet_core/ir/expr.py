@@ -209,6 +209,7 @@ class Failure(IntEnum):
 
     INDEX_OUT_OF_RANGE = 1
     DIVISION_BY_ZERO = 2
+    WEIGHT_OVERFLOW = 3
 
 
 def const(value: Number | np.generic, dtype: DTypeLike | None = None) -> Const:
