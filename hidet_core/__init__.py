@@ -38,7 +38,7 @@ from hidet_core.passes.instruments import GraphPassInstrument
 from hidet_core.passes.manager import optimize
 from hidet_core.passes.pattern import MatchDict, OperatorPattern, TensorPattern, op_pattern
 from hidet_core.passes.resolve import ResolveRule
-from hidet_core.passes.rewrite import SubgraphRewriteRule
+from hidet_core.passes.rewrite import SubgraphRewriteRule, subgraph_rewrite_pass
 from hidet_core.plugin import option
 from hidet_core.plugin.command import Command
 from hidet_core.plugin.cores import usable_cores
@@ -130,6 +130,7 @@ __all__ = [
     "size_from",
     "sizes_from",
     "sort",
+    "subgraph_rewrite_pass",
     "symbol",
     "tensor_input",
     "trace_from",
