@@ -11,6 +11,7 @@ import hidet_ops as ops
 from hidet_core import DataType, Tensor
 from hidet_core.ir import const, promote
 from hidet_ops.arithmetic import AbsOp, PowOp
+from hidet_ops.quant import PrecisionCastOp
 from hidet_ops.transform import CastOp
 from hidet_rewrite.rule import Number, Rule, apply, uniform_value
 
@@ -44,6 +45,8 @@ def _holds(wide: DataType, narrow: DataType) -> bool:
 
 def _cast_once(y: Tensor, x: Tensor) -> Tensor | None:
     """The first of two casts can go if it loses nothing. A float that was an integer does not wrap like one."""
+    if PrecisionCastOp in (type(y.op), type(y.op.inputs[0].op)):  # a back end drops these in pairs
+        return None
     between = y.op.inputs[0].dtype
     wraps = x.dtype.is_integer() and between.is_float() and y.dtype.is_integer() and not _holds(y.dtype, x.dtype)
     return ops.cast(x, y.dtype) if _holds(between, x.dtype) and not wraps else None
