@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import Any, Self
 
-from hidet_core.errors import HidetValueError
+from hidet_core.errors import HidetTypeError, HidetValueError
 from hidet_core.ir.dtypes import DataType
 from hidet_core.passes.instruments import GraphPassInstrument, ProfileInstrument, SaveGraphInstrument
 
 _PRECISIONS = ("float32", "float16", "bfloat16", "int8")
+_REDUCE_PRECISIONS = ("float32", "float16")
 
 
 class PassContext:
@@ -36,10 +38,29 @@ class PassContext:
         _stack.set(_stack.get()[:-1])
 
     def set_precision(self, dtype: DataType | str | None = None) -> Self:
-        """Compute in `dtype`, keeping the dtypes of the graph's inputs and outputs. None leaves the model's own."""
+        """Compute in `dtype`, keeping the dtypes of the graph's inputs and outputs. None leaves the model's own.
+
+        16 bits are for products and embedding tables alone. "int8" is float16 and the default quantisation rules.
+        """
         if dtype is not None and str(dtype) not in _PRECISIONS:
             raise HidetValueError(f"unknown precision {dtype!r}; expected None or one of: {', '.join(_PRECISIONS)}")
         self.configs["precision"] = None if dtype is None else str(dtype)
+        return self
+
+    def set_reduce_precision(self, dtype: DataType | str | None = None) -> Self:
+        """The type in which 16-bit products are summed; float32 until set. float16 is a permission, not an order."""
+        if dtype is not None and str(dtype) not in _REDUCE_PRECISIONS:
+            choices = ", ".join(_REDUCE_PRECISIONS)
+            raise HidetValueError(f"unknown reduce precision {dtype!r}; expected None or one of: {choices}")
+        self.configs["reduce_precision"] = None if dtype is None else str(dtype)
+        return self
+
+    def add_quantize_rules(self, patterns: Iterable[Any]) -> Self:
+        """Append rewrite rules, such as those of `hidet.graph.quant`. At each operator the first that applies wins."""
+        rules = tuple(patterns) if isinstance(patterns, Iterable) else None
+        if rules is None or not all(hasattr(rule, "source") and hasattr(rule, "target") for rule in rules):
+            raise HidetTypeError(f"add_quantize_rules takes a list of SubgraphRewriteRules, not {patterns!r}")
+        self.configs["quantize_patterns"] = [*self.configs.get("quantize_patterns", ()), *rules]
         return self
 
     def set_use_attention(self, flag: bool = False) -> Self:
@@ -76,6 +97,23 @@ class PassContext:
         """Report each pass's time: to `log_file`, and to standard output if asked or if there is no file."""
         self.instruments.append(ProfileInstrument(log_file, print_stdout))
         return self
+
+
+def check_reduce_precision(configs: dict[str, Any]) -> None:
+    """The two setters may be called in either order, so they are compared only once a graph is at hand."""
+    if configs.get("reduce_precision") == "float16" and (given := configs.get("precision")) not in ("float16", "int8"):
+        raise HidetValueError(
+            f"float16 reduction needs the precision float16 or int8, not {given}; "
+            "with any other, the reduce precision is None or float32"
+        )
+
+
+def recorded_configs(configs: dict[str, Any]) -> dict[str, Any]:
+    """The settings that an optimised graph keeps. They are plain data, so of the rules only the names remain."""
+    kept = {name: value for name, value in configs.items() if name not in ("verbose", "quantize_patterns")}
+    if rules := configs.get("quantize_patterns"):
+        kept["quantized_by"] = tuple(rule.name for rule in rules)
+    return kept
 
 
 def derived_context(configs: dict[str, Any]) -> PassContext:
