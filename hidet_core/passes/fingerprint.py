@@ -13,6 +13,9 @@ from hidet_core.plugin.option import get_cc, get_num_threads, get_search_space, 
 from hidet_core.plugin.registry import registry
 from hidet_core.tensor.device import DeviceLike, as_device
 
+# The first prints as the passes run, and the second holds rules whose code may be anywhere.
+_UNREPEATABLE = ("verbose", "quantize_patterns")
+
 
 @cache
 def _stamps(package: str) -> list[tuple[str, int, int]]:
@@ -32,15 +35,15 @@ def _own_packages() -> set[str]:
 
 
 def is_repeatable() -> bool:
-    """Whether a build may be skipped: no rule has been registered by a direct call, and nobody watches the passes."""
+    """Whether a build may be skipped: no rule has been given by a direct call, and nobody watches the passes."""
     context = PassContext.current()
-    return not (registry().is_altered or context.instruments or context.configs.get("verbose"))
+    return not (registry().is_altered or context.instruments or any(map(context.configs.get, _UNREPEATABLE)))
 
 
 def build_fingerprint(device: DeviceLike = "cpu") -> str:
     """Text that changes with the hardware, the settings, and the code of the core and of every active plugin.
 
-    Where a rule has been registered by a direct call, or the passes are being watched, it is new every time.
+    Where a rule has been given by a direct call, or the passes are being watched, it is new every time.
     """
     if not is_repeatable():
         return os.urandom(32).hex()

@@ -8,7 +8,7 @@ from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.operator import ControlOp, Operator
 from hidet_core.graph.scopes import all_operators, everywhere
 from hidet_core.ir.dtypes import float32
-from hidet_core.passes.context import PassContext, derived_context
+from hidet_core.passes.context import PassContext, check_reduce_precision, derived_context, recorded_configs
 from hidet_core.passes.graph_pass import BUILD_PHASES, OPTIMIZE_PHASES, PASSES, GraphPass, runs_in
 from hidet_core.passes.handwritten import adopt_kernels
 from hidet_core.passes.resolve import RESOLVE_RULES, resolve_pass
@@ -51,17 +51,24 @@ def optimize(graph: FlowGraph) -> FlowGraph:
     if not isinstance(graph, FlowGraph):
         raise HidetTypeError(f"optimize takes a FlowGraph, not {type(graph).__name__}; see trace_from")
     configs = PassContext.current().configs
+    check_reduce_precision(configs)
+    if configs.get("quantize_patterns") and not any(_passes(["precision"])):
+        raise UnsupportedError("no enabled plugin applies the rules of add_quantize_rules")
     if not _has_precision(graph, precision := configs.get("precision")) and not any(_passes(["precision"])):
         raise UnsupportedError(f"no enabled plugin can convert this graph to {precision}; leave the precision unset")
     result = _run(graph, list(_passes(OPTIMIZE_PHASES)))
     result = result.with_outputs(result.outputs)
-    result.configs = {name: value for name, value in configs.items() if name != "verbose"}
+    result.configs = recorded_configs(configs)
     return result
 
 
 def specialize(graph: FlowGraph, target: Target) -> FlowGraph:
     """Apply the target's rules, under the settings that `optimize` recorded. Every operator then has a task."""
-    precision = PassContext.current().configs.get("precision")
+    configs = PassContext.current().configs
+    check_reduce_precision(configs | graph.configs)
+    if configs.get("quantize_patterns") and "quantized_by" not in graph.configs:
+        raise HidetValueError("quantisation rules are applied by optimize, and this graph was not optimised with any")
+    precision = configs.get("precision")
     if precision != graph.configs.get("precision") and not _has_precision(graph, precision):
         raise HidetValueError(f"precision is applied by optimize, and this graph was not optimised for {precision}")
     passes = list(_passes(BUILD_PHASES, target.backend))
