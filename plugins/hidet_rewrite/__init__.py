@@ -1,20 +1,23 @@
-"""Rewrites that need no hardware: folding, common subexpressions, recognition and algebra."""
+"""Rewrites that need no hardware: folding, common subexpressions, recognition, algebra and precision."""
 
 from hidet_core import GraphPass, SubgraphRewriteRule, hookimpl
 
 
 @hookimpl
 def register_pass() -> list[GraphPass]:
-    from hidet_rewrite import constants, subexpressions  # noqa: PLC0415 - running a saved graph needs no operator
+    from hidet_rewrite import constants, precision, subexpressions  # noqa: PLC0415 - a saved graph needs no operator
 
     return [
         GraphPass("fold_constants", constants.fold_constants, phase="fold"),
         GraphPass("merge_subexpressions", subexpressions.merge_subexpressions, phase="fold"),
+        GraphPass("apply_precision", precision.apply_precision, phase="precision"),
     ]
 
 
 @hookimpl
 def register_rewrite_rule() -> list[SubgraphRewriteRule]:
-    from hidet_rewrite import algebra, attention, coefficients, movement, recognize  # noqa: PLC0415 - as above
+    from hidet_rewrite import algebra, attention, coefficients, dequantized, movement, recognize  # noqa: PLC0415
 
-    return [*recognize.RULES, *attention.RULES, *algebra.RULES, *movement.RULES, *coefficients.RULES]
+    return [
+        rule for family in (recognize, attention, dequantized, algebra, movement, coefficients) for rule in family.RULES
+    ]

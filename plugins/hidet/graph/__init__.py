@@ -26,9 +26,9 @@ from hidet_core.tensor.creation import (
 )
 
 if TYPE_CHECKING:
-    from hidet.graph import frontend
+    from hidet.graph import frontend, quant
 else:
-    __getattr__, __dir__ = lazy_names(__name__, {"frontend": "hidet.graph.frontend"})
+    __getattr__, __dir__ = lazy_names(__name__, {"frontend": "hidet.graph.frontend", "quant": "hidet.graph.quant"})
 
 __all__ = [
     "FlowGraph",
@@ -50,6 +50,7 @@ __all__ = [
     "ones_like",
     "ops",
     "optimize",
+    "quant",
     "randn",
     "randn_like",
     "symbol",

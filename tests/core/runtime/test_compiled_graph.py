@@ -92,7 +92,6 @@ def test_shapes_pin_and_rename_sizes():
 @pytest.mark.parametrize(
     ("options", "kind", "message"),
     [
-        ({"precision": "float16"}, NotImplementedError, "convert this graph to float16"),
         ({"precision": "float8"}, ValueError, "unknown precision"),
         ({"typical_sizes": {"n": 2}}, ValueError, "the search space is 0"),
         ({"space": 7}, ValueError, "0, 1 or 2"),

@@ -1,0 +1,96 @@
+"""Products of dequantised operands, in which form other tools hand over a quantised model.
+
+    dequantize(a) @ dequantize(w)   ->   integer_matmul(a, w) * (a's scale * w's scale)       and likewise conv
+    a @ dequantize(w)               ->   a product that keeps `w` in 8 bits, if its zero point is 0
+
+The quantisation that follows a product is a formula, and fuses into it. Anything else stays as it is written: a
+product of floats.
+"""
+
+from attrs import frozen
+
+import hidet_ops as ops
+from hidet_core import Tensor
+from hidet_core.ir import float32, int8, int32, uint8, volume
+from hidet_ops.affine import DequantizeOp, integer_conv, integer_matmul, is_zero
+from hidet_ops.conv import ConvOp
+from hidet_ops.matmul import MatmulOp
+from hidet_ops.quant import QuantizedMatmulOp
+from hidet_ops.transform import ReshapeOp, TransposeOp
+from hidet_rewrite.rule import Rule, apply
+
+# An int32 holds this many products of two levels, each less its zero point.
+_LONGEST_SUM = int32.highest // (255 * 255)
+
+
+@frozen
+class _Affine:
+    """The operands of a `DequantizeOp`, all of one rank."""
+
+    levels: Tensor
+    scale: Tensor
+    zero: Tensor
+
+    def varying(self) -> set[int]:
+        """The axes along which the scale or the zero point changes."""
+        return {axis for x in (self.scale, self.zero) for axis, size in enumerate(x.shape) if size != 1}
+
+
+def _affine(x: Tensor) -> _Affine | None:
+    """`x` as 8-bit levels, if it is dequantised from such, and since then has at most been moved about."""
+    op = x.op
+    if isinstance(op, DequantizeOp) and op.inputs[0].dtype in (int8, uint8) and op.inputs[0].shape == x.shape:
+        return _Affine(*(y if y.ndim == x.ndim else y.unsqueeze(list(range(x.ndim - y.ndim))) for y in op.inputs))
+    if not isinstance(op, TransposeOp | ReshapeOp) or (inner := _affine(op.inputs[0])) is None:
+        return None
+    if isinstance(op, TransposeOp):
+        return _Affine(*(ops.transpose(y, op.attrs["axes"]) for y in (inner.levels, inner.scale, inner.zero)))
+    if inner.varying():
+        return None
+    return _Affine(inner.levels.reshape(x.shape), inner.scale.reshape([1] * x.ndim), inner.zero.reshape([1] * x.ndim))
+
+
+def _scaled(sums: Tensor, left: Tensor, right: Tensor, like: Tensor) -> Tensor:
+    return (sums.astype(float32) * (left.astype(float32) * right.astype(float32))).astype(like.dtype)
+
+
+def _integer_matmul(y: Tensor, a: Tensor, w: Tensor) -> Tensor | None:
+    left, right = _affine(a), _affine(w)
+    if left is None or right is None or min(a.ndim, w.ndim) < 2 or w.shape[-2] > _LONGEST_SUM:
+        return None
+    if a.ndim - 1 in left.varying() or w.ndim - 2 in right.varying():
+        return None
+    return _scaled(integer_matmul(left.levels, left.zero, right.levels, right.zero), left.scale, right.scale, y)
+
+
+def _integer_conv(y: Tensor, x: Tensor, w: Tensor) -> Tensor | None:
+    data, weight = _affine(x), _affine(w)
+    if data is None or weight is None or data.varying() or weight.varying() - {0} or volume(w.shape[1:]) > _LONGEST_SUM:
+        return None
+    sums = integer_conv(data.levels, data.zero, weight.levels, weight.zero, **y.op.attrs)
+    return _scaled(sums, data.scale, weight.scale.reshape([weight.scale.size, *[1] * (y.ndim - 2)]), y)
+
+
+def _narrow_weight(y: Tensor, a: Tensor, w: Tensor) -> Tensor | None:
+    """Scales in blocks reach here as a reshape of [K / block, block, N]."""
+    if w.ndim != 2 or a.dtype is not y.dtype:
+        return None
+    source = w.op.inputs[0] if isinstance(w.op, ReshapeOp) and w.op.inputs[0].shape[2:] == w.shape[1:] else w
+    weight = _affine(source)
+    if weight is None or weight.levels.dtype is not int8 or not is_zero(weight.zero):
+        return None
+    if source.ndim - 2 in weight.varying():
+        return None
+    scales = weight.scale.astype(float32).reshape([-1, weight.scale.shape[-1]])
+    return QuantizedMatmulOp(
+        a, weight.levels.reshape(w.shape), ops.broadcast(scales, [scales.shape[0], w.shape[1]])
+    ).outputs[0]
+
+
+RULES = [
+    Rule("integer matmul", lambda a, w: apply(MatmulOp, a, w), _integer_matmul, constant="w", phase="recognize"),
+    Rule("integer conv", lambda x, w: apply(ConvOp, x, w), _integer_conv, constant="w", phase="recognize"),
+    Rule(
+        "matmul on 8-bit weights", lambda a, w: apply(MatmulOp, a, w), _narrow_weight, constant="w", phase="recognize"
+    ),
+]

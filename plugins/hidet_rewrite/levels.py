@@ -1,0 +1,84 @@
+"""How weights are rounded to levels. These are operators, so the work is compiled, and waits for late parameters."""
+
+from hidet_core import Operator, Task, Tensor, arg_reduce, compute, input_like, reduce
+from hidet_core.ir import Expr, ExprLike, cast, float32, int8, int32, primitives, select
+
+# A group's extreme is put at each of the levels -7, -7.5 ... -9 in turn, where -9 clips it to -8.
+_FIRST_REACH, _REACH_STEP, _REACHES = 7.0, 0.5, 5
+
+
+def _inverse(x: Expr) -> Expr:
+    return select(abs(x) > 0, 1 / x, 0)
+
+
+def _nearest(x: Expr, lowest: int, highest: int) -> Expr:
+    return primitives.min(primitives.max(primitives.round(x), lowest), highest)
+
+
+def _level(x: Expr) -> Expr:
+    return cast(cast(x, int32), int8)
+
+
+class QuantizeTableOp(Operator):
+    """`table` [V, D] is about int8 `levels` [V, D] times a scale for each row [V] times one for each column [D].
+
+    A few columns of an embedding are far larger than the rest, and would set the scale of every row on their own.
+    """
+
+    def __init__(self, table: Tensor) -> None:
+        node = input_like(table, "table")
+        count, width = node.shape
+
+        def value(v: Expr, d: Expr) -> Expr:
+            return cast(node[v, d], float32)
+
+        columns = compute("columns", [width], lambda d: reduce([count], lambda v: abs(value(v, d)), "max"))
+        inverse = compute("inverse", [width], lambda d: _inverse(columns[d]))
+        rows = compute("rows", [count], lambda v: reduce([width], lambda d: abs(value(v, d)) * inverse[d], "max") / 127)
+        levels = compute(
+            "levels", node.shape, lambda v, d: _level(_nearest(value(v, d) * inverse[d] * _inverse(rows[v]), -127, 127))
+        )
+        super().__init__([table], {}, Task("quantize_table", [node], [levels, rows, columns]))
+
+
+class QuantizeGroupsOp(Operator):
+    """`w` [K, N] is about `levels` from -8 to 7 times `scales` [K / group, N].
+
+    The element of largest magnitude in a group goes to the negative side, which has one level more; so a scale may be
+    negative. Of a few such scales, the one with the least squared error is kept.
+    """
+
+    def __init__(self, w: Tensor, group: int) -> None:
+        node = input_like(w, "w")
+        shape = [node.shape[0] // group, node.shape[1]]
+
+        def value(g: Expr, j: Expr, n: Expr) -> Expr:
+            return cast(node[g * group + j, n], float32)
+
+        def extreme(g: Expr, n: Expr) -> Expr:
+            low, high = (reduce([group], lambda j: value(g, j, n), kind) for kind in ("min", "max"))
+            return select(-low > high, low, high)
+
+        peak = compute("peak", shape, extreme)
+
+        def step(reach: ExprLike, g: Expr, n: Expr) -> Expr:
+            return -peak[g, n] / (cast(reach, float32) * _REACH_STEP + _FIRST_REACH)
+
+        def error(reach: Expr, g: Expr, n: Expr) -> Expr:
+            def squared(j: Expr) -> Expr:
+                size = step(reach, g, n)
+                miss = _nearest(value(g, j, n) * _inverse(size), -8, 7) * size - value(g, j, n)
+                return miss * miss
+
+            return reduce([group], squared, "sum")
+
+        errors = compute("errors", [_REACHES, *shape], error)
+        scales = compute(
+            "scales", shape, lambda g, n: step(arg_reduce(_REACHES, lambda r: errors[r, g, n], "min"), g, n)
+        )
+        levels = compute(
+            "levels",
+            node.shape,
+            lambda k, n: _level(_nearest(cast(node[k, n], float32) * _inverse(scales[k // group, n]), -8, 7)),
+        )
+        super().__init__([w], {"group": group}, Task("quantize_groups", [node], [levels, scales]))

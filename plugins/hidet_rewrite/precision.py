@@ -1,0 +1,131 @@
+"""Apply the context's precision and its quantisation rules. The graph's inputs and outputs keep their types.
+
+    float32             every operator computes in float32, whatever the model's own type
+    float16, bfloat16   products and embedding tables take 16-bit operands, and their results are cast back
+    int8                the default quantisation rules, and float16 for what they leave
+
+So norms, softmax, masks and the residual stream stay as the model has them.
+"""
+
+from functools import cache
+
+import hidet_ops as ops
+from hidet_core import DataType, FlowGraph, Operator, PassContext, Tensor, data_type, recording, subgraph_rewrite_pass
+from hidet_core.ir import Expr, Failure, fail, float16, float32, if_then_else, primitives
+from hidet_ops.attention import AttentionOp
+from hidet_ops.conv import ConvOp, ConvTransposeOp
+from hidet_ops.einsum import EinsumOp
+from hidet_ops.elementwise import UnaryOp
+from hidet_ops.matmul import MatmulOp
+from hidet_ops.quant import PrecisionCastOp, QuantizedMatmulOp
+from hidet_ops.transform import TakeOp, TransposeOp
+from hidet_rewrite.quantize import default_patterns
+from hidet_rewrite.tables import TableOp, mark_tables
+
+# How many of the first inputs are operands. Those that follow are a mask, or levels and scales.
+_PRODUCTS = {MatmulOp: 2, ConvOp: 2, ConvTransposeOp: 2, EinsumOp: 2, AttentionOp: 3, QuantizedMatmulOp: 1}
+# The least magnitude that rounds to infinity.
+_FLOAT16_OVERFLOW = 65520.0
+
+
+class FitsFloat16Op(UnaryOp):
+    """The identity, which raises on a finite number that float16 cannot hold."""
+
+    @staticmethod
+    def formula(x: Expr) -> Expr:
+        overflows = (abs(x) >= _FLOAT16_OVERFLOW) & primitives.isfinite(x)
+        return if_then_else(overflows, fail(Failure.WEIGHT_OVERFLOW, x.dtype), x)
+
+
+def _rebuilt(op: Operator, inputs: list[Tensor], **changes: DataType) -> list[Tensor]:
+    return type(op)(*inputs, **op.attrs | changes).outputs  # type: ignore[arg-type]
+
+
+def _is_other_float(dtype: object) -> bool:
+    return isinstance(dtype, DataType) and dtype.is_float() and dtype is not float32
+
+
+def _in_float32(graph: FlowGraph) -> FlowGraph:
+    if not any(_is_other_float(x.dtype) for op in graph.nodes for x in op.inputs + op.outputs):
+        return graph
+    new: dict[Tensor, Tensor] = {}
+
+    @cache
+    def converted(x: Tensor) -> Tensor:
+        return x.astype(float32) if x.dtype.is_float() else x
+
+    for op in graph.nodes:
+        inputs = [new.get(x, x) for x in op.inputs]
+        with recording(op.sources):
+            if op.task is None:  # with no definition, it may be bound to the types that it was given
+                outputs = op.with_inputs(
+                    [x.astype(old.dtype) for x, old in zip(inputs, op.inputs, strict=True)]
+                ).outputs
+            else:
+                types = {name: float32 for name, value in op.attrs.items() if _is_other_float(value)}
+                outputs = _rebuilt(op, list(map(converted, inputs)), **types)
+        new.update(zip(op.outputs, outputs, strict=True))
+    return graph.with_outputs([new.get(y, y).astype(y.dtype) for y in graph.outputs])
+
+
+def _operand_count(op: Operator) -> int:
+    """0 if `op` is no product that gains from narrow operands."""
+    count = _PRODUCTS.get(type(op), 0)
+    if not count or op.outputs[0].is_const or not all(x.dtype.is_float() for x in op.inputs[:count]):
+        return 0
+    # An outer product sums nothing. It is how rotary embeddings turn positions into angles, which need every digit.
+    outer = isinstance(op, MatmulOp) and op.inputs[0].shape[-1] == 1
+    if isinstance(op, EinsumOp):
+        outer = len(op.terms) != 2 or not (set(op.terms[0]) & set(op.terms[1])) - set(op.result)
+    return 0 if outer else count
+
+
+def _in_16_bits(graph: FlowGraph, narrow: DataType | None, either: bool) -> FlowGraph:
+    """Remove the marks on tables, and narrow the products. With `either`, one that has 16 bits already is left."""
+    new: dict[Tensor, Tensor] = {}
+
+    @cache
+    def narrowed(x: Tensor, dtype: DataType) -> Tensor:
+        if not x.is_const:
+            return PrecisionCastOp(x.astype(float32), dtype).outputs[0]
+        if isinstance(x.op, TransposeOp):  # so that all the readers of a tied table share one cast
+            return ops.transpose(narrowed(x.op.inputs[0], dtype), x.op.attrs["axes"])
+        return (FitsFloat16Op(x).outputs[0] if dtype is float16 is not x.dtype else x).astype(dtype)
+
+    def replacement(op: Operator, inputs: list[Tensor]) -> Tensor | None:
+        if isinstance(op, TableOp):
+            return inputs[0]
+        if narrow is None or not op.outputs:
+            return None
+        dtype = op.outputs[0].dtype
+        if dtype is narrow or (either and dtype.nbytes == narrow.nbytes):
+            return None
+        if isinstance(op, TakeOp) and isinstance(op.inputs[0].op, TableOp):
+            return _rebuilt(op, [narrowed(inputs[0], narrow), inputs[1]])[0].astype(dtype)
+        if count := _operand_count(op):
+            (y,) = _rebuilt(op, [narrowed(x, narrow) for x in inputs[:count]] + inputs[count:])
+            return PrecisionCastOp(y, float32).outputs[0].astype(dtype)
+        return None
+
+    for op in graph.nodes:
+        with recording(op.sources):
+            y = replacement(op, [new.get(x, x) for x in op.inputs])
+        if y is None:
+            op.retrace(new)
+        else:
+            new[op.outputs[0]] = y
+    return graph.with_outputs([new.get(y, y) for y in graph.outputs])
+
+
+def apply_precision(graph: FlowGraph, context: PassContext) -> FlowGraph:
+    precision = context.configs.get("precision")
+    rules = [*context.configs.get("quantize_patterns", ()), *(default_patterns() if precision == "int8" else ())]
+    narrow = None if precision in (None, "float32") else float16 if precision == "int8" else data_type(precision)
+    if precision == "float32":
+        graph = _in_float32(graph)
+    if narrow is None and not rules:
+        return graph
+    graph = mark_tables(graph)
+    if rules:
+        graph = subgraph_rewrite_pass(rules).run(graph, context)
+    return _in_16_bits(graph, narrow, either=precision == "int8")

@@ -1,0 +1,46 @@
+"""Tell embedding tables from other constants that are read by index, such as masks and rotary angles.
+
+That takes the whole graph, which a rule does not see. So each table is marked, for all of its readers: a matmul's rule
+can then tell that its weight is tied to an embedding, and must be narrowed in the same way.
+"""
+
+from hidet_core import FlowGraph, Operator, Task, Tensor, compute, input_like, known_values
+from hidet_ops.activation import SoftmaxOp
+from hidet_ops.attention import AttentionOp
+from hidet_ops.transform import TakeOp
+
+
+class TableOp(Operator):
+    """The identity on an embedding table. It exists only while the precision is applied."""
+
+    def __init__(self, table: Tensor) -> None:
+        node = input_like(table, "table")
+        super().__init__([table], {}, Task("table", [node], [compute("y", node.shape, lambda *i: node[i])]))
+
+
+def is_weight_matrix(w: Tensor) -> bool:
+    """Whether `w` is a matrix of floats that is worth narrowing."""
+    return w.is_const and w.ndim == 2 and w.dtype.is_float() and w.size != 0 and known_values(w) is None
+
+
+def _towards_scores(graph: FlowGraph) -> set[Tensor]:
+    """The tensors that reach a softmax or attention through formulas alone. An embedding passes a product first."""
+    reaching: set[Tensor] = set()
+    for op in reversed(graph.nodes):
+        if isinstance(op, AttentionOp | SoftmaxOp) or (op.task and op.task.formula and op.outputs[0] in reaching):
+            reaching.update(op.inputs)
+    return reaching
+
+
+def mark_tables(graph: FlowGraph) -> FlowGraph:
+    lookups = [op for op in graph.nodes if isinstance(op, TakeOp) and op.attrs["axis"] == 0]
+    tables = {op.inputs[0] for op in lookups if is_weight_matrix(op.inputs[0]) and not op.outputs[0].is_const}
+    if not (tables := tables - _towards_scores(graph)):
+        return graph
+    new: dict[Tensor, Tensor] = {}
+    for op in graph.nodes:
+        for x in tables.intersection(op.inputs):
+            new[x] = TableOp(new.get(x, x)).outputs[0]
+            tables.remove(x)
+        op.retrace(new)
+    return graph.with_outputs([new.get(y, y) for y in graph.outputs])
