@@ -1,5 +1,7 @@
 """Operators on narrow types. A quantised tensor is integer *levels* and float *scales*: `w` is about their product."""
 
+from typing import Any
+
 from hidet_core import (
     Guards,
     HidetTypeError,
@@ -109,7 +111,7 @@ class QuantizedMatmulTask(Task):
         width = guards.unify(levels.shape[1], scales.shape[1], reason)
 
         def element(*i: Expr) -> Expr:
-            def term(g: Expr, j: Expr) -> Expr:
+            def term(g: Expr, j: Expr) -> Any:
                 k = g * group + j
                 return cast(a[*i[:-1], k], float32) * (cast(levels[k, i[-1]], float32) * scales[g, i[-1]])
 
@@ -143,8 +145,8 @@ class GroupedIntegerMatmulTask(Task):
         rows = [guards.unify(m, n, reason) for m, n in zip(a.shape[:-1], scales.shape[:-1], strict=True)]
 
         def element(*i: Expr) -> Expr:
-            def scaled(g: Expr) -> Expr:
-                def term(j: Expr) -> Expr:
+            def scaled(g: Expr) -> Any:
+                def term(j: Expr) -> Any:
                     return cast(a[*i[:-1], g * group + j], int32) * cast(levels[g * group + j, i[-1]], int32)
 
                 return cast(reduce([group], term, "sum"), float32) * scales[*i[:-1], g]

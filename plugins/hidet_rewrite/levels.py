@@ -1,5 +1,7 @@
 """How weights are rounded to levels. These are operators, so the work is compiled, and waits for late parameters."""
 
+from typing import Any
+
 from hidet_core import Operator, Task, Tensor, arg_reduce, compute, input_like, reduce
 from hidet_core.ir import Expr, ExprLike, cast, float32, int8, int32, primitives, select
 
@@ -61,11 +63,11 @@ class QuantizeGroupsOp(Operator):
 
         peak = compute("peak", shape, extreme)
 
-        def step(reach: ExprLike, g: Expr, n: Expr) -> Expr:
+        def step(reach: ExprLike, g: Expr, n: Expr) -> Any:
             return -peak[g, n] / (cast(reach, float32) * _REACH_STEP + _FIRST_REACH)
 
         def error(reach: Expr, g: Expr, n: Expr) -> Expr:
-            def squared(j: Expr) -> Expr:
+            def squared(j: Expr) -> Any:
                 size = step(reach, g, n)
                 miss = _nearest(value(g, j, n) * _inverse(size), -8, 7) * size - value(g, j, n)
                 return miss * miss

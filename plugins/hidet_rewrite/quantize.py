@@ -46,7 +46,10 @@ def _int8_weights(a: Tensor, w: Tensor) -> Tensor:
 
 
 def _int4_weights(group: int, a: Tensor, w: Tensor) -> Tensor | None:
-    return None if w.shape[0] % group else QuantizedMatmulOp(a, *QuantizeGroupsOp(w, group).outputs, bits=4).outputs[0]
+    if w.shape[0] % group:
+        return None
+    levels, scales = QuantizeGroupsOp(w, group).outputs
+    return QuantizedMatmulOp(a, levels, scales, bits=4).outputs[0]
 
 
 def _int8_rows(a: Tensor, w: Tensor) -> Tensor | None:

@@ -105,7 +105,7 @@ def test_a_weight_too_large_for_float16_raises():
     assert compiled.bind({"w": values})(np.ones((2, 4), np.float32)).numpy()[0, :2].tolist() == [np.inf, 4]
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", [pytest.param("float16", marks=pytest.mark.long), "bfloat16"])
 def test_a_16_bit_model_runs_as_it_is_or_widened_or_quantised(dtype):
     graph = language_model(dtype=dtype)
     wide = optimised(graph, "float32")
