@@ -97,7 +97,8 @@ def _kernels(compiled: CompiledGraph, feeds: Arrays, threads: int, repeat: int) 
 def _disagreement(outputs: Arrays, expected: Arrays, arguments: Namespace) -> float | None:
     """The largest relative error; None if it is infinite, which JSON cannot say."""
     errors = {name: relative_error(array, expected[name]) for name, array in outputs.items()}
-    if arguments.precision is None and any(errors[name] > tolerance_for(expected[name]) for name in errors):
+    exact = arguments.precision is arguments.quantize is None
+    if exact and any(errors[name] > tolerance_for(expected[name]) for name in errors):
         warnings.warn(f"the outputs differ from {arguments.against}'s; `hidet check` finds where", stacklevel=1)
     return worst if np.isfinite(worst := max(errors.values(), default=0.0)) else None
 

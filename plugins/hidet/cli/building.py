@@ -2,13 +2,14 @@
 
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 import hidet
-from hidet_core import CompiledGraph, HidetValueError, option
+from hidet_core import CompiledGraph, HidetValueError, SubgraphRewriteRule, option
+from hidet_core.passes.context import derived_context
 from hidet_core.runtime.archive import reading
 from hidet_core.runtime.compiled_graph import GRAPH_FILE, read_graph
 from hidet_core.runtime.identify import saved_kind
@@ -41,6 +42,11 @@ def parse_size(text: str) -> tuple[str, int]:
     return name, int(size)
 
 
+_RULE_SETS: dict[str, Callable[[], list[SubgraphRewriteRule]]] = {
+    "int4": lambda: hidet.graph.quant.int4_patterns(),
+    "dynamic-int8": lambda: hidet.graph.quant.dynamic_int8_patterns(),
+    "dynamic-int8-groups": lambda: hidet.graph.quant.dynamic_int8_patterns(32),
+}
 _OPTIONS: dict[str, dict[str, Any]] = {
     "--shape": {
         "metavar": "NAME=1x128",
@@ -54,7 +60,8 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "action": "append",
         "help": "the instruction set (default: this machine's); several may be repeated, or have commas between them",
     },
-    "--precision": {"metavar": "P", "help": "compute in this type; the inputs and outputs keep theirs"},
+    "--precision": {"metavar": "P", "help": "float32, float16, bfloat16 or int8; inputs and outputs keep their types"},
+    "--quantize": {"choices": _RULE_SETS, "help": "int4 weights, or int8 weights and activations"},
     "--space": {"metavar": "N", "type": int, "help": "0 takes the default schedules; 1 and 2 tune, the second longer"},
     "--budget": {"metavar": "SECONDS", "type": float, "help": "stop tuning after this long"},
     "--typical": {
@@ -73,16 +80,13 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 }
 
 
-def add_model(parser: ArgumentParser, *, saved: bool = True, without: Sequence[str] = ()) -> None:
+def add_model(parser: ArgumentParser, *, saved: bool = True) -> None:
     """The model, which may be a `saved` file, and the options of a build."""
     also = ", or a file that `hidet compile` saved" if saved else ""
     parser.add_argument("model", metavar="MODEL", help=f"the model's file, such as model.onnx{also}")
     group = parser.add_argument_group("building")
     for flag, settings in _OPTIONS.items():
-        if flag in without:
-            parser.set_defaults(**{flag[2:]: None})
-        else:
-            group.add_argument(flag, **settings)
+        group.add_argument(flag, **settings)
     parser.set_defaults(threads=None)
 
 
@@ -120,7 +124,9 @@ def compile_options(arguments: Namespace) -> dict[str, Any]:
 @contextmanager
 def settings(arguments: Namespace) -> Iterator[None]:
     """Apply the options that are not arguments of `hidet.compile`."""
-    with option.context():
+    with option.context(), derived_context({}) as context:
+        if arguments.quantize is not None:
+            context.add_quantize_rules(_RULE_SETS[arguments.quantize]())
         if arguments.threads is not None:
             option.num_threads(arguments.threads)
         if arguments.budget is not None:

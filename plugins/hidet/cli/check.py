@@ -16,6 +16,7 @@ from typing import Any
 from attrs import frozen
 
 import hidet
+from hidet.cli.accuracy import check_accuracy
 from hidet.cli.building import add_model, add_threads, compile_options, is_compiled, settings
 from hidet.cli.compare import relative_error, tolerance_for
 from hidet.cli.inputs import Arrays, add_inputs, copied, describe, inputs_for
@@ -150,7 +151,7 @@ def _check(arguments: Namespace) -> int:
 
 
 def _configure(parser: ArgumentParser) -> None:
-    add_model(parser, saved=False, without=["--precision"])
+    add_model(parser, saved=False)
     add_inputs(parser)
     add_threads(parser)
     parser.add_argument("--tolerance", metavar="E", type=float, help="the relative error allowed (float32: 1e-4)")
@@ -163,7 +164,7 @@ def _run(arguments: Namespace) -> int:
     if arguments.tolerance is not None and not arguments.tolerance >= 0:
         raise HidetValueError(f"--tolerance must be 0 or more, not {arguments.tolerance}")
     with settings(arguments):
-        return _check(arguments)
+        return _check(arguments) if arguments.precision is arguments.quantize is None else check_accuracy(arguments)
 
 
 CHECK = Command("check", "find the first node whose result departs from the reference's", _configure, _run)

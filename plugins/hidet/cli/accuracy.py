@@ -1,0 +1,86 @@
+"""`hidet check --precision`: what narrower types cost against float32, overall and by layer.
+
+A layer is a product with a weight, a lookup in a table, or attention. Each is measured twice, in one build:
+
+    carried   where it stands in the narrow model, with the errors of all that comes before it
+    own       on its own, fed the operands that it has in float32
+
+The layers are those of the optimised graph, so that showing their results hinders no rewrite.
+"""
+
+import math
+from argparse import Namespace
+from typing import Any
+
+import hidet
+from hidet.cli.building import compile_options
+from hidet.cli.compare import relative_error
+from hidet.cli.inputs import Arrays, copied, describe, inputs_for
+from hidet.cli.text import counted, print_table, printable, some_nodes
+from hidet_core import FlowGraph, ImportOptions, Operator, PassContext, Tensor, optimize, recording, symbol
+from hidet_core.compile import import_model
+from hidet_core.tensor.device import as_device
+from hidet_ops.attention import AttentionOp
+from hidet_ops.conv import ConvOp, ConvTransposeOp
+from hidet_ops.matmul import MatmulOp
+from hidet_ops.transform import TakeOp
+
+
+def _layers(graph: FlowGraph) -> list[Operator]:
+
+    def is_layer(op: Operator) -> bool:
+        lookup = isinstance(op, TakeOp) and op.inputs[0].is_const
+        return lookup or isinstance(op, AttentionOp | ConvOp | ConvTransposeOp | MatmulOp)
+
+    return [op for op in graph.nodes if is_layer(op) and op.outputs[0].dtype.is_float() and not op.outputs[0].is_const]
+
+
+def _by_layer(graph: FlowGraph, feeds: Arrays, options: dict[str, Any]) -> list[tuple[Operator, float, float]]:
+    """Each layer, with its own error and the carried one."""
+    arrays = [feeds[name] for name in graph.input_names]
+    with recording(), PassContext().set_precision("float32"):
+        graph = optimize(graph.with_inputs([symbol(x.shape, x.dtype, options["device"]) for x in arrays]))
+    if not (layers := _layers(graph)):
+        return []
+    results, count = [op.outputs[0] for op in layers], len(layers)
+    operands = list(dict.fromkeys(x for op in layers for x in op.inputs if not x.is_const))
+    place = {"device": options["device"], "arch": options["arch"], "space": 0}
+    with PassContext():
+        wide = hidet.compile(FlowGraph(results + operands, graph.inputs), **place).run_async(arrays)
+
+    cut = {x: Tensor(x.shape, x.dtype, x.device) for x in operands}
+    alone = [op.with_inputs([cut.get(x, x) for x in op.inputs]).outputs[0] for op in layers]
+    both = FlowGraph(alone + results + graph.outputs, [*graph.inputs, *cut.values()])
+    narrow = hidet.compile(both, precision=options["precision"], **place).run_async([*arrays, *wide[count:]])
+    errors = [relative_error(y.cpu().numpy(), x.cpu().numpy()) for y, x in zip(narrow, wide[:count] * 2, strict=False)]
+    return list(zip(layers, errors[:count], errors[count:], strict=True))
+
+
+def check_accuracy(arguments: Namespace) -> int:
+    """The exit status: 1 if an output has a NaN or an infinity that float32 has not, or exceeds `--tolerance`."""
+    options = compile_options(arguments)
+    graph = import_model(
+        arguments.model, ImportOptions(device=as_device(options["device"]), shapes=options.pop("shapes"))
+    )
+    narrow = hidet.compile(graph, **options)
+    with PassContext():
+        wide = hidet.compile(graph, device=options["device"], arch=options["arch"], precision="float32", space=0)
+    feeds = inputs_for(arguments, graph.signature(), lambda feeds: wide.run(copied(feeds)))
+    chosen = " and ".join(filter(None, [arguments.precision, arguments.quantize]))
+    print(printable(f"{arguments.model} in {chosen} against float32"))
+    print(printable(f"{'inputs' if arguments.inputs else 'made-up inputs'}: {describe(feeds)}"), flush=True)
+
+    layers = _by_layer(graph, feeds, options)
+    rows = [(some_nodes(op.sources) or op.name, op.name, f"{own:.1e}", f"{carried:.1e}") for op, own, carried in layers]
+    if layers:
+        print_table([("layer", "operator", "own error", "carried"), *rows], "<<>>")
+        worst = max(range(len(layers)), key=lambda i: layers[i][1])
+        print(printable(f"of {counted(len(layers), 'layer')}, {rows[worst][0]} has the largest error of its own"))
+    found, expected = narrow.run(copied(feeds)), wide.run(copied(feeds))
+    errors = {name: relative_error(found[name], expected[name]) for name in expected}
+    limit = math.inf if arguments.tolerance is None else arguments.tolerance
+    departing = {name for name, error in errors.items() if error > limit or error == math.inf}
+    print_table([("output", name, f"{x:.1e}", "departs" * (name in departing)) for name, x in errors.items()], "<<><")
+    if not arguments.inputs:
+        print("a model may magnify errors on inputs unlike those that it was trained on; give real ones with --inputs")
+    return int(bool(departing))
