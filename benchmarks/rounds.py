@@ -1,0 +1,34 @@
+"""Interleaved rounds for engines that are not meant to agree to the last digits, as those of different precisions."""
+
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+
+from benchmarks.engines import Arrays, Engine
+from benchmarks.models import Case
+from benchmarks.race import Settings, turns
+from benchmarks.worker import Worker
+
+
+@contextmanager
+def started(case: Case, engines: Sequence[Engine], settings: Settings) -> Iterator[list[Worker]]:
+    """Each engine in its own process, with the model loaded. The caller checks their answers."""
+    with ExitStack() as stack:
+        workers = [stack.enter_context(Worker(engine)) for engine in engines]
+        for worker in workers:
+            cache = worker.scratch if settings.cache is None else settings.cache.resolve() / worker.engine.name
+            cache.mkdir(parents=True, exist_ok=True)
+            worker.ask("start", worker.engine, case.job(settings.threads, cache), case.feeds)
+        yield workers
+
+
+def time_rounds(workers: Sequence[Worker], feeds: Arrays, settings: Settings) -> dict[str, list[float]]:
+    """The milliseconds of a call in each round, by the engine's name."""
+    rounds: dict[str, list[float]] = {worker.engine.name: [] for worker in workers}
+    for worker in turns(workers, settings.rounds):
+        rounds[worker.engine.name].append(worker.ask("time", feeds, settings.seconds))
+    return rounds
+
+
+def medians(rounds: Mapping[str, Sequence[float]]) -> dict[str, float]:
+    return {name: statistics.median(times) for name, times in rounds.items()}
