@@ -1,0 +1,122 @@
+"""Tokens per second of greedy decoding: the chat example's app at each precision, or transformers' `generate`."""
+
+import sys
+import tempfile
+from argparse import ArgumentParser
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from attrs import frozen
+from tokenizers import Tokenizer
+
+from benchmarks.ceilings import Probe
+from benchmarks.errors import BenchmarkError
+from benchmarks.generators import CHECKPOINTS, COMPILED_GENERATE, EAGER_GENERATE, app, checkpoint
+from benchmarks.models import Case
+from benchmarks.program import add_timing_options, at_least, run_program
+from benchmarks.race import Ratio, Settings
+from benchmarks.report import as_json, heading, spread
+from benchmarks.rounds import medians, started, time_rounds
+from examples.chat.build import PRECISIONS
+from examples.chat.models import load_decoder
+from hidet import Tensor, symbol, trace_from
+from hidet_core import recording
+from hidet_ops.matmul import MatmulOp
+
+_PROMPT = "The best way to learn how a compiler works is to write one, and the first thing that you need is"
+
+
+@frozen
+class Rate:
+    """`agreeing` tokens, from the first on, are those of eager transformers. `ratio` is to the first engine's speed."""
+
+    engine: str
+    tokens_per_second: float
+    rounds_ms: list[float]
+    agreeing: int
+    ratio: Ratio
+
+
+@frozen
+class Decoding:
+    """`bound` is the tokens per second at which the float32 weights could just be read."""
+
+    model: str
+    tokens: int
+    weight_bytes: int
+    gigabytes_per_second: float
+    bound: float
+    rates: list[Rate]
+
+
+def bytes_per_token(folder: Path) -> int:
+    """The size in float32 of the matrices that a step multiplies by. The caches and the rest are not counted."""
+    with recording():
+        model, token = load_decoder(folder), symbol([1], "int64")
+        caches: list[Tensor] = [symbol([2, model.key_heads, 1, model.depth]) for _ in range(model.layers)]
+        graph = trace_from(model.logits(model.hidden(token, token, list(caches))), [token, *caches])
+    return sum(size for op in graph.nodes if isinstance(op, MatmulOp) and isinstance(size := op.inputs[1].nbytes, int))
+
+
+def measure(name: str, folder: Path, precisions: Sequence[str] | None, count: int, settings: Settings) -> Decoding:
+    """With no `precisions`, it races `generate`. Whatever is in float32 must choose the tokens that eager does."""
+    prompt = np.array(Tokenizer.from_file(str(folder / "tokenizer.json")).encode(_PROMPT).ids)
+    case = Case(name, f"{count} tokens", folder, {"prompt": prompt, "count": np.array(count)})
+    engines = [EAGER_GENERATE, *([COMPILED_GENERATE] if precisions is None else map(app, precisions))]
+    with started(case, engines, settings) as workers, tempfile.TemporaryDirectory(prefix="hidet-benchmark-") as scratch:
+        tokens = {worker.engine.name: worker.ask("run", case.feeds)["tokens"] for worker in workers}
+        agreeing = {engine: int(np.cumprod(own == tokens[EAGER_GENERATE.name]).sum()) for engine, own in tokens.items()}
+        for engine in "float32", COMPILED_GENERATE.name:
+            if agreeing.get(engine, count) < count:
+                raise BenchmarkError(f"{engine} and transformers disagree on token {agreeing[engine]} of {case}")
+        probe = Probe(Path(scratch))
+        before = probe.measure(settings.threads)
+        rounds = time_rounds(workers if precisions is None else workers[1:], case.feeds, settings)
+        bandwidth = before.highest(probe.measure(settings.threads)).gigabytes_per_second
+    first, size = next(iter(rounds.values())), bytes_per_token(folder)
+    rates = [
+        Rate(engine, 1e3 * count / ms, rounds[engine], agreeing[engine], Ratio.of(rounds[engine], first))
+        for engine, ms in medians(rounds).items()
+    ]
+    return Decoding(name, count, size, bandwidth, 1e9 * bandwidth / size, rates)
+
+
+def as_text(result: Decoding) -> str:
+    bound = f"{result.gigabytes_per_second:.1f} GB/s allows {result.bound:.1f} tokens/s"
+    lines = [f"{result.model}: {result.weight_bytes / 1e6:.0f} MB a token in float32, so {bound}"]
+    for rate in result.rates:
+        first = result.rates[0]
+        share = f"{rate.tokens_per_second / result.bound:.0%} of the float32 bound"
+        against = "" if rate is first else f"   {rate.ratio.median:.2f}x {first.engine} {spread(rate.ratio)}"
+        agreeing = f"first {rate.agreeing} of {result.tokens} tokens as eager"
+        lines.append(f"  {rate.engine:12}{rate.tokens_per_second:7.1f} tokens/s   {share}   {agreeing}{against}")
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = ArgumentParser(prog="python -m benchmarks.decoding", description=__doc__)
+    add = parser.add_argument
+    add("models", metavar="MODEL", nargs="*", help=f"{', '.join(CHECKPOINTS)} (both), or a checkpoint's folder")
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--precision", choices=PRECISIONS, action="append", help="repeat it (float32, int8 and int4)")
+    which.add_argument("--generate", action="store_true", help="torch.compile with a static cache, against eager")
+    add("--tokens", type=at_least(1), default=32, help="generated in each call (%(default)s)")
+    add_timing_options(parser)
+    add("--cache", metavar="FOLDER", type=Path, help="keep compiled kernels there, for the next run")
+    add("--json", action="store_true", help="write JSON to standard output")
+    given = parser.parse_args()
+    settings = Settings(threads=given.threads, rounds=given.rounds, seconds=given.seconds, cache=given.cache)
+    precisions = None if given.generate else list(dict.fromkeys(given.precision or ["float32", "int8", "int4"]))
+
+    text, results = sys.stderr if given.json else sys.stdout, []
+    print(heading(settings), file=text, flush=True)
+    for name in given.models or CHECKPOINTS:
+        results.append(measure(name, checkpoint(name), precisions, given.tokens, settings))
+        print(f"\n{as_text(results[-1])}", file=text, flush=True)
+    if given.json:
+        print(as_json(settings, results=results))
+
+
+if __name__ == "__main__":
+    run_program(main)

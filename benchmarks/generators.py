@@ -1,0 +1,82 @@
+"""Engines that generate text. Each continues `feeds["prompt"]` greedily, by as many tokens as `feeds["count"]`."""
+
+# ruff: noqa: PLC0415
+
+import os
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.engines import EAGER, Arrays, Engine, Job, Loader, Session
+from benchmarks.errors import BenchmarkError
+from benchmarks.models import fetch
+
+CHECKPOINTS = {"gpt2": "openai-community/gpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+_FILES = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
+
+
+def checkpoint(name: str) -> Path:
+    """The folder of a named model, or else the folder of that name."""
+    if name in CHECKPOINTS:
+        return [fetch(CHECKPOINTS[name], file) for file in _FILES][-1].parent
+    if not all(Path(name, file).is_file() for file in ("config.json", "tokenizer.json")):
+        raise BenchmarkError(f"{name!r} is neither a checkpoint's folder nor one of: {', '.join(CHECKPOINTS)}")
+    return Path(name)
+
+
+def _app(precision: str, job: Job) -> Loader:
+    import hidet
+    from examples.chat.build import build_app
+    from examples.chat.chat import Generator
+
+    hidet.option.cache_dir(job.scratch)
+    hidet.option.num_threads(job.threads)
+
+    def load() -> Session:
+        build_app(job.path, precision).save(path := job.scratch / "app.hidet")
+        generator = Generator(hidet.runtime.load_compiled_app(path))
+        path.unlink()
+
+        def run(feeds: Arrays) -> Arrays:
+            """After the first call the prompt is in the caches, so each token is one step of decoding."""
+            return {"tokens": np.array(list(islice(generator.generate(feeds["prompt"].tolist()), int(feeds["count"]))))}
+
+        return Session(hidet.__version__, run)
+
+    return load
+
+
+def _transformers(job: Job, *, compiled: bool) -> Loader:
+    os.environ.update(HIDET_CACHE_DIR=str(job.scratch), HIDET_NUM_THREADS=str(job.threads))
+    import torch
+
+    from benchmarks.torch_models import pretrained
+
+    torch.set_num_threads(job.threads)
+    model = pretrained("AutoModelForCausalLM", job.path)
+    model.generation_config.update(do_sample=False, eos_token_id=None, pad_token_id=0)
+
+    def load() -> Session:
+        if compiled:
+            model.generation_config.update(cache_implementation="static", disable_compile=True)
+            model.forward = torch.compile(model.forward, backend="hidet", fullgraph=True, options={"strict": True})
+
+        def run(feeds: Arrays) -> Arrays:
+            prompt = torch.from_numpy(feeds["prompt"])[None]
+            tokens = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=int(feeds["count"]))
+            return {"tokens": tokens[0, prompt.shape[1] :].numpy()}
+
+        return Session(f"(torch {torch.__version__})", run)
+
+    return load
+
+
+def app(precision: str) -> Engine:
+    """The chat example's app, loaded from its file."""
+    return Engine(precision, partial(_app, precision))
+
+
+EAGER_GENERATE = Engine(EAGER.name, partial(_transformers, compiled=False))
+COMPILED_GENERATE = Engine("hidet-torch", partial(_transformers, compiled=True))
