@@ -87,7 +87,7 @@ def _dequantize(node: OnnxNode) -> Tensor:
     levels, scale, zero = _lined_up(node, x, scale, _zero_point(node, 2, x.dtype))
     y = (
         ((levels - zero) * scale).astype(scale.dtype)
-        if x.dtype.is_float()
+        if x.dtype.is_float() and isinstance(node.any_input(0), Narrow)
         else DequantizeOp(levels, scale, zero).outputs[0]
     )
     return _shaped(y, x).astype(element_type(stated) if stated else y.dtype)
