@@ -1,0 +1,1 @@
+"""A PTX interpreter: Python reads and assembles a kernel, and C runs it a warp at a time."""

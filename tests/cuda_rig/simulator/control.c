@@ -1,0 +1,194 @@
+// Scheduling. Blocks run one after another, and each warp runs alone from one barrier to the next. Within a warp
+// the lanes at the lowest address go first, so those that diverged meet again.
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "machine.h"
+
+void fault(Warp *w, int lane, enum Status status, const char *format, ...) {
+    Launch *launch = w->block->launch;
+    u32 at[6];
+    for (int axis = 0; axis < 3; axis++) {
+        at[axis] = w->registers[CTAID + axis][lane];
+        at[3 + axis] = w->registers[TID + axis][lane];
+    }
+    int used = sprintf(launch->fault, "block (%u, %u, %u), thread (%u, %u, %u): ", at[0], at[1], at[2], at[3], at[4], at[5]);
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(launch->fault + used, sizeof launch->fault - used, format, arguments);
+    va_end(arguments);
+    launch->fault_at = w->current - launch->code;
+    longjmp(w->block->escape, status);
+}
+
+static void move(Warp *w, u32 lanes, u32 pc) {
+    for (u32 l = 0; l < 32; l++) w->pc[l] = lanes >> l & 1 ? pc : w->pc[l];
+    w->running &= ~lanes;
+}
+
+OPERATION(bra) {
+    if (++w->block->branches > w->block->launch->branch_limit)
+        fault(w, __builtin_ctz(lanes), TIMEOUT, "the block does not seem to end");
+    move(w, lanes, i->offset);
+}
+
+OPERATION(exit) {
+    w->live &= ~lanes;
+    w->running &= ~lanes;
+    w->parked = 0;  // they may have waited for these
+}
+
+OPERATION(bar) {
+    w->at_barrier |= lanes;
+    move(w, lanes, i - w->block->launch->code + 1);
+}
+
+OPERATION(nop) {}
+OPERATION(trap) { fault(w, __builtin_ctz(lanes), FAILED, "trap"); }
+OPERATION(assertfail) { fault(w, __builtin_ctz(lanes), ASSERT, "an assertion failed"); }
+
+// Whether all the live lanes that a `.sync` instruction names have reached it.
+static bool gathered(Warp *w, Instruction *i, u32 lanes) {
+    u32 named = 0;
+    EACH(l, lanes) {
+        u32 members = w->registers[i->members][l];
+        if (!(members >> l & 1)) fault(w, l, ILLEGAL_INSTRUCTION, "the thread is not in its member mask %#x", members);
+        named |= members;
+    }
+    if (named & w->live & ~lanes) return false;
+    w->synchronised = ++w->block->time;
+    return true;
+}
+
+static u32 lowest_pc(Warp *w, u32 lanes) {
+    u32 lowest = UINT32_MAX;
+    for (u32 l = 0; l < 32; l++) {
+        u32 pc = w->pc[l] | ((lanes >> l & 1) - 1);
+        lowest = pc < lowest ? pc : lowest;
+    }
+    return lowest;
+}
+
+static u32 lanes_at(Warp *w, u32 pc) {
+    u32 lanes = 0;
+    for (u32 l = 0; l < 32; l++) lanes |= (u32)(w->pc[l] == pc) << l;
+    return lanes;
+}
+
+static void run_warp(Warp *w) {
+    Instruction *code = w->block->launch->code;
+    for (u32 ready; (ready = w->live & ~w->at_barrier & ~w->parked);) {
+        u32 pc = lowest_pc(w, ready);
+        u32 group = w->running = lanes_at(w, pc) & w->live & ~w->at_barrier;
+        u32 meeting = lowest_pc(w, ready & ~group), first = pc;
+        w->parked &= ~group;
+        while (w->running == group && pc != meeting) {
+            Instruction *i = w->current = code + pc;
+            u32 lanes = group;
+            if (i->guard) lanes &= true_lanes(w->registers[i->guard]) ^ -(u32)i->negated;
+            if (lanes && i->members && !gathered(w, i, lanes)) {
+                if (pc == first) w->parked |= group;  // otherwise look first for lanes that are parked here
+                break;
+            }
+            if (lanes) i->executed++, i->run(w, i, lanes);
+            pc++;
+        }
+        move(w, w->running, pc);
+    }
+    if (w->parked) {
+        int lane = __builtin_ctz(w->parked);
+        w->current = code + w->pc[lane];
+        fault(w, lane, TIMEOUT, "deadlock: lanes %#x wait for others of their member mask, which never come", w->parked);
+    }
+}
+
+// Lets the block through its barrier; false if every thread has ended instead.
+static bool release(Block *block, Warp *warps, u32 count) {
+    u32 arrived = 0, votes = 0;
+    for (Warp *w = warps; w < warps + count; w++) {
+        if (!w->live) continue;
+        u32 pc = w->pc[__builtin_ctz(w->live)], strays = w->live & ~lanes_at(w, pc);
+        Instruction *i = w->current = block->launch->code + pc - 1;
+        if (strays) fault(w, __builtin_ctz(strays), ILLEGAL_INSTRUCTION, "the lanes of a warp wait at different barriers");
+        arrived += __builtin_popcount(w->live);
+        votes += __builtin_popcount(w->live & true_lanes(R(1)));
+    }
+    u64 results[] = {votes, votes == arrived, votes != 0};  // bar.red's popc, and, or
+    for (Warp *w = warps; w < warps + count; w++) {
+        Instruction *i = w->current;
+        EACH(l, w->live) R(0)[l] = results[i->mode];
+        w->at_barrier = 0;
+    }
+    block->synchronised = ++block->time;
+    return arrived;
+}
+
+static void set_position(Warp *w, int lane, enum Register first, u64 index, const u32 extents[3]) {
+    for (int axis = 0; axis < 3; index /= extents[axis++]) w->registers[first + axis][lane] = index % extents[axis];
+}
+
+static void create_warp(Warp *w, Block *block, u32 index) {
+    Launch *launch = block->launch;
+    size_t bytes = launch->register_count * sizeof *w->registers;
+    *w = (Warp){.registers = aligned_alloc(64, bytes), .local = malloc(32 * launch->local_bytes), .block = block, .index = index};
+    memset(w->registers, POISON, bytes);
+    EVERY(l) {
+        set_position(w, l, TID, 32 * index + l, launch->block);
+        w->registers[LANEID][l] = l;
+        w->registers[WARPID][l] = index;
+        for (int axis = 0; axis < 3; axis++) {
+            w->registers[NTID + axis][l] = launch->block[axis];
+            w->registers[NCTAID + axis][l] = launch->grid[axis];
+        }
+    }
+    for (u64 n = 0; n < launch->constant_count; n++) EVERY(l) w->registers[CONSTANTS + n][l] = launch->constants[n];
+}
+
+static void run_block(Block *block, Warp *warps, u32 threads, u64 index) {
+    Launch *launch = block->launch;
+    u32 count = (threads + 31) / 32;
+    memset(block->shared, POISON, launch->shared_bytes);
+    block->branches = 0;
+    for (Warp *w = warps; w < warps + count; w++) {
+        memset(w->local, POISON, 32 * launch->local_bytes);
+        w->live = ones(threads - 32 * w->index);
+        set_position(w, 0, CTAID, index, launch->grid);
+        EVERY(l) {
+            for (int axis = 0; axis < 3; axis++) w->registers[CTAID + axis][l] = w->registers[CTAID + axis][0];
+            w->pc[l] = w->copies[l].count = w->copies[l].committed = 0;
+        }
+    }
+    do
+        for (u32 n = 0; n < count; n++) run_warp(&warps[launch->reverse ? count - 1 - n : n]);
+    while (release(block, warps, count));
+}
+
+static int run_grid(Block *block, Warp *warps, u32 threads) {
+    Launch *launch = block->launch;
+    u64 blocks = (u64)launch->grid[0] * launch->grid[1] * launch->grid[2];
+    int status = setjmp(block->escape);
+    if (status) return status;
+    for (u64 n = 0; n < blocks; n++) run_block(block, warps, threads, launch->reverse ? blocks - 1 - n : n);
+    return 0;
+}
+
+int simulate(Launch *launch) {
+    u32 threads = launch->block[0] * launch->block[1] * launch->block[2], count = (threads + 31) / 32;
+    Block block = {.launch = launch, .recent = &(Region){0}, .time = 1, .synchronised = 1};
+    block.shared = malloc(launch->shared_bytes);
+    block.history = launch->race_granule ? calloc(launch->shared_bytes / launch->race_granule + 1, sizeof(History)) : NULL;
+    Warp *warps = malloc(count * sizeof(Warp));
+    for (u32 n = 0; n < count; n++) create_warp(&warps[n], &block, n);
+    int status = run_grid(&block, warps, threads);
+    for (Warp *w = warps; w < warps + count; w++) {
+        EVERY(l) free(w->copies[l].pending);
+        free(w->registers);
+        free(w->local);
+    }
+    free(warps);
+    free(block.shared);
+    free(block.history);
+    fflush(stdout);
+    return status;
+}
