@@ -79,5 +79,5 @@ def last_fault() -> str | None:
 
 
 def recover() -> None:
-    """Forget a kernel's fault, which on hardware would end the context, and the work that was queued behind it."""
+    """Empty the queues, and forget any capture and any kernel's fault, which on hardware would end the context."""
     _driver().recover()

@@ -3,6 +3,7 @@
 A wait runs only what it depends on, and the latest such work first, so an order that was never asked for is not kept.
 """
 
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -171,8 +172,8 @@ def drain() -> None:
 
 def recover() -> None:
     with exclusively():
-        for work in [work for work in _pending if work.context.fault]:
-            work.action = None
+        with contextlib.suppress(DriverError):
+            finish(*_pending)
         for context in every(Context):
             context.fault = None
         captures.clear()

@@ -120,6 +120,15 @@ def _mov(asm, operands, type_):
 # Floats
 
 
+@rule("(rcp|rsqrt).approx.ftz.f64")
+def _of_the_upper_word(asm, operands, name):
+    """These read and write only the upper half of a double. The maths library refines the result."""
+    (result, source), upper = _registers(asm, operands, "f64"), asm.constant(0xFFFFFFFF << 32)
+    asm.emit("and", result, source, upper)
+    asm.emit(f"float_{name}", result, result, type="f64", flags=FTZ)
+    asm.emit("and", result, result, upper)
+
+
 @rule("(add|sub|mul|fma|mad|div|rcp|sqrt|abs|neg|min|max|copysign)[.rn|rz|rm|rp|full][.ftz][.sat|relu|NaN].(REAL)")
 @rule("(rcp|sqrt|rsqrt|sin|cos|lg2|ex2|tanh|div).(approx)[.ftz]().(REAL)")
 def _real(asm, operands, name, rounding, ftz, limit, type_):
