@@ -13,7 +13,8 @@ void fault(Warp *w, int lane, enum Status status, const char *format, ...) {
         at[axis] = w->registers[CTAID + axis][lane];
         at[3 + axis] = w->registers[TID + axis][lane];
     }
-    int used = sprintf(launch->fault, "block (%u, %u, %u), thread (%u, %u, %u): ", at[0], at[1], at[2], at[3], at[4], at[5]);
+    int used = sprintf(launch->fault, "block (%u, %u, %u), thread (%u, %u, %u): ",
+                       at[0], at[1], at[2], at[3], at[4], at[5]);
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(launch->fault + used, sizeof launch->fault - used, format, arguments);
@@ -99,7 +100,7 @@ static void run_warp(Warp *w) {
     if (w->parked) {
         int lane = __builtin_ctz(w->parked);
         w->current = code + w->pc[lane];
-        fault(w, lane, TIMEOUT, "deadlock: lanes %#x wait for others of their member mask, which never come", w->parked);
+        fault(w, lane, TIMEOUT, "deadlock: lanes %#x wait in vain for the rest of their member mask", w->parked);
     }
 }
 
@@ -110,7 +111,8 @@ static bool release(Block *block, Warp *warps, u32 count) {
         if (!w->live) continue;
         u32 pc = w->pc[__builtin_ctz(w->live)], strays = w->live & ~lanes_at(w, pc);
         Instruction *i = w->current = block->launch->code + pc - 1;
-        if (strays) fault(w, __builtin_ctz(strays), ILLEGAL_INSTRUCTION, "the lanes of a warp wait at different barriers");
+        if (strays)
+            fault(w, __builtin_ctz(strays), ILLEGAL_INSTRUCTION, "the lanes of a warp wait at different barriers");
         arrived += __builtin_popcount(w->live);
         votes += __builtin_popcount(w->live & true_lanes(R(1)));
     }
@@ -131,7 +133,8 @@ static void set_position(Warp *w, int lane, enum Register first, u64 index, cons
 static void create_warp(Warp *w, Block *block, u32 index) {
     Launch *launch = block->launch;
     size_t bytes = launch->register_count * sizeof *w->registers;
-    *w = (Warp){.registers = aligned_alloc(64, bytes), .local = malloc(32 * launch->local_bytes), .block = block, .index = index};
+    *w = (Warp){.registers = aligned_alloc(64, bytes), .block = block, .index = index};
+    w->local = malloc(32 * launch->local_bytes);
     memset(w->registers, POISON, bytes);
     EVERY(l) {
         set_position(w, l, TID, 32 * index + l, launch->block);
@@ -177,7 +180,7 @@ int simulate(Launch *launch) {
     u32 threads = launch->block[0] * launch->block[1] * launch->block[2], count = (threads + 31) / 32;
     Block block = {.launch = launch, .recent = &(Region){0}, .time = 1, .synchronised = 1};
     block.shared = malloc(launch->shared_bytes);
-    block.history = launch->race_granule ? calloc(launch->shared_bytes / launch->race_granule + 1, sizeof(History)) : NULL;
+    if (launch->race_granule) block.history = calloc(launch->shared_bytes / launch->race_granule + 1, sizeof(History));
     Warp *warps = malloc(count * sizeof(Warp));
     for (u32 n = 0; n < count; n++) create_warp(&warps[n], &block, n);
     int status = run_grid(&block, warps, threads);

@@ -13,11 +13,17 @@ typedef int64_t i64;
 enum Kind { UNSIGNED, SIGNED, FLOAT, BFLOAT, TF32 };
 enum Space { GENERIC, GLOBAL, SHARED, LOCAL, PARAM };
 enum Rounding { NEAREST, TO_ZERO, DOWN, UP, AWAY };
-enum Flag { FTZ = 1, SAT = 2, RELU = 4, KEEP_NAN = 8, PAIR = 16, VOLATILE = 32, TRANS = 64, CARRY_IN = 128, CARRY_OUT = 256 };
-enum Register { SINK, CARRY, TID, NTID = TID + 3, CTAID = NTID + 3, NCTAID = CTAID + 3, LANEID = NCTAID + 3, WARPID, CONSTANTS };
+enum Flag {
+    FTZ = 1, SAT = 2, RELU = 4, KEEP_NAN = 8, PAIR = 16, VOLATILE = 32, TRANS = 64, CARRY_IN = 128, CARRY_OUT = 256
+};
+enum Register {
+    SINK, CARRY, TID, NTID = TID + 3, CTAID = NTID + 3, NCTAID = CTAID + 3, LANEID = NCTAID + 3, WARPID, CONSTANTS
+};
 
 // The driver's statuses.
-enum Status { ILLEGAL_ADDRESS = 700, TIMEOUT = 702, ASSERT = 710, ILLEGAL_INSTRUCTION = 715, MISALIGNED = 716, FAILED = 719 };
+enum Status {
+    ILLEGAL_ADDRESS = 700, TIMEOUT = 702, ASSERT = 710, ILLEGAL_INSTRUCTION = 715, MISALIGNED = 716, FAILED = 719
+};
 
 #define POISON 0xff  // NaN in every float type
 #define ALL_LANES 0xffffffffu

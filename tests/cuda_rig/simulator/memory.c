@@ -30,9 +30,11 @@ static inline u8 *find(Warp *w, int lane, enum Space space, u64 address, u32 siz
                                       : (Region){0, launch->parameter_bytes, launch->parameters};
     u64 offset = address - region.start;
     if (address & (alignment - 1))
-        fault(w, lane, MISALIGNED, "misaligned %s of %u bytes at %s address %#lx", verb, alignment, SPACES[space], address);
+        fault(w, lane, MISALIGNED, "misaligned %s of %u bytes at %s address %#lx",
+              verb, alignment, SPACES[space], address);
     if (offset > region.size || size > region.size - offset)
-        fault(w, lane, ILLEGAL_ADDRESS, "out-of-bounds %s of %u bytes at %s address %#lx; the nearest memory is %lu bytes at %#lx",
+        fault(w, lane, ILLEGAL_ADDRESS,
+              "out-of-bounds %s of %u bytes at %s address %#lx; the nearest memory is %lu bytes at %#lx",
               verb, size, SPACES[space], address, region.size, region.start);
     return region.data + offset;
 }
@@ -78,7 +80,7 @@ static inline bool unordered(Warp *w, u32 thread, Stamp earlier) {
 }
 
 static _Noreturn void race(Warp *w, int lane, const u8 *at, const char *now, const char *before, Stamp earlier) {
-    fault(w, lane, FAILED, "race: it %s shared address %#lx, which another thread (of warp %u) %s with no barrier between",
+    fault(w, lane, FAILED, "race: it %s shared address %#lx, which another thread (warp %u) %s, with no barrier",
           now, at - w->block->shared, earlier.thread / 64, before);
 }
 
@@ -93,7 +95,8 @@ static void watch(Warp *w, int lane, const u8 *at, u32 size, const u8 *data) {
             if (unordered(w, thread, history->write)) history->write.time = 0;
             continue;
         }
-        if (unordered(w, thread, history->write)) race(w, lane, at + n, data ? "writes" : "reads", "wrote", history->write);
+        if (unordered(w, thread, history->write))
+            race(w, lane, at + n, data ? "writes" : "reads", "wrote", history->write);
         bool other_reader = unordered(w, thread, history->read);
         if (data && other_reader) race(w, lane, at + n, "writes", "read", history->read);
         // A reader from an earlier warp is kept: that warp has run up to its barrier, so any writer is of another.

@@ -45,7 +45,8 @@ OPERATION(redux) {
 OPERATION(activemask) { EACH(l, lanes) R(0)[l] = lanes; }
 
 static void require_whole_warp(Warp *w, u32 lanes) {
-    if (lanes != ALL_LANES) fault(w, __builtin_ctz(lanes), ILLEGAL_INSTRUCTION, "only lanes %#x of the warp take part", lanes);
+    if (lanes != ALL_LANES)
+        fault(w, __builtin_ctz(lanes), ILLEGAL_INSTRUCTION, "only lanes %#x of the warp take part", lanes);
 }
 
 // Lanes 8n to 8n + 7 give the rows of matrix n. A lane receives two neighbours from the row of its group.
