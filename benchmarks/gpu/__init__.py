@@ -1,0 +1,1 @@
+"""Checks hidet on a GPU, and times it beside torch. Run `python -m benchmarks.gpu --help`."""

@@ -1,0 +1,98 @@
+"""One computation in several engines: first their answers, and then their times, in interleaved rounds."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from attrs import Factory, frozen
+from numpy.typing import NDArray
+
+from benchmarks.errors import BenchmarkError
+from benchmarks.race import MIN_ROUNDS, Ratio, relative_error
+
+HIDET, EAGER, INDUCTOR = "hidet", "eager", "inductor"
+
+# hidet's error may reach this, or `_SLACK` times eager torch's own if that is more: a deep model's depends on it.
+TOLERANCES = {"float32": 1e-5, "tf32": 2e-3, "float16": 2e-3, "bfloat16": 1.6e-2}
+_SLACK = 3
+_WARM_UP = 3  # inductor records its CUDA graph on the second call
+
+Run = Callable[[], Any]
+
+
+@frozen(kw_only=True)
+class Settings:
+    tiny: bool = False
+    rounds: int = MIN_ROUNDS
+    seconds: float = 0.05
+    space: int = 0
+    dtype: str = "float16"
+    batch: int = 1
+    inductor: bool = True
+
+
+@frozen(kw_only=True)
+class Outcome:
+    """`error` is hidet's distance from float64; `ratios` are its speed over each peer's."""
+
+    shapes: str = ""
+    error: float | None = None
+    flops: float = 0
+    rounds_ms: dict[str, list[float]] = Factory(dict)
+    ratios: dict[str, Ratio] = Factory(dict)
+    skipped: str | None = None
+    failure: str | None = None
+
+
+def torch_device() -> str:
+    """A torch without CUDA still gives references, and at tiny sizes it stands in for the peers."""
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def configure_torch(precision: str) -> None:
+    """The peers get their fastest settings for the same arithmetic."""
+    torch.set_grad_enabled(False)
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision == "tf32"
+    torch.backends.cudnn.benchmark = True
+
+
+def _values(tensor: Any) -> dict[str, NDArray[np.float64]]:
+    on_host = tensor.cpu()
+    return {"": np.asarray(on_host.double() if isinstance(on_host, torch.Tensor) else on_host.numpy(), np.float64)}
+
+
+def check(runs: Mapping[str, Run], reference: Any, precision: str) -> float:
+    """hidet's relative error. No engine may be wrong, for a wrong one's time means nothing."""
+    expected = _values(reference)
+    errors = {engine: relative_error(_values(run()), expected) for engine, run in runs.items()}
+    if not errors[EAGER] < 0.1:
+        raise BenchmarkError(f"eager torch is itself {errors[EAGER]:.2g} from the reference, so nothing can be checked")
+    allowed = max(TOLERANCES[precision], _SLACK * errors[EAGER])
+    for engine, error in errors.items():
+        if not error <= allowed:
+            raise BenchmarkError(f"{engine}'s relative error is {error:.2g}, and at most {allowed:.2g} is allowed")
+    return errors[HIDET]
+
+
+def _round_ms(run: Run, clock: Callable[[Run], float], seconds: float) -> float:
+    times, end = [clock(run)], time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        times.append(clock(run))
+    return statistics.median(times)
+
+
+def race(runs: Mapping[str, Run], clock: Callable[[Run], float], settings: Settings) -> dict[str, list[float]]:
+    for run in [*runs.values()] * _WARM_UP:
+        clock(run)
+    rounds: dict[str, list[float]] = {engine: [] for engine in runs}
+    for number in range(settings.rounds):
+        for engine in list(runs)[:: -1 if number % 2 else 1]:
+            rounds[engine].append(_round_ms(runs[engine], clock, settings.seconds))
+    return rounds
+
+
+def ratios(rounds_ms: Mapping[str, list[float]]) -> dict[str, Ratio]:
+    return {peer: Ratio.of(rounds_ms[HIDET], times) for peer, times in rounds_ms.items() if peer != HIDET}

@@ -1,0 +1,90 @@
+"""Checks of what surrounds the kernels, where a real driver is likeliest to differ from the tests' stand-in."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import hidet
+from benchmarks.errors import BenchmarkError
+from benchmarks.gpu.card import Card
+from benchmarks.gpu.contest import Outcome, Settings, torch_device
+
+# Small integers, so that every sum is exact in any order.
+_WEIGHT = np.random.default_rng(0).integers(-3, 4, (40, 24)).astype(np.float32)
+
+
+def _layer() -> Any:
+    x = hidet.symbol(["rows", len(_WEIGHT)], device="cuda")
+    return hidet.compile(
+        hidet.trace_from(hidet.ops.relu(x @ hidet.asarray(_WEIGHT, device="cuda")), [x]), device="cuda"
+    )
+
+
+def _rows(count: int, seed: int = 0) -> Any:
+    return np.random.default_rng(seed).integers(-3, 4, (count, len(_WEIGHT))).astype(np.float32)
+
+
+def _expect(y: Any, x: Any, what: str) -> None:
+    if not np.array_equal(y.cpu().numpy(), np.maximum(x @ _WEIGHT, 0)):
+        raise BenchmarkError(f"{what} gave a wrong answer")
+
+
+def saved_file(card: Card, settings: Settings) -> Outcome:
+    with tempfile.TemporaryDirectory() as folder:
+        _layer().save(path := Path(folder, "layer.hidet"))
+        loaded = hidet.load_compiled_graph(path)
+        for x in map(_rows, (0, 1, 77)):
+            _expect(loaded(hidet.asarray(x, device="cuda")), x, f"a loaded graph, on {len(x)} rows,")
+    return Outcome()
+
+
+def cuda_graph(card: Card, settings: Settings) -> Outcome:
+    inputs = [_rows(count, seed) for seed, count in enumerate((5, 5, 70, 5))]
+    graph = _layer().cuda_graph(hidet.asarray(inputs[0], device="cuda"))
+    outputs = [graph.run_async([hidet.asarray(x, device="cuda")])[0] for x in inputs]
+    for number, (y, x) in enumerate(zip(outputs, inputs, strict=True)):
+        _expect(y, x, f"replay {number}, read after all the others,")
+    return Outcome()
+
+
+def streams(card: Card, settings: Settings) -> Outcome:
+    layer, x, first, second = (
+        _layer(),
+        _rows(64 if settings.tiny else 1 << 18),
+        hidet.cuda.Stream(),
+        hidet.cuda.Stream(),
+    )
+    with first:
+        y = layer(hidet.asarray(x, device="cuda"))
+    with second:
+        _expect(y.copy(), x, "a result taken over by a second stream")
+    return Outcome()
+
+
+def torch_tensors(card: Card, settings: Settings) -> Outcome:
+    if torch_device() != "cuda":
+        return Outcome(skipped="this torch has no CUDA")
+    layer, x = _layer(), _rows(1 << 18)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        y = layer(hidet.from_dlpack(torch.from_numpy(-x).cuda().neg()))
+        _expect(torch.from_dlpack(y).clone(), x, "a run between two of torch's operators, on torch's stream,")
+    return Outcome()
+
+
+def bad_index(card: Card, settings: Settings) -> Outcome:
+    indices = hidet.symbol([1], "int64", device="cuda")
+    taken = hidet.ops.take(hidet.asarray(_WEIGHT, device="cuda"), indices)
+    gather = hidet.compile(hidet.trace_from(taken, [indices]), device="cuda")
+    try:
+        gather(hidet.asarray(np.array([len(_WEIGHT)]), device="cuda")).cpu()
+    except hidet.HidetError:
+        if np.array_equal(gather(hidet.asarray(np.array([3]), device="cuda")).cpu().numpy(), _WEIGHT[3:4]):
+            return Outcome()
+        raise BenchmarkError("after an index out of range, the next run was wrong") from None
+    raise BenchmarkError("an index out of range raised no error")
+
+
+CHECKS = {each.__name__.replace("_", "-"): each for each in (saved_file, cuda_graph, streams, torch_tensors, bad_index)}
