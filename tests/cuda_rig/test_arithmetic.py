@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16, finfo
 
-from tests.cuda_rig import bare
+from tests.cuda_rig import bare, gpu
 
 C_TYPES = {
     np.int8: "signed char", np.uint8: "unsigned char", np.int16: "short", np.uint16: "unsigned short",
@@ -113,7 +113,7 @@ def test_intrinsics_of_32_bits():
         "__brev(a)": lambda a, b, c: int(f"{a:032b}"[::-1], 2),
         "__umulhi(a, b)": lambda a, b, c: a * b >> 32,
         "__mulhi(a, b)": lambda a, b, c: signed(a) * signed(b) >> 32,
-        "__mul24(a, b)": lambda a, b, c: signed(a, 24) * signed(b, 24),
+        'ASM("mul24.lo.s32 %0, %1, %2;")': lambda a, b, c: signed(a, 24) * signed(b, 24),
         "__usad(a, b, c)": lambda a, b, c: abs(a - b) + c,
         "__byte_perm(a, b, c & 0x7777)": pick,
         "__funnelshift_l(a, b, c)": lambda a, b, c: (b << 32 | a) << c % 32 >> 32,
@@ -125,6 +125,16 @@ def test_intrinsics_of_32_bits():
         'ASM("bfi.b32 %0, %1, %2, 28, 8;")': lambda a, b, c: b % 2**28 | a << 28,
         'ASM("lop3.b32 %0, %1, %2, %3, 0xca;")': lambda a, b, c: a & b | ~a & c,
         'ASM("shr.s32 %0, %1, %2;")': lambda a, b, c: signed(a) >> min(b, 32),
+        'ASM("mad.hi.u32 %0, %1, %2, %3;")': lambda a, b, c: (a * b >> 32) + c,
+        'ASM("rem.s32 %0, %1, -7;")': lambda a, b, c: signed(a) + 7 * truncated(signed(a), -7),
+        'ASM("rem.u32 %0, %1, -7;")': lambda a, b, c: a % (2**32 - 7),
+        'ASM("cnot.b32 %0, %1;")': lambda a, b, c: a == 0,
+        'ASM("{ .reg .pred p; testp.subnormal.f32 p, %1; selp.u32 %0, 1, 0, p; }")': lambda a, b, c: (
+            0 < a % 2**31 < 2**23
+        ),
+        'ASM("{ .reg .pred p, q; setp.eq.u32 q, %3, 0; setp.lt.or.s32 p|q, %1, %2, !q; selp.u32 %0, 1, 0, q; }")': (
+            lambda a, b, c: signed(a) >= signed(b) or c != 0
+        ),
         'ASM("cvt.sat.s8.s32 %0, %1;")': lambda a, b, c: max(-128, min(signed(a), 127)),
     }
     prelude = """
@@ -251,8 +261,15 @@ def test_floats_saturate_into_integers(name, source, to, dtype):
     check_integers(table, floats(source), dtype=dtype)
 
 
+@pytest.fixture(params=["sm_80", "sm_90"])
+def either_architecture(request):
+    """From sm_90 on, bfloat16 has instructions where it had sequences."""
+    with gpu.configured(arch=request.param):
+        yield
+
+
 @pytest.mark.parametrize(("dtype", "pair"), [(np.float16, "__half2"), (bfloat16, "__nv_bfloat162")])
-def test_16_bit_arithmetic(dtype, pair):
+def test_16_bit_arithmetic(dtype, pair, either_architecture):
     a, b, c = (floats(dtype) for _ in range(3))
     x, y, z = (each.astype(float) for each in (a, b, c))
     table = {
@@ -265,6 +282,15 @@ def test_16_bit_arithmetic(dtype, pair):
     }  # fmt: skip
     for formula, got in evaluate(table, a, b, c).items():
         assert_same(got, table[formula], formula)
+
+
+def test_approximate_instructions_are_within_the_manuals_bounds():
+    a = np.linspace(0.5, 2, 50, dtype=np.float32)
+    table = {"__sinf(a)": np.sin(a), "__cosf(a)": np.cos(a), "__expf(a)": np.exp(a), "__log2f(a)": np.log2(a)}
+    got = evaluate([*table, "__tanhf(a)", "__fdividef(a, a * 0x1p126f)"], a)
+    np.testing.assert_allclose([got[formula] for formula in table], list(table.values()), 1e-6, 1e-6)
+    np.testing.assert_allclose(got["__tanhf(a)"], np.tanh(a), 2**-11)
+    np.testing.assert_array_equal(got["__fdividef(a, a * 0x1p126f)"] == 0, a > 1)
 
 
 UNARY = {

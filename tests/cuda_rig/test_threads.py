@@ -41,6 +41,17 @@ KERNEL positions(int *out) {
     out[block * blockDim.x * blockDim.y * blockDim.z + thread] = 100 * block + lane;
 }
 
+KERNEL rarities(int *out) {
+    __shared__ int own;
+    int t = threadIdx.x, *volatile somewhere = t % 2 ? &own : out;
+    asm("{ table: .branchtargets first, second, third; brx.idx %1, table;"
+        "first: mov.u32 %0, 5; bra end; second: mov.u32 %0, 6; bra end; third: mov.u32 %0, 7; end: }"
+        : "=r"(out[t]) : "r"(t % 3));
+    __threadfence();
+    out[32 + t] = __isShared(somewhere) + 2 * __isGlobal(somewhere);
+    out[64 + t] = __activemask() >> t & 1;
+}
+
 KERNEL shuffles(int *out) {
     int t = threadIdx.x;
     out[t] = __shfl_up_sync(ALL, t, 3, 8);
@@ -143,6 +154,12 @@ def test_lanes_meet_again_after_loops_of_different_lengths(run):
 def test_positions_in_three_dimensions(run):
     (out,) = run("positions", np.zeros((24, 60), np.int32), grid=(2, 3, 4), block=(5, 4, 3))
     np.testing.assert_array_equal(out, 100 * np.arange(24)[:, None] + np.arange(60) % 32)
+
+
+def test_jump_tables_and_questions_about_the_thread(run):
+    t = np.arange(32)
+    (out,) = run("rarities", np.zeros((3, 32), np.int32), block=32)
+    np.testing.assert_array_equal(out, [5 + t % 3, 2 - t % 2, np.ones(32)])
 
 
 def test_shuffles_and_votes(run):

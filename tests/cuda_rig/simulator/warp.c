@@ -54,6 +54,7 @@ OPERATION(ldmatrix) {
     u8 *rows[32];
     require_whole_warp(w, lanes);
     load_matrix_rows(w, i, rows);
+    w->synchronised = ++w->block->time;  // no lane goes on before all have read
     for (int n = 0; n < i->count; n++) {
         uint16_t **matrix = (uint16_t **)rows + 8 * n;
         EVERY(l) {
