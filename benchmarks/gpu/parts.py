@@ -5,7 +5,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Mapping
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from functools import cache, partial
 from typing import Any
 
@@ -71,12 +71,14 @@ class Worker:
 
     def __init__(self) -> None:
         self._pool: ProcessPoolExecutor | None = None
+        self._latest: Future[Any] | None = None
 
     def call(self, seconds: float, function: Callable[..., Any], *arguments: object) -> Any:
         context = multiprocessing.get_context("spawn")
         self._pool = self._pool or ProcessPoolExecutor(1, context, _keep_standard_output_clear)
         try:
-            return self._pool.submit(function, *arguments).result(seconds)
+            self._latest = self._pool.submit(function, *arguments)
+            return self._latest.result(seconds)
         except TimeoutError:
             raise BenchmarkError(f"no answer in {seconds:g} s") from None
         except BrokenExecutor:
@@ -92,8 +94,9 @@ class Worker:
         return outcome
 
     def end(self) -> None:
-        for process in multiprocessing.active_children():
-            process.kill()
+        if self._latest and not self._latest.done():
+            for process in multiprocessing.active_children():
+                process.kill()
         if self._pool:
             self._pool.shutdown()
         self._pool = None
