@@ -11,6 +11,7 @@ import torch
 from benchmarks.errors import BenchmarkError
 from benchmarks.gpu.contest import Settings, check, race, ratios
 from benchmarks.gpu.parts import PARTS, Worker
+from benchmarks.gpu.runtime import CHECKS
 from tests.cuda_rig import gpu
 from tests.support.processes import ROOT, Sandbox
 
@@ -21,10 +22,11 @@ def run(tmp_path):
 
 
 def test_checks_come_first_and_then_kernels_and_models_are_timed(run, tmp_path):
+    checks = [f"checks:{case}" for case in (*CHECKS, "square-tf32", "attention-causal")]
     timed = ["matmul:square-float16", "kernels:conv-3x3", "encoders:bert"]
-    done = run(*timed, "checks", "--tiny", "--seconds", 0, "--no-inductor", "--json", "out.json")
+    done = run(*timed, *checks, "--tiny", "--seconds", 0, "--no-inductor", "--json", "out.json")
     document = json.loads((tmp_path / "out.json").read_text())
-    assert list(document["results"]) == [f"checks:{case}" for case in PARTS["checks"]] + timed
+    assert list(document["results"]) == checks + timed
     assert done.stdout.startswith(document["card"])
     assert ("simulator" in document["card"]) == gpu.simulated
     assert "the times mean nothing" in done.stdout
