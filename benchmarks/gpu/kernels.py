@@ -50,7 +50,7 @@ def _matmul(precision: str, size: tuple[int, int, int], odd: tuple[int, int, int
 
 def _conv(precision: str, side: int, channels: int, filters: int, window: int, stride: int = 1) -> Kernel:
     """A layer of ResNet-50 at batch 32. Images are channels last, as both engines keep them inside a model."""
-    options = {"stride": (stride, stride), "padding": (window // 2, window // 2)}
+    options: dict[str, Any] = {"stride": (stride, stride), "padding": (window // 2, window // 2)}
     return Kernel(
         precision,
         [(32, side, side, channels), (filters, channels, window, window)],
@@ -120,7 +120,7 @@ def _engines(kernel: Kernel, shapes: Shapes, space: int) -> tuple[dict[str, Run]
     theirs = [torch.from_numpy(each.astype(np.float32)).to(torch_device(), getattr(torch, name)) for each in arrays]
     if kernel.weight and theirs[-1].ndim == 4:
         theirs[-1] = theirs[-1].contiguous(memory_format=torch.channels_last)
-    runs = {
+    runs: dict[str, Run] = {
         HIDET: _build(kernel, [hidet.asarray(each, device="cuda") for each in arrays], space),
         EAGER: partial(kernel.theirs, *theirs),
     }
