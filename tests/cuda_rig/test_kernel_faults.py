@@ -229,3 +229,22 @@ def test_bank_conflicts(name, conflicts_by_stride):
             run(name, stride, words=2048)
         (access,) = [each for each in executed if ".shared" in each.text and not each.text.startswith("cvta")]
         assert (access.kernel, access.count, access.conflicts) == (name, 1, conflicts), stride
+
+
+def test_a_main_loop_is_found_wherever_its_blocks_lie():
+    source = """.target sm_80
+    .entry k() {
+        .reg .b32 n, x; .reg .pred p;
+        mov.u32 n, 0; bra test;
+        step: add.u32 n, n, 1;
+        test: setp.eq.u32 p, n, 3; @p bra after; bra body;
+        after: sub.u32 n, n, 1; setp.ne.u32 p, n, 0; @p bra after; ret;
+        count: bra step;
+        body: fma.rn.f32 x, x, x, x; bra late;
+        unused: ret;
+        late: neg.f32 x, x; bra count;
+    }\0"""
+    with gpu.profile() as executed:
+        bare.launch(cu.ModuleLoadData(source.encode()), "k")
+    inside = {each.text.partition(".")[0]: each.in_main_loop for each in executed}
+    assert [inside[name] for name in ("mov", "add", "sub", "fma", "neg")] == [False, True, False, True, True]

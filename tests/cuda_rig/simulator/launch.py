@@ -1,6 +1,8 @@
 """Running an assembled kernel, and what it leaves behind: a fault, or counts of its instructions."""
 
 import ctypes
+from collections import defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 from attrs import frozen
@@ -67,16 +69,37 @@ def run(program: Program, grid, block, dynamic_bytes: int, parameters: bytes, re
     return code
 
 
-def _loops(program: Program) -> list[range]:
-    """The span of each backward branch."""
-    branches = np.flatnonzero(program.code["run"] == native.operation("bra"))
-    return [range(program.code["offset"][end], end + 1) for end in branches if program.code["offset"][end] <= end]
+def _reachable(start: int, edges: dict[int, list[int]]) -> set[int]:
+    found, pending = set(), [start]
+    while pending:
+        new = set(edges[pending.pop()]) - found
+        found |= new
+        pending += new
+    return found
+
+
+def _loops(code: np.ndarray) -> Iterator[list[int]]:
+    """The instructions of each outermost loop. They are found by paths, since NVRTC scatters a loop's blocks."""
+    onwards, backwards, branch = defaultdict(list), defaultdict(list), native.operation("bra")
+    for n, (operation, target, guard) in enumerate(
+        zip(code["run"], code["offset"], code["registers"][:, 0], strict=True)
+    ):
+        jumps, ends = operation == branch, operation in (branch, native.operation("exit"))
+        for successor in [int(target)] * bool(jumps) + [n + 1] * bool(guard or not ends):
+            onwards[n].append(successor)
+            backwards[successor].append(n)
+    seen = set()
+    for n in [n for n, successors in onwards.items() if min(successors) <= n]:  # every cycle branches back somewhere
+        if n not in seen:
+            loop = _reachable(n, onwards) & _reachable(n, backwards)
+            seen |= loop
+            yield sorted(loop)
 
 
 def profile(program: Program, code: np.ndarray) -> list[Executed]:
     multiplies = np.isin(code["run"], [native.operation(name) for name in ("mma", "plain_fma", "float_fma")])
     main = np.zeros(len(code), bool)
-    for loop in _loops(program):
+    for loop in _loops(program.code):
         main[loop] |= multiplies[loop].any()
     # Where one PTX instruction became several, the last of them is the one that counts.
     last = [n for n in np.flatnonzero(code["executed"])[:-1] if program.origins[n] is not program.origins[n + 1]]
