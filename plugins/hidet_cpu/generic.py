@@ -7,7 +7,6 @@ Each stage is one loop nest, with intermediate stages in the workspace:
             the reductions, as serial loops        in which case that is the loop to be vectorised
 """
 
-from collections.abc import Collection
 from typing import Any
 
 from hidet_core import Schedule, Target, Task, TensorNode
@@ -23,10 +22,10 @@ from hidet_core.ir import (
     loads,
     replace_loads,
     strided_loads,
-    volume,
     walk,
 )
 from hidet_lang import Script, cast, grid, inline, script, workspace
+from hidet_lang.ir import read_once
 
 
 def _loop_kinds(stage: Computed) -> str:
@@ -82,10 +81,4 @@ def _implement(task: Task, target: Target) -> Script:
     return generic
 
 
-def _read_once(task: Task) -> Collection[int]:
-    """The inputs with as many elements as the task has steps, and one load: each element is read once."""
-    sites = [load.tensor for stage in task.stages.values() for load in loads(stage.value)]
-    return [i for i, x in enumerate(task.inputs) if sites.count(x) == 1 and volume(x.shape) == task.work]
-
-
-GENERIC = Schedule("generic", "cpu", _implement, prologues=_read_once, priority=-100)
+GENERIC = Schedule("generic", "cpu", _implement, prologues=read_once, priority=-100)

@@ -1,10 +1,10 @@
 """The kernel language, on which schedules and back ends build. docs/kernels.md is its guide.
 
-A schedule needs these exports, and the modules `types`, `mapping` and `layout`. A back end also needs `hidet_lang.ir`.
+A schedule needs these exports, and the modules `types`, `mapping`, `layout` and `cuda`. A back end also needs `ir`.
 """
 
 from hidet_core.ir import cast
-from hidet_lang.declarations import as_tensor_pointer, attrs, register_tensor, workspace
+from hidet_lang.declarations import as_tensor_pointer, attrs, register_tensor, shared_tensor, workspace
 from hidet_lang.intrinsics import dot_bytes, fma, lane, larger, prefetch, shuffle, vload, vstore
 from hidet_lang.loops import grid
 from hidet_lang.module import IRModule, script_module
@@ -29,6 +29,7 @@ __all__ = [
     "register_tensor",
     "script",
     "script_module",
+    "shared_tensor",
     "shuffle",
     "tensor",
     "vload",

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 from attrs import evolve
 
@@ -19,6 +20,7 @@ class Builder:
         self.mutable: set[Var] = set()
         self.kind = "public"
         self.where = ""
+        self.launch: dict[str, Any] = {}  # the settings of `attrs.cuda`, and the coordinates in use
 
     def emit(self, statement: Statement) -> None:
         self.statements.append(statement if statement.where else evolve(statement, where=self.where))

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from attrs import evolve, fields, has
 
 from hidet_core import HidetValueError, TensorNode
-from hidet_core.ir import Call, Expr, Load, Var, as_shape, rewrite, simplify, walk
+from hidet_core.ir import Call, Const, Expr, Load, Var, as_expr, as_shape, rewrite, simplify, walk
 from hidet_core.tensor.device import HOST
 from hidet_lang.intrinsics import addressed
 from hidet_lang.statements import (
@@ -24,6 +24,7 @@ from hidet_lang.statements import (
     Declare,
     For,
     Function,
+    If,
     Invoke,
     Statement,
     Store,
@@ -116,6 +117,23 @@ def inline_host_calls(function: Function) -> Function:
         return None
 
     return evolve(function, body=transform(function.body, rule))
+
+
+def inline_calls(body: Block) -> Block:
+    """Each call as a block of its own, `if True`, that holds the function's body. A device's back end asks for this."""
+
+    def rule(statement: Statement) -> Block | None:
+        if not isinstance(statement, Invoke):
+            return None
+        callee, args = statement.function, statement.args
+        # A kernel's arguments cannot change while it runs; an internal function's might.
+        moving = [arg for arg in args if callee.kind.endswith("_internal") and arg.dtype.kind != "address"]
+        held = {arg: Var("argument", arg.dtype) for arg in moving if not isinstance(arg, Const)}
+        applied = apply(callee, [held.get(arg, arg) for arg in args]) if args else callee
+        block = (*(Declare(var, arg) for arg, var in held.items()), *inline_calls(applied.body))
+        return (If(as_expr(True), block, where=statement.where),)
+
+    return transform(body, rule)
 
 
 def written(function: Function) -> set[object]:

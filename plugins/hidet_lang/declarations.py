@@ -7,17 +7,19 @@ from hidet_core import DataType, HidetValueError, data_type
 from hidet_core.errors import suggest
 from hidet_core.ir import Dim, DTypeLike, as_shape
 from hidet_lang.builder import current
+from hidet_lang.launch import LaunchAttributes
 from hidet_lang.layout import DataLayout
 from hidet_lang.statements import Allocate, Buffer
 from hidet_lang.tensors import start_of, tensor, tensor_pointer
 
-_KINDS = ("public", "cpu_kernel", "cpu_internal")
+_KINDS = ("public", "cpu_kernel", "cpu_internal", "cuda_kernel", "cuda_internal")
 
 
 class _Attributes:
     """`attrs.func_kind = "cpu_internal"` makes a function that kernels call. The other kinds are kernels."""
 
     __slots__ = ()
+    cuda = LaunchAttributes()
 
     @property
     def func_kind(self) -> str:
@@ -36,6 +38,11 @@ attrs = _Attributes()
 def register_tensor(dtype: DTypeLike, shape: Sequence[Dim] | None = None, layout: DataLayout | None = None) -> Any:
     """An uninitialised array of fixed size: in registers if its indices are constants, otherwise on the stack."""
     return tensor("register", dtype, shape, layout)
+
+
+def shared_tensor(dtype: DTypeLike, shape: Sequence[Dim] | None = None, layout: DataLayout | None = None) -> Any:
+    """An uninitialised array of fixed size that the threads of a CUDA block share."""
+    return tensor("shared", dtype, shape, layout)
 
 
 def workspace(dtype: DTypeLike, shape: Sequence[Dim]) -> Buffer:

@@ -3,11 +3,15 @@
 from hidet_lang.c.scalars import INFIX, Scalars, is_half
 from hidet_lang.c.scope import Names, bare, braced
 from hidet_lang.c.writer import CWriter
-from hidet_lang.intrinsics import ACROSS, has_effect
+from hidet_lang.calls import inline_calls
+from hidet_lang.intrinsics import ACROSS, address, has_effect
+from hidet_lang.launch import CUDA, Coordinate
 from hidet_lang.lowering import VectorUnit, lower, lower_body
+from hidet_lang.lowering.splice import read_once
 from hidet_lang.lowering.workspace import WORKER
 from hidet_lang.printer import function_text
 from hidet_lang.statements import (
+    UNBOUNDED,
     Allocate,
     Assign,
     Bind,
@@ -24,15 +28,21 @@ from hidet_lang.statements import (
     Statement,
     Store,
     While,
+    all_statements,
     blocks,
     expressions,
+    map_blocks,
+    map_expressions,
     reassigned,
+    transform,
 )
-from hidet_lang.verifier import verify
+from hidet_lang.verifier import InvalidKernel, verify
 
 __all__ = [
     "ACROSS",
+    "CUDA",
     "INFIX",
+    "UNBOUNDED",
     "WORKER",
     "Allocate",
     "Assign",
@@ -41,11 +51,13 @@ __all__ = [
     "Break",
     "Buffer",
     "CWriter",
+    "Coordinate",
     "Declare",
     "Evaluate",
     "For",
     "Function",
     "If",
+    "InvalidKernel",
     "Invoke",
     "Names",
     "Print",
@@ -54,15 +66,22 @@ __all__ = [
     "Store",
     "VectorUnit",
     "While",
+    "address",
+    "all_statements",
     "bare",
     "blocks",
     "braced",
     "expressions",
     "function_text",
     "has_effect",
+    "inline_calls",
     "is_half",
     "lower",
     "lower_body",
+    "map_blocks",
+    "map_expressions",
+    "read_once",
     "reassigned",
+    "transform",
     "verify",
 ]

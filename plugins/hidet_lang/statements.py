@@ -19,9 +19,9 @@ UNBOUNDED = Symbol("<unbounded>")
 
 @frozen(eq=False, repr=False)
 class Buffer(TensorNode):
-    """Memory that a function names: a parameter, a view, an array of fixed size, or part of the workspace."""
+    """Memory that a function names: a parameter, a view, an array (a thread's or a block's), or part of the workspace."""
 
-    scope: Literal["parameter", "view", "local", "workspace"]
+    scope: Literal["parameter", "view", "local", "shared", "workspace"]
 
 
 @frozen(eq=False)

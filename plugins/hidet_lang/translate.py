@@ -16,7 +16,7 @@ from typing import Any
 from attrs import frozen
 
 from hidet_core import DataType, HidetError, HidetTypeError, HidetValueError, TensorNode
-from hidet_core.ir import Expr, Load, Var, as_expr, as_shape, boolean, cast, is_static, volume
+from hidet_core.ir import Expr, Load, Var, as_expr, as_shape, boolean, cast, is_arithmetic, is_static, volume
 from hidet_core.ir.dtypes import TensorType
 from hidet_lang.builder import Builder, building, collected, current
 from hidet_lang.intrinsics import addressed, has_effect
@@ -209,7 +209,7 @@ class _Translator:
                     self._assign(part.value if isinstance(part, ast.Starred) else part, item, fresh=fresh)
             case ast.Subscript() if isinstance(place := self.value(target), Load):
                 self._builder.emit(Store(place, _converted(value, place.dtype)))
-            case ast.Attribute(owner, name) if not isinstance(value, Expr):
+            case ast.Attribute(owner, name) if not isinstance(value, Expr) or is_arithmetic(value):
                 setattr(self.value(owner), name, value)
             case _:
                 raise HidetValueError("only a variable or an element of a tensor can be assigned")
@@ -256,7 +256,8 @@ def _breaks(body: list[ast.stmt]) -> bool:
 class Script(Function):
     """A translated function. `str` gives its text.
 
-    Any script may call an internal one. In a script module, a public function may call kernels and its like too.
+    Any script may call an internal one. In a script module, a public function may call kernels and its like too;
+    and anywhere it may launch a CUDA kernel.
     """
 
     def __repr__(self) -> str:
@@ -264,7 +265,7 @@ class Script(Function):
 
     def __call__(self, *args: Any) -> None:
         internal, builder = self.kind.endswith("_internal"), current()
-        if not internal and (builder.kind != "public" or collected() is None):
+        if not internal and (builder.kind != "public" or (collected() is None and self.kind != "cuda_kernel")):
             raise HidetTypeError(
                 f"{self.name} is a kernel; give it func_kind 'cpu_internal' to call it, "
                 "or call it from a public function of a script module"

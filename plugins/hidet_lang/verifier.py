@@ -7,7 +7,9 @@ from attrs import evolve, frozen
 from hidet_core import HidetValueError, TensorNode
 from hidet_core.ir import Call, Expr, Load, Reduce, Symbol, Var, boolean, is_static, variables, walk
 from hidet_core.ir.traverse import children
+from hidet_lang.launch import Coordinate
 from hidet_lang.statements import (
+    UNBOUNDED,
     Allocate,
     Assign,
     Bind,
@@ -83,6 +85,8 @@ def _in_expressions(statement: Statement, context: _Context) -> str | None:
     read.update(roots[isinstance(statement, Store) :])
     for node in nodes:
         match node:
+            case Coordinate():
+                pass
             case Var() if node not in context.visible and node not in bound:
                 return f"the variable {node.name} is used outside the block that defines it"
             case Load(tensor) if tensor not in context.visible:
@@ -112,6 +116,8 @@ def _in_statement(statement: Statement, context: _Context) -> str | None:
             return "break must be directly inside a serial loop"
         case Allocate(buffer) if buffer.scope == "local" and not is_static(buffer.shape):
             return f"a register tensor needs a fixed shape, not {list(buffer.shape)}; use workspace"
+        case Allocate(buffer) if buffer.scope == "shared" and not is_static(set(buffer.shape) - {UNBOUNDED}):
+            return f"a shared tensor needs a fixed shape, not {list(buffer.shape)}; use dynamic_shared_memory"
         case Allocate(buffer) if buffer.scope == "workspace":
             if context.internal or any(isinstance(size, Expr) and variables(size) for size in buffer.shape):
                 return "workspace belongs in a kernel, and its shape may depend only on the graph's sizes"

@@ -13,7 +13,7 @@ from tests.support.processes import ROOT
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 PLUGINS = sorted({module.partition(".")[0] for module in PROJECT["project"]["entry-points"]["hidet"].values()})
 PUBLIC = re.compile(
-    r"hidet_core(\.ir(\.primitives)?)?|hidet_lang(\.ir|\.types|\.mapping|\.layout)?|hidet_ops(\.(?!plugin)[a-z]\w*)?"
+    r"hidet_core(\.ir(\.primitives)?)?|hidet_lang(\.(ir|types|mapping|layout|cuda))?|hidet_ops(\.(?!plugin)[a-z]\w*)?"
 )
 
 

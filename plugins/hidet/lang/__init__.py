@@ -1,5 +1,6 @@
 """The kernel language."""
 
+from hidet.lang import cuda as cuda
 from hidet.lang import layout as layout
 from hidet.lang import mapping as mapping
 from hidet.lang import types as types

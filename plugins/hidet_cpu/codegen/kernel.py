@@ -78,7 +78,7 @@ class _Writer(Expressions):
     def statement(self, statement: Statement) -> None:
         body = self.body
         match statement:
-            case Allocate(buffer):
+            case Allocate(buffer) if buffer.scope == "local":
                 count = volume(buffer.shape) or 1
                 element = self.element_type(buffer.dtype).removesuffix("_u")  # it is aligned
                 body.line(f"{element} {self.name(buffer)}[{count}] __attribute__((aligned(64)));")

@@ -23,6 +23,7 @@ from hidet_core.ir import (
 from hidet_lang.c.scalars import DIVISIONS, Scalars
 from hidet_lang.c.scope import Body, Names, bare
 from hidet_lang.intrinsics import has_effect
+from hidet_lang.launch import CUDA
 from hidet_lang.statements import Buffer
 
 _LONGEST = 100
@@ -125,7 +126,7 @@ class ExpressionWriter:
                 return f"({self.text(test)} ? {self.text(a)} : {self.text(b)})"
             case Call("cond", (test, a, b)):
                 return self._branches(self.type_of(expr), test, a, b)
-            case Call():
+            case Call(op) if not op.startswith(CUDA):
                 return self._primitive(expr)
         raise UnsupportedError(f"this back end cannot generate {expr}")
 

@@ -22,14 +22,14 @@ class VectorUnit:
     native: Callable[[str, DataType], bool]
 
 
-def lower_body(body: Block, unit: VectorUnit) -> Block:
-    """The steps that kernels and internal functions have in common."""
+def lower_body(body: Block, unit: VectorUnit | None) -> Block:
+    """The steps that kernels and internal functions have in common. With no `unit`, vector loops stay."""
     body = expand_reductions(body)
     body = transform(body, lambda statement: [map_expressions(statement, simplify)])
-    return vectorize(body, unit.lanes, unit.native)
+    return body if unit is None else vectorize(body, unit.lanes, unit.native)
 
 
-def lower(fusion: Fusion, function: Function, unit: VectorUnit) -> tuple[Function, Dim]:
+def lower(fusion: Fusion, function: Function, unit: VectorUnit | None) -> tuple[Function, Dim]:
     """The fused kernel, and its bytes of workspace. It takes the fusion's inputs, outputs and any workspace."""
     task = fusion.task
     if not isinstance(function, Function):

@@ -5,13 +5,13 @@ for j in vector(n):                         for j in vector(n):
                                                 y[j // 32, i, j % 32] = max(result + bias[j], 0)
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from attrs import evolve
 
 from hidet_core import PluginError, Task, TensorNode
-from hidet_core.ir import Call, Expr, Fusion, Load, Var, replace_loads, substitute, walk
+from hidet_core.ir import Call, Expr, Fusion, Load, Var, loads, replace_loads, substitute, volume, walk
 from hidet_core.ir.fusion import Epilogue
 from hidet_core.ir.traverse import rewrite
 from hidet_lang.statements import (
@@ -45,6 +45,12 @@ def bind_parameters(function: Function, task: Task) -> Function:
         raise PluginError(f"the parameters of {function.name} must be the task's {tensors}, not {function.params}")
     actual = dict(zip(function.params, tensors, strict=True))
     return evolve(function, params=(), body=transform(function.body, lambda statement: [_rename(statement, actual)]))
+
+
+def read_once(task: Task) -> Collection[int]:
+    """The inputs with as many elements as the task has steps, and one load: each element is read once."""
+    sites = [load.tensor for stage in task.stages.values() for load in loads(stage.value)]
+    return [i for i, x in enumerate(task.inputs) if sites.count(x) == 1 and volume(x.shape) == task.work]
 
 
 def _epilogue(store: Store, epilogue: Epilogue) -> list[Statement]:

@@ -1,0 +1,3 @@
+"""CUDA in scripts."""
+
+from hidet_lang.cuda import *  # noqa: F403

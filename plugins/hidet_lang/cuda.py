@@ -1,0 +1,254 @@
+"""CUDA in scripts: a thread's place, barriers, shuffles, asynchronous copies and tensor cores."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from attrs import frozen
+
+from hidet_core import DataType, HidetTypeError, HidetValueError, TensorNode, data_type
+from hidet_core.ir import (
+    Call,
+    Dim,
+    DTypeLike,
+    Expr,
+    ExprLike,
+    Load,
+    as_expr,
+    bfloat16,
+    cast,
+    combine,
+    float16,
+    float32,
+    int32,
+    uint8,
+    uint32,
+)
+from hidet_lang.builder import current
+from hidet_lang.intrinsics import address, addressed
+from hidet_lang.launch import CUDA, Coordinates, instruct
+from hidet_lang.mapping import TaskMapping, repeat
+from hidet_lang.statements import UNBOUNDED, Allocate, Bind, Buffer, If, Store
+
+__all__ = [
+    "WARP",
+    "MmaConfig",
+    "blockDim",
+    "blockIdx",
+    "block_reduce",
+    "cp_async",
+    "cp_async_commit_group",
+    "cp_async_wait_all",
+    "cp_async_wait_group",
+    "dynamic_shared_memory",
+    "exp2",
+    "fma",
+    "gridDim",
+    "ldmatrix",
+    "mma_sync",
+    "shfl_down_sync",
+    "shfl_sync",
+    "shfl_up_sync",
+    "shfl_xor_sync",
+    "store_async",
+    "syncthreads",
+    "syncwarp",
+    "threadIdx",
+    "warp_reduce",
+]
+
+WARP = 32
+_ALL_LANES = 0xFFFFFFFF
+
+threadIdx, blockDim = Coordinates("threadIdx", "block_dim"), Coordinates("blockDim", "block_dim")
+blockIdx, gridDim = Coordinates("blockIdx", "grid_dim"), Coordinates("gridDim", "grid_dim")
+
+
+def syncthreads() -> None:
+    """Wait for every thread of the block, and see what they have written."""
+    instruct("syncthreads")
+
+
+def syncwarp() -> None:
+    """`syncthreads`, for the threads of one warp."""
+    instruct("syncwarp")
+
+
+def dynamic_shared_memory(byte_offset: Dim, dtype: DTypeLike) -> Buffer:
+    """A pointer into the block's `attrs.cuda.dynamic_smem_bytes`."""
+    current().emit(Allocate(whole := Buffer("dynamic", uint8, (UNBOUNDED,), "shared")))
+    view = Buffer("view", data_type(dtype), (UNBOUNDED,), "view")
+    current().emit(Bind(view, address(whole[byte_offset])))
+    return view
+
+
+def fma(a: ExprLike, b: ExprLike, c: Expr) -> Expr:
+    """`a * b + c` in float32, rounded once."""
+    return Call(CUDA + "fma", tuple(cast(x, float32) for x in (a, b, c)), float32)
+
+
+def exp2(x: ExprLike) -> Expr:
+    """2 to the `x`, in float32 and one instruction: to 2 units in the last place, and 0 for subnormal results."""
+    return Call(CUDA + "exp2", (cast(x, float32),), float32)
+
+
+# Exchanging values
+
+
+def _shuffle(mode: str) -> Callable[..., Expr]:
+    def shuffle(mask: ExprLike, var: ExprLike, lane: ExprLike, width: int = WARP) -> Expr:
+        """`var` from another lane of this group of `width`. Every lane in `mask` must take part."""
+        args = cast(mask, uint32), as_expr(var), cast(lane, int32), cast(width, int32)
+        return current().declare("shuffled", Call(CUDA + mode, args, args[1].dtype))
+
+    return shuffle
+
+
+shfl_sync, shfl_up_sync, shfl_down_sync, shfl_xor_sync = map(_shuffle, ("shfl", "shfl_up", "shfl_down", "shfl_xor"))
+
+
+def warp_reduce(kind: str, value: Expr, lanes: int = WARP) -> Expr:
+    """The "sum", "max" or other reduction over each group of `lanes`, in all of them. The whole warp takes part."""
+    value = current().snapshot(value)
+    while lanes := lanes // 2:
+        value = current().declare("total", combine(kind, value, shfl_xor_sync(_ALL_LANES, value, lanes)))
+    return value
+
+
+def block_reduce(kind: str, value: Expr, threads: int) -> Expr:
+    """`warp_reduce` over each group of `threads`, a power of two. More than a warp must be the whole block."""
+    value = warp_reduce(kind, value, min(threads, WARP))
+    if threads <= WARP:
+        return value
+    warps, builder = threads // WARP, current()
+    builder.emit(Allocate(totals := Buffer("totals", value.dtype, (warps,), "shared")))
+    builder.emit(If(threadIdx.x % WARP == 0, (Store(totals[threadIdx.x // WARP], value),)))
+    syncthreads()
+    value = warp_reduce(kind, totals[threadIdx.x % warps], warps)
+    syncthreads()  # in a loop, the next round writes the same memory
+    return value
+
+
+# Asynchronous copies
+
+
+def cp_async(dst: Expr, src: Expr, cp_size: int, src_size: Dim | None = None) -> None:
+    """Start to copy `cp_size` aligned bytes from global to shared memory: `src_size` of them, and then zeros."""
+    addressed(dst), addressed(src)
+    if cp_size not in (4, 8, 16):
+        raise HidetValueError(f"cp_async copies 4, 8 or 16 bytes, not {cp_size!r}")
+    instruct(f"cp_async<{cp_size}>", dst, src, cast(cp_size if src_size is None else src_size, int32))
+
+
+def store_async(place: Expr, value: ExprLike) -> None:
+    """Store to the address `place` in shared memory, at any time before the wait for this group of copies ends.
+
+    In a `v` loop it becomes `cp_async` if, after fusion, the values are aligned elements of global memory, or else
+    zeros. So one schedule serves every prologue, every alignment, and GPUs that lack the instruction.
+    """
+    element = addressed(place)
+    current().emit(Store(element, Call(CUDA + "later", (cast(value, element.dtype),), element.dtype)))
+
+
+def cp_async_commit_group() -> None:
+    """Close the group of copies that this thread has started."""
+    instruct("cp_async_commit")
+
+
+def cp_async_wait_group(allow_on_fly_groups: int) -> None:
+    """Wait until only so many of this thread's latest groups are unfinished. Other threads need a barrier too."""
+    if type(allow_on_fly_groups) is not int or allow_on_fly_groups < 0:
+        raise HidetValueError(f"the number of groups must be a constant of 0 or more, not {allow_on_fly_groups!r}")
+    instruct(f"cp_async_wait<{allow_on_fly_groups}>")
+
+
+def cp_async_wait_all() -> None:
+    cp_async_commit_group()
+    cp_async_wait_group(0)
+
+
+# Tensor cores
+
+
+def _pointer(value: Any) -> Expr:
+    """The address of a tensor or of an element; or an address, as it is."""
+    if isinstance(value, TensorNode | Load):
+        return address(value[[0] * value.ndim] if isinstance(value, TensorNode) else value)
+    return address(addressed(value))
+
+
+def ldmatrix(regs: Sequence[Any], smem_addr: Expr, *, trans: bool = False) -> None:
+    """The warp loads 1, 2 or 4 matrices of 8 rows of 16 bytes from shared memory, one into each of `regs`.
+
+    Lane `8 * i + r` gives the address of row `r` of matrix `i`. Lane `l` gets word `l % 4` of row `l // 4`; with
+    `trans`, of the matrix of 16-bit elements transposed. Each of `regs` is the element at which 32 bits begin.
+    """
+    if len(regs) not in (1, 2, 4):
+        raise HidetValueError(f"ldmatrix fills 1, 2 or 4 registers, not {len(regs)}")
+    instruct(f"ldmatrix<{str(bool(trans)).lower()}>", _pointer(smem_addr), *map(_pointer, regs))
+
+
+@frozen
+class MmaConfig:
+    """A warp's product of [m, k] by [k, n], summed in float32. The maps say which elements a lane holds, in order."""
+
+    input_dtype: DataType
+    m = 16
+    n = 8
+    output_dtype = float32
+
+    @staticmethod
+    def m16n8k16_f16_f32() -> MmaConfig:
+        return MmaConfig(float16)
+
+    @staticmethod
+    def m16n8k16_bf16_f32() -> MmaConfig:
+        return MmaConfig(bfloat16)
+
+    @staticmethod
+    def m16n8k8_tf32_f32() -> MmaConfig:
+        """The operands are float32, and are rounded to 10 bits of mantissa."""
+        return MmaConfig(float32)
+
+    @property
+    def _packed(self) -> int:
+        """The elements in one register."""
+        return 4 // self.input_dtype.nbytes
+
+    @property
+    def k(self) -> int:
+        return 8 * self._packed
+
+    @property
+    def a_elements(self) -> int:
+        return 4 * self._packed
+
+    @property
+    def b_elements(self) -> int:
+        return 2 * self._packed
+
+    @property
+    def c_elements(self) -> int:
+        return 4
+
+    @property
+    def a_load_map(self) -> TaskMapping:
+        return repeat(1, 2, attrs="uu").repeat(2, 1, attrs="uu").spatial(8, 4).repeat(1, self._packed, attrs="uu")
+
+    @property
+    def b_load_map(self) -> TaskMapping:
+        return repeat(2, 1, attrs="uu").spatial(1, 8).spatial(4, 1).repeat(self._packed, 1, attrs="uu")
+
+    @property
+    def c_store_map(self) -> TaskMapping:
+        return repeat(2, 1, attrs="uu").spatial(8, 4).repeat(1, 2, attrs="uu")
+
+
+def mma_sync(config: MmaConfig, a_addr: Any, b_addr: Any, c_addr: Any) -> None:
+    """`c += a @ b`, by the whole warp. Each is a register tensor, or the address at which a lane's elements begin."""
+    a, b, c = map(_pointer, (a_addr, b_addr, c_addr))
+    given = [addressed(pointer).dtype for pointer in (a, b, c)]
+    if given != [config.input_dtype, config.input_dtype, float32] or given[0] not in (float16, bfloat16, float32):
+        raise HidetTypeError(f"this mma_sync takes two of {config.input_dtype} and one of float32, not {given}")
+    instruct("mma", a, b, c)
