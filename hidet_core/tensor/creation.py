@@ -1,5 +1,6 @@
 """Making tensors: from sizes, from other tensors, and from other libraries' arrays."""
 
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -12,7 +13,8 @@ from hidet_core.ir.expr import Dim, Number, const
 from hidet_core.ir.semantics import Array, convert
 from hidet_core.ir.shapes import as_shape
 from hidet_core.tensor.device import HOST, DeviceLike, as_device
-from hidet_core.tensor.storage import Storage
+from hidet_core.tensor.dlpack import consume, device_of
+from hidet_core.tensor.storage import Storage, memory_of, storage_place
 from hidet_core.tensor.tensor import Tensor
 
 Sizes: TypeAlias = Sequence[Dim | str]
@@ -36,11 +38,14 @@ def from_dlpack(dltensor: Any) -> Tensor:
     if not hasattr(dltensor, "__dlpack__"):
         raise HidetTypeError(f"from_dlpack needs an object with __dlpack__, not {type(dltensor).__name__}")
     is_torch = any(base.__module__ == "torch" for base in type(dltensor).__mro__)
-    return from_torch(dltensor) if is_torch else _through_numpy(dltensor)
+    return from_torch(dltensor) if is_torch else _imported(dltensor)
 
 
-def _through_numpy(dltensor: Any) -> Tensor:
+def _imported(dltensor: Any) -> Tensor:
     try:
+        if (device := device_of(dltensor)) != HOST:
+            shape, dtype, storage = consume(dltensor, device)
+            return Tensor(shape, dtype, device, storage)
         return from_numpy(np.from_dlpack(dltensor))
     except (BufferError, RuntimeError) as error:
         raise UnsupportedError(f"cannot import this {type(dltensor).__name__} through DLPack: {error}") from None
@@ -52,9 +57,12 @@ def from_torch(torch_tensor: Any) -> Tensor:
     if torch is None or not isinstance(torch_tensor, torch.Tensor):
         raise HidetTypeError(f"from_torch needs a torch tensor, not {type(torch_tensor).__name__}")
     plain = torch_tensor.detach().resolve_neg()
+    if not (plain.is_cpu or plain.is_meta):
+        with torch.get_device_module(plain.device).device(plain.device):  # torch exports only from its current device
+            return _imported(plain.contiguous())
     if plain.dtype == torch.bfloat16:  # NumPy's DLPack import has no such type
-        return from_numpy(_through_numpy(plain.view(torch.int16)).numpy().view(bfloat16.numpy))
-    return _through_numpy(plain)
+        return from_numpy(_imported(plain.view(torch.int16)).numpy().view(bfloat16.numpy))
+    return _imported(plain)
 
 
 def asarray(obj: Any, /, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None) -> Tensor:
@@ -95,7 +103,10 @@ def symbol(shape: Sizes, dtype: DTypeLike = "float32", device: DeviceLike = "cpu
 def empty(shape: Sizes, dtype: DTypeLike = "float32", device: DeviceLike = "cpu", layout: None = None) -> Tensor:
     """A tensor with uninitialised values."""
     _check_layout(layout)
-    return from_numpy(np.empty(_fixed(shape), data_type(dtype).numpy)).to(device=device)
+    sizes, kind, place = _fixed(shape), data_type(dtype), as_device(device)
+    if storage_place(place) == HOST:
+        return from_numpy(np.empty(sizes, kind.numpy)).to(device=place)
+    return Tensor(tuple(sizes), kind, place, memory_of(place).allocate(math.prod(sizes) * kind.nbytes, place))
 
 
 def full(shape: Sizes, fill_value: Number, dtype: DTypeLike = "float32", device: DeviceLike = "cpu") -> Tensor:

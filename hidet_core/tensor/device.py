@@ -3,25 +3,35 @@
 import re
 from typing import TypeAlias
 
-from attrs import frozen
+from attrs import field, frozen
 
 from hidet_core.errors import HidetValueError
 
 
 @frozen(repr=False)
 class Device:
-    """`kind` is the name of a back end; `id` tells apart several devices of that kind."""
+    """`kind` is the name of a back end; `id` tells apart several devices of that kind, and None is the first.
+
+    A tensor on a `virtual` device, such as "vcuda", is built for that device while its data stays on the host.
+    """
 
     kind: str
-    id: int | None = None
+    id: int | None = field(default=None, eq=lambda number: number or 0)
+    virtual: bool = field(default=False, eq=False, kw_only=True)
 
     def __repr__(self) -> str:
-        return self.kind if self.id is None else f"{self.kind}:{self.id}"
+        return "v" * self.virtual + (self.kind if self.id is None else f"{self.kind}:{self.id}")
+
+    @property
+    def real(self) -> "Device":
+        return Device(self.kind, self.id) if self.virtual else self
 
 
 HOST = Device("cpu")
 
 DeviceLike: TypeAlias = Device | str
+
+_VIRTUAL = {"vcuda": "cuda"}
 
 
 def as_device(device: DeviceLike) -> Device:
@@ -34,4 +44,6 @@ def as_device(device: DeviceLike) -> Device:
     number = None if parts[2] is None else int(parts[2])
     if parts[1] == HOST.kind and number:
         raise HidetValueError(f"there is one device 'cpu', and no {device!r}")
+    if parts[1] in _VIRTUAL:
+        return Device(_VIRTUAL[parts[1]], number, virtual=True)
     return HOST if parts[1] == HOST.kind else Device(parts[1], number)

@@ -3,6 +3,8 @@
 import contextlib
 import mmap
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -36,7 +38,9 @@ class Storage:
 
 
 class Memory(ABC):
-    """The memory of one kind of device."""
+    """The memory of one kind of device. `dlpack_type` is DLPack's number for it, if it can be exchanged that way."""
+
+    dlpack_type: int | None = None
 
     @abstractmethod
     def allocate(self, nbytes: int, device: Device, *, lasting: bool = False) -> Storage:
@@ -50,9 +54,30 @@ class Memory(ABC):
     def download(self, storage: Storage) -> Array:
         """The contents of `storage`, as a contiguous array of any shape and dtype."""
 
+    def copy(self, storage: Storage) -> Storage:
+        """The same contents, in new memory."""
+        return self.upload(self.download(storage).copy(), storage.device)
+
+    def free_bytes(self, device: Device) -> int | None:
+        """How much more can be allocated, if that is known."""
+        return None
+
+    def dlpack_stream(self, device: Device) -> int | None:
+        """The stream on which imported memory will be used, as DLPack names it."""
+        return None
+
+    def lend(self, storage: Storage, stream: int | None) -> None:  # noqa: B027 - without streams there is nothing to do
+        """Make `storage` ready for another library to use on `stream`."""
+
+    def adopt(self, storage: Storage) -> Storage:
+        """Another library's memory as kernels can use it: itself, or a copy."""
+        return storage
+
 
 class HostMemory(Memory):
     """Transfers share the array. Large lasting blocks get huge pages, so that streaming them spares the TLB."""
+
+    dlpack_type = 1
 
     def allocate(self, nbytes: int, device: Device, *, lasting: bool = False) -> Storage:
         try:
@@ -112,3 +137,24 @@ def find_driver(kind: str) -> DeviceDriver:
 
 def memory_of(device: Device) -> Memory:
     return HOST_MEMORY if device == HOST else find_driver(device.kind).memory
+
+
+_deferring: ContextVar[bool] = ContextVar("hidet_deferring_uploads", default=False)
+
+
+@contextlib.contextmanager
+def deferring_uploads() -> Iterator[None]:
+    """Inside, a tensor that moves to a device leaves its data on the host until a run needs it.
+
+    So reading and rewriting a model needs no device, and never waits for one.
+    """
+    token = _deferring.set(True)
+    try:
+        yield
+    finally:
+        _deferring.reset(token)
+
+
+def storage_place(device: Device) -> Device:
+    """Where a tensor that moves to `device` now keeps its data."""
+    return HOST if device.virtual or _deferring.get() else device

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from attrs import evolve
 
 from hidet_core.errors import HidetTypeError, HidetValueError, PluginError, UnsupportedError
 from hidet_core.ir.dtypes import DataType, DTypeLike, bfloat16, data_type
@@ -14,7 +15,8 @@ from hidet_core.ir.semantics import Array
 from hidet_core.ir.shapes import as_dim, volume
 from hidet_core.tensor.device import HOST, Device, DeviceLike, as_device
 from hidet_core.tensor.dispatch import find_operator
-from hidet_core.tensor.storage import Storage, memory_of
+from hidet_core.tensor.dlpack import dlpack_device, export
+from hidet_core.tensor.storage import Storage, memory_of, storage_place
 
 
 def _apply(name: str, *args: Any, **kwargs: Any) -> Tensor:
@@ -84,7 +86,7 @@ class Tensor:
 
     def _download(self) -> Array:
         storage = self._concrete()
-        block = memory_of(self.device).download(storage)
+        block = memory_of(storage.device).download(storage)
         if block.dtype == self.dtype.numpy and block.shape == self.shape:
             return block
         return np.ndarray(self.shape, self.dtype.numpy, block.reshape(-1).view(np.uint8))  # type: ignore[arg-type]
@@ -105,17 +107,24 @@ class Tensor:
         except ImportError as error:
             raise PluginError(f"converting to torch needs the `torch` extra ({error})") from None
 
+        if self.device != HOST:
+            return torch.from_dlpack(self)
         if self.dtype is bfloat16:
             return torch.from_numpy(self.numpy().view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(self.numpy())
 
     def __dlpack__(self, **options: Any) -> Any:
-        if self.dtype is bfloat16:
-            raise UnsupportedError("a bfloat16 tensor cannot be exported through DLPack; use .torch() or .numpy()")
-        return self.numpy().__dlpack__(**options)
+        if self.device == HOST and self.dtype is not bfloat16:
+            return self.numpy().__dlpack__(**options)
+        if options.get("dl_device") not in (None, self.__dlpack_device__()):
+            raise BufferError(f"a tensor on {self.device} is exported only there; move it first")
+        storage = (self.copy() if options.get("copy") else self).resident()._concrete()
+        return export(storage, self.shape, self.dtype, options.get("stream"), options.get("max_version"))
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self.numpy().__dlpack_device__()
+        if self.device.virtual:
+            raise HidetValueError(f"this tensor is on {self.device}; call .cuda() or .cpu() to share it")
+        return dlpack_device(self.device)
 
     def tolist(self) -> Any:
         return self._download().tolist()
@@ -146,26 +155,53 @@ class Tensor:
 
     def copy(self) -> Tensor:
         """A tensor with the same values in memory of its own."""
-        storage = memory_of(self.device).upload(self._download().copy(), self.device)
-        return Tensor(self.shape, self.dtype, self.device, storage)
+        storage = self._concrete()
+        return Tensor(self.shape, self.dtype, self.device, memory_of(storage.device).copy(storage))
+
+    def resident(self) -> Tensor:
+        """This tensor with its data on its device, where a frontend or "vcuda" had left that on the host."""
+        if self._concrete().device == self.device:
+            return self
+        place = self.device.real
+        return Tensor(self.shape, self.dtype, place, memory_of(place).upload(self._download(), place))
 
     def astype(self, dtype: DTypeLike) -> Tensor:
         return self if data_type(dtype) is self.dtype else _apply("cast", self, dtype)
 
     def to(self, dtype: DTypeLike | None = None, device: DeviceLike | None = None) -> Tensor:
         result = self if dtype is None else self.astype(dtype)
-        if device is None or (place := as_device(device)) == self.device:
+        if device is None:
             return result
-        memory = memory_of(place)
-        if result.storage is None:
+        place = as_device(device)
+        home, storage = storage_place(place), result.storage
+        settled = storage is None or storage.device == home or home == HOST
+        if place == self.device and place.virtual == self.device.virtual and settled:
+            return result
+        memory_of(place)  # a missing back end is named now, even if nothing is uploaded
+        if storage is None:
+            if place == self.device:
+                return result
             raise UnsupportedError(f"a graph runs on one device; this symbolic tensor cannot move to {place}")
-        return Tensor(result.shape, result.dtype, place, memory.upload(result._download(), place))
+        return Tensor(result.shape, result.dtype, place, memory_of(home).upload(result._download(), home))
 
     def cpu(self) -> Tensor:
         return self.to(device=HOST)
 
     def cuda(self, device: DeviceLike = "cuda") -> Tensor:
         return self.to(device=device)
+
+    def _move(self, name: str) -> None:
+        place = evolve(as_device(name), id=self.device.id)
+        self.storage = self.storage and self.to(device=place).storage
+        self.device = place
+
+    def vcuda_(self) -> None:
+        """Move the data to the host, in place. Graphs that use this tensor are still built for CUDA."""
+        self._move("vcuda")
+
+    def cuda_(self) -> None:
+        """Move the data to the GPU, in place."""
+        self._move("cuda")
 
     # Operators
 
