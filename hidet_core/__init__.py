@@ -48,11 +48,12 @@ from hidet_core.runtime import program
 from hidet_core.runtime.binary import Binary
 from hidet_core.runtime.compiled_graph import CompiledGraph, load_compiled_graph, save_compiled_graph
 from hidet_core.runtime.host import HostFunction
-from hidet_core.runtime.plan import THREADS, Plan
+from hidet_core.runtime.plan import THREADS, Plan, Step
 from hidet_core.runtime.signature import TensorSpec
 from hidet_core.tensor.creation import asarray, from_numpy, symbol
 from hidet_core.tensor.device import Device
 from hidet_core.tensor.dispatch import OperatorFunction
+from hidet_core.tensor.storage import Memory, Storage
 from hidet_core.tensor.tensor import Tensor
 
 __all__ = [
@@ -80,6 +81,7 @@ __all__ = [
     "ImportOptions",
     "KernelCode",
     "MatchDict",
+    "Memory",
     "Module",
     "Operator",
     "OperatorFunction",
@@ -90,6 +92,8 @@ __all__ = [
     "PluginWarning",
     "ResolveRule",
     "Schedule",
+    "Step",
+    "Storage",
     "SubgraphRewriteRule",
     "Target",
     "Task",

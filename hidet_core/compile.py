@@ -27,6 +27,7 @@ from hidet_core.runtime.identify import saved_kind
 from hidet_core.runtime.signature import name_sources
 from hidet_core.specializing import SpecializingGraph
 from hidet_core.tensor.device import DeviceLike, as_device
+from hidet_core.tensor.storage import deferring_uploads
 
 
 def _adapt(graph: FlowGraph, options: ImportOptions) -> FlowGraph:
@@ -109,7 +110,8 @@ def compile(
         return build(optimize(graph), arch, donate, space=space, typical_sizes=typical_sizes)
 
     def built(options: ImportOptions) -> CompiledGraph:
-        graph = import_model(model, options)
+        with deferring_uploads():
+            graph = import_model(model, options)
         _check_freed(graph, shapes or {})
         with context:
             # Passes may fold in an input's known values, and the graph alone does not show them.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -167,6 +167,30 @@ class FlowGraph:
         """
         level = checked("search_space", get_search_space() if space is None else space, "build").value
         return pipeline().build(self, space=level)
+
+    def cuda_graph(self) -> Any:
+        """Build this graph as it stands, as a `hidet.cuda.graph.CudaGraph`."""
+        return self.build().cuda_graph()
+
+    def _move(self, move: Callable[[Tensor], None]) -> None:
+        for x in dict.fromkeys(
+            [*self.inputs, *self.outputs, *(x for op in self.nodes for x in op.inputs + op.outputs)]
+        ):
+            move(x)
+        for op in self.nodes:
+            for inner in (value for value in op.attrs.values() if isinstance(value, FlowGraph)):
+                inner._move(move)
+            if not op.inputs and "device" in op.attrs:
+                op.attrs = op.attrs | {"device": str(op.outputs[0].device)}
+        self._built = None
+
+    def vcuda_(self) -> None:
+        """Move the weights to the host, in place. The graph is still built for CUDA."""
+        self._move(Tensor.vcuda_)
+
+    def cuda_(self) -> None:
+        """Move the weights to the GPU, in place."""
+        self._move(Tensor.cuda_)
 
     def latency(
         self,

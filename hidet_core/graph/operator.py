@@ -25,6 +25,7 @@ from hidet_core.ir.task import Task
 from hidet_core.ir.traverse import symbols_in
 from hidet_core.tensor.creation import from_numpy
 from hidet_core.tensor.device import HOST, Device, as_device
+from hidet_core.tensor.storage import deferring_uploads
 from hidet_core.tensor.tensor import Tensor
 
 # Up to this many evaluations of a definition, NumPy is done sooner than a C compiler would be.
@@ -51,7 +52,8 @@ def recording(sources: Sequence[str] = ()) -> Iterator[Recording]:
     scope = Recording(tuple(sources))
     token = _recording.set(scope)
     try:
-        yield scope
+        with deferring_uploads():
+            yield scope
     finally:
         _recording.reset(token)
 
@@ -93,7 +95,7 @@ class Operator:
         self.late_sizes = {s: sizes.decider_of(s) for s in sizes.late_sizes(self._sizes() if sizes.any_late() else ())}
         if scope is not None:
             scope.operators.append(self)
-        elif self.outputs and self._is_closed() and all(map(has_values, self.inputs)):
+        elif self.outputs and self._is_closed() and all(map(has_values, self.inputs)) and not self.device.virtual:
             self.outputs = self._compute()
 
     def __repr__(self) -> str:

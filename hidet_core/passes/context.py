@@ -81,6 +81,20 @@ class PassContext:
         self.configs["parallel_k"] = chosen[0]
         return self
 
+    def set_mma(self, mma: str) -> Self:
+        """Multiply matrices on tensor cores ("mma"; float32 becomes TF32) or not ("simt"). Unset, 16-bit types do."""
+        if mma not in ("simt", "mma"):
+            raise HidetValueError(f"set_mma takes 'simt' or 'mma', not {mma!r}")
+        self.configs["mma"] = mma
+        return self
+
+    def reduce_cuda_compile_mem(self, enable: bool | None = None) -> Self:
+        """Fold and pack the weights on the host, and upload only the results. None does so if memory is short."""
+        if enable is not None and not isinstance(enable, bool):
+            raise HidetValueError(f"reduce_cuda_compile_mem takes True, False or None, not {enable!r}")
+        self.configs["reduce_cuda_compile_mem"] = enable
+        return self
+
     def set_verbose(self) -> Self:
         """Print each rewrite: the rule, its plugin, and the nodes that it replaced."""
         self.configs["verbose"] = True

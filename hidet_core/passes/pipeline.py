@@ -19,7 +19,7 @@ from hidet_core.graph.operator import Operator
 from hidet_core.graph.outline import outline
 from hidet_core.graph.parameters import has_values
 from hidet_core.graph.pipeline import Pipeline
-from hidet_core.graph.prepare import split_weights
+from hidet_core.graph.prepare import Split, split_weights
 from hidet_core.graph.program_lowering import lower_program
 from hidet_core.graph.scopes import all_graphs, has_control
 from hidet_core.graph.sizes import is_late
@@ -43,6 +43,8 @@ from hidet_core.tensor.tensor import Tensor
 Archs: TypeAlias = str | Sequence[str] | None
 
 _REMEMBERED_OPERATORS = 256
+# The weights, their packed forms, and the steps between.
+_PREPARING_PEAK = 3
 
 
 class _Kernels:
@@ -70,7 +72,7 @@ def _device(graph: FlowGraph) -> Device:
     devices = {x.device for x in graph.inputs + graph.outputs}
     if len(devices) > 1:
         raise HidetValueError(f"a graph runs on one device, but this has {', '.join(sorted(map(str, devices)))}")
-    return devices.pop() if devices else HOST
+    return devices.pop().real if devices else HOST
 
 
 def _donations(graph: FlowGraph, donate: Mapping[str, str]) -> dict[int, int]:
@@ -111,6 +113,17 @@ def _compile(
         return plans, backend.compile([code for _, code in kernels.generated], target, advance)
 
 
+def _spares_the_device(graph: FlowGraph, split: Split, backend: Backend) -> bool:
+    """Whether the host prepares the weights, so that the device never holds both them and their packed forms."""
+    if (device := _device(graph)) == HOST or not split.prepare.nodes:
+        return False
+    asked = (PassContext.current().configs | graph.configs).get("reduce_cuda_compile_mem")
+    if asked is not None:
+        return bool(asked)
+    free = backend.memory.free_bytes(device)
+    return free is not None and _PREPARING_PEAK * sum(x.nbytes for x in split.weights) > free
+
+
 def _build_variant(
     graph: FlowGraph, backend: Backend, target: Target, donated: Mapping[int, int], search: Search | None
 ) -> Variant:
@@ -121,7 +134,7 @@ def _build_variant(
     kernels, context = _Kernels(backend, target), derived_context(graph.configs | {"target": target})
 
     with context:
-        if runs_here or awaits_parameters:
+        if awaits_parameters or (runs_here and not _spares_the_device(graph, split, backend)):
             [(plan, needed), (prepare_plan, literals)], library = _compile([main, prepare], kernels)
             preparer, place = library, _device(graph)
         else:  # a definition means the same on every back end, so the host can pack weights for any

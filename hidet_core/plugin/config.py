@@ -43,6 +43,12 @@ def _size(value: object) -> int:
     return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
 
 
+def _arch(value: object) -> str | None:
+    if value is not None and not (isinstance(value, str) and re.fullmatch(r"sm_\d+", value)):
+        raise ValueError("a name such as 'sm_80'")
+    return value
+
+
 def _flag(value: object) -> bool:
     if not isinstance(value, bool):
         raise ValueError("true or false")
@@ -77,6 +83,7 @@ _KEYS: dict[str, Callable[[object], object]] = {
     "cache_dir": _path,
     "cache_limit": _size,
     "cc": _text,
+    "cuda.arch": _arch,
     "num_threads": _threads,
     "parallel_build": _flag,
     "search_space": _space,

@@ -19,6 +19,7 @@ __all__ = [
     "cache_dir",
     "cache_limit",
     "context",
+    "cuda",
     "get_cache_dir",
     "get_cache_limit",
     "get_cc",
@@ -116,6 +117,20 @@ def parallel_build(flag: bool = True) -> None:
 
 def get_parallel_build() -> bool:
     return bool(_get("parallel_build", True))
+
+
+class cuda:
+    """The options of the CUDA back end."""
+
+    @staticmethod
+    def arch(name: str | None = None) -> None:
+        """Build for the architecture `name`, such as "sm_80", unless `compile` names one. None is this machine's."""
+        _set("cuda.arch", name)
+
+    @staticmethod
+    def get_arch() -> str | None:
+        name: str | None = _get("cuda.arch")
+        return name
 
 
 def get_cc() -> str | None:

@@ -1,6 +1,6 @@
 """Compiled code as plain data, and the part of a back end that brings it back."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from attrs import field, frozen
@@ -38,6 +38,10 @@ class Loader(DeviceDriver):
     def load(self, binary: Binary) -> Library:
         """The library that gave `binary`."""
         raise UnsupportedError(f"the back end {self.name!r} cannot load saved code")
+
+    def record(self, graph: Any, example: Sequence[Any]) -> Any:
+        """A `CompiledGraph`'s launches, recorded on the inputs `example` for the device to replay."""
+        raise UnsupportedError(f"a CUDA graph needs a graph that was built for CUDA, and this is for {self.name!r}")
 
 
 def find_loader(name: str) -> Loader:

@@ -18,7 +18,7 @@ from hidet_core.plugin.option import get_num_threads
 from hidet_core.runtime import views
 from hidet_core.runtime.archive import ArchiveReader, ArchiveWriter, Kind, reading, writing
 from hidet_core.runtime.arguments import listed
-from hidet_core.runtime.binary import Binary
+from hidet_core.runtime.binary import Binary, find_loader
 from hidet_core.runtime.compiled_module import CompiledModule
 from hidet_core.runtime.compiled_task import CompiledTask
 from hidet_core.runtime.executor import Executor
@@ -29,7 +29,8 @@ from hidet_core.runtime.signature import TensorSpec
 from hidet_core.runtime.timing import measure
 from hidet_core.runtime.variant import Variant, read_variant, write_variant
 from hidet_core.tensor.creation import asarray, from_numpy
-from hidet_core.tensor.device import Device, as_device
+from hidet_core.tensor.device import HOST, Device, as_device
+from hidet_core.tensor.dlpack import source_address
 from hidet_core.tensor.tensor import Tensor
 
 GRAPH_FILE = Kind("compiled graph", 1, "load_compiled_graph")
@@ -209,6 +210,11 @@ class CompiledGraph:
         inputs = self._tensors(args)
         return measure(lambda: self.run_async(inputs), self._device, warmup, number, repeat)
 
+    def cuda_graph(self, *args: Any) -> Any:
+        """This graph as a `hidet.cuda.graph.CudaGraph`, captured on `args`; or on zeros, if its sizes are fixed."""
+        self._ready()
+        return find_loader(self._device.kind).record(self, args)
+
     def time_kernels(self, feeds: Mapping[str, Any], repeat: int = 20) -> list[float]:
         """The median time of each of `kernels` over `repeat` runs, in milliseconds."""
         if not isinstance(repeat, int | np.integer) or repeat < 1:
@@ -241,9 +247,16 @@ class CompiledGraph:
             tensor = from_numpy(value) if type(value) is np.ndarray else asarray(value)
         except (HidetTypeError, HidetValueError) as error:
             raise type(error)(f"the input {spec.name!r} must be an array of {spec.dtype}: {error}") from None
-        if position in self._plan.donated.values() and not np.may_share_memory(tensor.numpy(), value) and tensor.size:
+        if position in self._plan.donated.values() and not _shares(tensor, value) and tensor.size:
             raise HidetValueError(f"the input {spec.name!r} is donated, so it must be a contiguous array")
         return tensor
+
+
+def _shares(tensor: Tensor, value: Any) -> bool:
+    """Whether converting `value` made no copy."""
+    if tensor.device == HOST:
+        return bool(np.may_share_memory(tensor.numpy(), value))
+    return tensor.storage is not None and tensor.storage.address == source_address(value)
 
 
 def _check_fit(specs: Sequence[TensorSpec], weights: Sequence[Tensor]) -> None:

@@ -7,11 +7,10 @@ from functools import partial
 from attrs import frozen
 
 from hidet_core.errors import HidetValueError
-from hidet_core.ir.evaluate import failure_error, size_evaluator
+from hidet_core.ir.evaluate import size_evaluator
 from hidet_core.ir.expr import Shape
 from hidet_core.runtime.dispatch import Dispatch
 from hidet_core.runtime.plan import THREADS, Choices, Launcher, Plan, bucket_of
-from hidet_core.runtime.signature import name_sources
 from hidet_core.tensor.device import HOST, Device
 from hidet_core.tensor.storage import ALIGNMENT, Memory, Storage
 from hidet_core.tensor.tensor import Tensor
@@ -55,7 +54,7 @@ class Executor:
         device: Device,
         dispatch: Dispatch | None = None,
     ) -> None:
-        self.plan, self.weights, self.device = plan, list(weights), device
+        self.plan, self.weights, self.device = plan, [weight.resident() for weight in weights], device
         self._launch, self._memory, self._dispatch = launch, memory, dispatch
         self._layouts: dict[tuple[object, ...], _Layout] = {}
         self._idle: list[_Frame] = []
@@ -89,8 +88,7 @@ class Executor:
         failure = layout.launch(frame.addresses, layout.sizes, seconds)
         self._idle.append(frame)
         if failure is not None:
-            step = plan.steps[failure[0]]
-            raise failure_error(failure[1], name_sources(step.sources, f"the kernel {step.name}"))
+            raise plan.steps[failure[0]].error(failure[1])
         results = zip(plan.signature.outputs, layout.outputs, storages[len(inputs) :], strict=True)
         return [Tensor(shape, spec.dtype, self.device, storage) for spec, (shape, _), storage in results]
 
@@ -105,7 +103,8 @@ class Executor:
             found = "symbolic" if tensor.storage is None else f"on {tensor.device}"
             name = self.plan.signature.inputs[position].name
             raise HidetValueError(f"the input {name!r} is {found}, expected values on {self.device}")
-        return tensor.storage
+        # A frontend leaves a literal's data on the host.
+        return tensor.storage if tensor.storage.device is self.device else tensor.resident().storage or tensor.storage
 
     def _donated(self, inputs: list[Storage], position: int) -> Storage:
         specs, storage = self.plan.signature.inputs, inputs[position]

@@ -7,9 +7,11 @@ from typing import Protocol, TypeAlias
 
 from attrs import evolve, field, frozen
 
+from hidet_core.errors import HidetError
+from hidet_core.ir.evaluate import failure_error
 from hidet_core.ir.expr import Dim, Symbol
 from hidet_core.runtime.program import Program
-from hidet_core.runtime.signature import Signature, TensorSpec
+from hidet_core.runtime.signature import Signature, TensorSpec, name_sources
 
 # The number of threads in the run. Schedules use it to split work and to size per-thread memory.
 THREADS = Symbol("<threads>")
@@ -69,6 +71,10 @@ class Step:
         chosen = self.rivals[choice - 1] if choice else self
         shared = ("provider", "schedule", "knobs", "kernel", "buffers", "sizes")
         return evolve(self, rivals=(), **{name: getattr(chosen, name) for name in shared})
+
+    def error(self, failure: int) -> HidetError:
+        """The exception for a `Failure` in this step."""
+        return failure_error(failure, name_sources(self.sources, f"the kernel {self.name}"))
 
 
 @frozen

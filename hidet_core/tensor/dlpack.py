@@ -25,7 +25,7 @@ _pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
 
 
 class _Labels(ctypes.Structure):
-    """The beginning of a DLTensor."""
+    """A DLTensor. The rest of its dtype lies in the padding after `code`."""
 
     _fields_ = (
         ("data", ctypes.c_void_p),
@@ -33,6 +33,9 @@ class _Labels(ctypes.Structure):
         ("device_id", ctypes.c_int32),
         ("ndim", ctypes.c_int32),
         ("code", ctypes.c_uint8),
+        ("shape", ctypes.c_void_p),
+        ("strides", ctypes.c_void_p),
+        ("byte_offset", ctypes.c_uint64),
     )
 
 
@@ -87,3 +90,13 @@ def consume(producer: Any, device: Device) -> tuple[tuple[int, ...], DataType, S
     if not contiguous:
         raise UnsupportedError(f"a tensor on {device} must be contiguous to be imported; make it so first")
     return shape, bfloat16 if given[1] == _BFLOAT else dtype, memory.adopt(storage)
+
+
+def source_address(producer: Any) -> int:
+    """Where the first element of a producer on a device is."""
+    if hasattr(producer, "data_ptr"):  # torch would refuse to export one that needs gradients
+        return int(producer.data_ptr())
+    labels = _labels(capsule := producer.__dlpack__(stream=-1))
+    address = (labels.data or 0) + labels.byte_offset
+    del capsule
+    return int(address)

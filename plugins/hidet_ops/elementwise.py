@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Protocol, TypeAlias
 
 import numpy as np
 
-from hidet_core import DataType, Guards, HidetTypeError, Operator, Task, Tensor, asarray, compute, input_like
+from hidet_core import DataType, Guards, HidetTypeError, Operator, Task, Tensor, asarray, compute, input_like, recording
 from hidet_core.ir import Expr, ExprLike, const, scalar_type
 from hidet_ops._arguments import common_type, scalar
 from hidet_ops._indexing import broadcast_load
@@ -65,7 +65,8 @@ def _scalar_tensor(operand: object, beside: DataType | None, near: Tensor | None
     if isinstance(value, Expr):
         return full((), value, scalar_type(const(0, value.dtype).value, beside), device)
     number = const(value, scalar_type(value, beside))
-    return asarray(np.array(number.value, number.dtype.numpy), device=device)
+    with recording():  # so that tracing for a device does not need the device
+        return asarray(np.array(number.value, number.dtype.numpy), device=device)
 
 
 class UnaryFunction(Protocol):
