@@ -15,21 +15,26 @@ from hidet_core.ir import (
     Expr,
     ExprLike,
     Load,
+    Var,
     as_expr,
+    as_shape,
     bfloat16,
     cast,
     combine,
     float16,
     float32,
     int32,
+    int64,
+    simplify,
     uint8,
     uint32,
+    unravel,
 )
 from hidet_lang.builder import current
 from hidet_lang.intrinsics import address, addressed
 from hidet_lang.launch import CUDA, Coordinates, instruct
 from hidet_lang.mapping import TaskMapping, repeat
-from hidet_lang.statements import UNBOUNDED, Allocate, Bind, Buffer, If, Store
+from hidet_lang.statements import UNBOUNDED, Allocate, Bind, Buffer, Declare, If, Store
 
 __all__ = [
     "WARP",
@@ -37,6 +42,7 @@ __all__ = [
     "blockDim",
     "blockIdx",
     "block_reduce",
+    "coordinates",
     "cp_async",
     "cp_async_commit_group",
     "cp_async_wait_all",
@@ -63,6 +69,17 @@ _ALL_LANES = 0xFFFFFFFF
 
 threadIdx, blockDim = Coordinates("threadIdx", "block_dim"), Coordinates("blockDim", "block_dim")
 blockIdx, gridDim = Coordinates("blockIdx", "grid_dim"), Coordinates("gridDim", "grid_dim")
+
+
+def coordinates(number: Dim, shape: Sequence[Dim]) -> tuple[Expr, ...]:
+    """`unravel`, for a `number` within the shape, into variables of which the simplifier knows only their extents.
+
+    Divisions that nothing will cancel, such as those of `blockIdx.x`, then cost it no time in each expression.
+    """
+    names = [Var("at", int64, as_expr(size)) for size in as_shape(shape)]
+    for name, value in zip(names, unravel(number, shape), strict=True):
+        current().emit(Declare(name, value))
+    return tuple(map(simplify, names))
 
 
 def syncthreads() -> None:

@@ -4,7 +4,7 @@ from hidet_lang.c.scalars import INFIX, Scalars, is_half
 from hidet_lang.c.scope import Names, bare, braced
 from hidet_lang.c.writer import CWriter
 from hidet_lang.calls import inline_calls
-from hidet_lang.intrinsics import ACROSS, address, has_effect
+from hidet_lang.intrinsics import ACROSS, address, addressed, has_effect
 from hidet_lang.launch import CUDA, Coordinate
 from hidet_lang.lowering import VectorUnit, lower, lower_body
 from hidet_lang.lowering.splice import read_once
@@ -67,6 +67,7 @@ __all__ = [
     "VectorUnit",
     "While",
     "address",
+    "addressed",
     "all_statements",
     "bare",
     "blocks",

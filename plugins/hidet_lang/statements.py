@@ -19,7 +19,7 @@ UNBOUNDED = Symbol("<unbounded>")
 
 @frozen(eq=False, repr=False)
 class Buffer(TensorNode):
-    """Memory that a function names: a parameter, a view, an array (a thread's or a block's), or part of the workspace."""
+    """Memory that a function names: a parameter, a view, a thread's or a block's array, or some workspace."""
 
     scope: Literal["parameter", "view", "local", "shared", "workspace"]
 

@@ -61,7 +61,7 @@ class CWriter(ExpressionWriter):
                 stored = self.value(value)
                 body.line(f"{self.element(place)} = {self.scalars.to_memory(place.dtype, stored)};")
             case Evaluate(value):
-                body.line(f"{self.text(value)};")
+                body.line(f"{self.spell(value)};")
             case Print(_, args):
                 body.line(f"printf({', '.join([statement.literal, *map(self.value, args)])});")
             case If(Const(taken), then, otherwise):
