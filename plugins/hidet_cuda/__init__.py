@@ -1,0 +1,20 @@
+"""The CUDA back end: memory, streams, CUDA C, NVRTC, graphs, and a generic schedule that runs any task.
+
+Nothing here loads cuda-python or the driver until CUDA is asked for.
+"""
+
+from hidet_core import Backend, Schedule, hookimpl
+
+
+@hookimpl
+def register_backend() -> list[Backend]:
+    from hidet_cuda.backend import CudaBackend  # noqa: PLC0415 - entry modules are light
+
+    return [CudaBackend()]
+
+
+@hookimpl
+def register_schedule() -> list[Schedule]:
+    from hidet_cuda.generic import GENERIC  # noqa: PLC0415 - entry modules are light
+
+    return [GENERIC]

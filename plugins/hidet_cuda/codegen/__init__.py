@@ -1,0 +1,1 @@
+"""CUDA C from lowered kernels."""

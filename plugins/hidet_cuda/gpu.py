@@ -1,0 +1,140 @@
+"""One GPU: its primary context, which torch shares, and the word through which kernels report failure."""
+
+import ctypes
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from hidet_core import Device, HidetTypeError, HidetValueError, Step
+from hidet_cuda.driver import bindings, call, device_count, require_gpu
+
+GpuLike: TypeAlias = Device | str | int | None
+
+_PORTABLE_AND_MAPPED = 0x01 | 0x02
+
+_gpus: dict[int, "Gpu"] = {}
+_tags: dict[tuple[object, ...], int] = {}
+_fallible: list[Step] = []
+_lock = threading.Lock()
+
+
+def failure_tag(step: Step) -> int:
+    """What the step's kernels put above the low byte of the status word, so that an error can name the model's node."""
+    with _lock:
+        if (key := (step.name, step.sources)) not in _tags:
+            _tags[key] = len(_fallible)
+            _fallible.append(step)
+        return _tags[key] << 8
+
+
+class Gpu:
+    """Work is queued inside `current()`, by one thread at a time, so that each run is whole in its stream."""
+
+    def __init__(self, index: int) -> None:
+        self.index, self.device = index, Device("cuda", index or None)
+        self._handle = call("cuDeviceGet", index)
+        self.capability = self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
+        self.shared_bytes = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self._lock = threading.RLock()
+        self._garbage: list[tuple[str, Any]] = []
+        self._status: ctypes.c_int32 | None = None
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(bindings("driver").CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(call("cuDeviceGetAttribute", attribute, self._handle))
+
+    @property
+    def name(self) -> str:
+        return str(call("cuDeviceGetName", 256, self._handle).partition(b"\0")[0].decode(errors="replace"))
+
+    @cached_property
+    def _context(self) -> Any:
+        return call("cuDevicePrimaryCtxRetain", self._handle)
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """Make this GPU's context the thread's, and then put back the one that torch or anyone else had chosen."""
+        call("cuCtxPushCurrent", self._context)
+        try:
+            yield
+        finally:
+            bindings("driver").cuCtxPopCurrent()  # it fails only after an error that is already being raised
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """`entered`, by this thread alone. Never wait for the GPU in here, except to free memory."""
+        with self._lock, self.entered():
+            yield
+
+    def create(self, owner: object, make: str, destroy: str, *args: Any) -> Any:
+        """A handle of the driver's that lives as long as `owner`.
+
+        The collector may strike in any thread, or during a capture, so dead handles wait here for the next creation.
+        """
+        with self.current():
+            while self._garbage:
+                function, dead = self._garbage.pop()
+                if function == "cuModuleUnload":  # of these calls, the only one that does not promise to wait
+                    call("cuCtxSynchronize")
+                call(function, dead)
+            handle = call(make, *args)
+        weakref.finalize(owner, self._garbage.append, (destroy, handle))
+        return handle
+
+    @cached_property
+    def status_address(self) -> int:
+        """Where a kernel reports failure. It is host memory, so that looking costs no copy."""
+        with self.current():
+            host = call("cuMemHostAlloc", 4, _PORTABLE_AND_MAPPED)
+            status = ctypes.c_int32.from_address(int(host))
+            status.value = 0
+            self._status = status
+            return int(call("cuMemHostGetDevicePointer", host, 0))
+
+    def check(self) -> None:
+        """Raise the failure of any kernel that has run since the last check."""
+        if self._status is not None and (word := self._status.value):
+            self._status.value = 0
+            raise _fallible[word >> 8].error(word & 0xFF)
+
+    def wait(self, function: str, *args: Any) -> None:
+        """Synchronise by one of the driver's functions, and `check`."""
+        with self.entered():
+            call(function, *args)
+        self.check()
+
+
+def _index(device: GpuLike) -> int:
+    match device:
+        case None | "cuda":
+            return 0
+        case Device("cuda", index):
+            return index or 0
+        case int() if not isinstance(device, bool):
+            return device
+        case str() if device.startswith("cuda:") and device[5:].isdecimal():
+            return int(device[5:])
+    raise HidetTypeError(f"expected a CUDA device such as 'cuda:1', or its number, not {device!r}")
+
+
+def find_gpu(device: GpuLike = None) -> Gpu:
+    """The device "cuda" is the first GPU."""
+    if (index := _index(device)) not in _gpus:
+        require_gpu()
+        if not 0 <= index < device_count():
+            raise HidetValueError(f"there is no device cuda:{index}; the number of GPUs here is {device_count()}")
+        _gpus.setdefault(index, Gpu(index))
+    return _gpus[index]
+
+
+def synchronize(device: GpuLike = None) -> None:
+    """Wait for all the work on a GPU. A kernel's error, such as an index out of range, is raised here."""
+    find_gpu(device).wait("cuCtxSynchronize")
+
+
+def compute_capability(device: GpuLike = None) -> tuple[int, int]:
+    """(major, minor): (8, 0) for an A100."""
+    return find_gpu(device).capability
