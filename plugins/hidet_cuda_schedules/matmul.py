@@ -1,0 +1,79 @@
+"""Matmul as a `Product`. A weight is stored [columns, depth], which serves every tiling and the one-row kernel."""
+
+from typing import Any
+
+import hidet_ops as ops
+from hidet_core import Operator, PassContext, ResolveRule, Tensor, compute, input_like, reduce
+from hidet_core.ir import Expr, Shape, broadcast_indices, cast, float32, unravel, volume
+from hidet_cuda_schedules.operands import is_free, runs_along
+from hidet_cuda_schedules.product import Product, ProductTask, Settings, is_tiled
+from hidet_ops.matmul import MatmulOp
+
+
+class TiledMatmulOp(Operator):
+    """`a @ b`, of `shape`; or with the last two axes of `b` swapped, if it is `transposed`."""
+
+    def __init__(
+        self, a: Tensor, b: Tensor, shape: Shape, transposed: bool, settings: Settings, free: tuple[int, ...]
+    ) -> None:
+        left, right = input_like(a, "a"), input_like(b, "b")
+        # The rows of the product take in the innermost batch axes that `b` does not have.
+        shared = next((i for i, size in enumerate(reversed(b.shape[:-2])) if size != 1), len(shape) - 2)
+        batches, rows = shape[: -2 - shared], shape[-2 - shared : -1]
+
+        def from_a(outer: Any, k: Expr) -> Expr:
+            return left[*broadcast_indices(outer[:-1], a.shape[:-2]), outer[-1], k]
+
+        def from_b(outer: Any, column: Expr, k: Expr) -> Expr:
+            return right[*broadcast_indices(outer[:-1], b.shape[:-2]), *((column, k) if transposed else (k, column))]
+
+        def outer(batch: Expr, row: Any) -> tuple[Expr, ...]:
+            return *unravel(batch, batches), *unravel(row, rows)
+
+        def element(*i: Expr) -> Expr:
+            def term(k: Expr) -> Any:
+                return cast(from_a(i[:-1], k), float32) * cast(from_b(i[:-1], i[-1], k), float32)
+
+            return cast(reduce([a.shape[-1]], term, "sum"), a.dtype)
+
+        c = compute("c", shape, element)
+        attributes = {"shape": shape, "transposed": transposed, "settings": settings, "free": free}
+        task = ProductTask("matmul", [left, right], [c], attributes=attributes)
+        task.product = Product(
+            batches=volume(batches),
+            rows=volume(rows),
+            columns=shape[-1],
+            depth=a.shape[-1],
+            a=lambda batch, row, k: from_a(outer(batch, row), k),
+            b=lambda batch, column, k: from_b(outer(batch, 0), column, k),
+            transposed=transposed,
+            c=c,
+            place=lambda batch, row, column: (*outer(batch, row), column),
+        )
+        super().__init__([a, b], attributes, task)
+
+
+def swap_last_two(x: Tensor) -> Tensor:
+    return x.transpose(-2, -1)
+
+
+class TileMatmul(ResolveRule):
+    phase = "packing"
+    backend = "cuda"
+
+    def resolve(self, op: Operator) -> list[Tensor] | None:
+        (c,) = op.outputs
+        a, b = (x.astype(c.dtype) for x in op.inputs)
+        # With one column there is nothing to reuse, and the generic kernel streams the rows as well as any.
+        if not is_tiled(op) or b.ndim == 1 or b.shape[-1] == 1 or 0 in (a.size, b.size):
+            return None
+        shape = c.shape if a.ndim > 1 else (*c.shape[:-1], 1, c.shape[-1])
+        transposed = b.is_const or runs_along(b, -2)
+        operands = a if a.ndim > 1 else ops.unsqueeze(a, 0), swap_last_two(b) if transposed else b
+        free = tuple(i for i, x in enumerate(operands) if is_free(x))
+        settings = Settings.of(c.dtype, PassContext.current().configs)
+        (product,) = TiledMatmulOp(*operands, shape, transposed, settings, free).outputs
+        return [product if a.ndim > 1 else ops.reshape(product, c.shape)]
+
+
+RULE = MatmulOp, TileMatmul()

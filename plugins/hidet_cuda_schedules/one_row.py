@@ -1,0 +1,60 @@
+"""A product with one row, or a few, as in decoding. All that matters is to stream `b` once, at full width.
+
+a group of threads for each column            a warp; or a block, if there are few columns and they are long
+    each thread takes every 32nd chunk        and starts several loads before it needs the first
+    the group adds up by shuffles
+"""
+
+from hidet_core.ir import Dim, ceil_div, float32, unravel, volume
+from hidet_cuda_schedules.product import Product
+from hidet_cuda_schedules.tiles import CHUNK, below, lanes_dividing
+from hidet_lang import Script, attrs, grid, register_tensor, script
+from hidet_lang.cuda import WARP, block_reduce, blockIdx, fma, threadIdx
+
+MOST_ROWS = 4
+
+_BLOCK = 128
+_LOADS_IN_FLIGHT = 4
+_PLENTY_OF_COLUMNS = 2048
+
+
+def _is_below(size: Dim, bound: int) -> bool:
+    return isinstance(size, int) and size < bound
+
+
+def few_rows(product: Product, rows: int) -> Script:
+    """The kernel, for a product that has `rows` and whose `b` is transposed."""
+    depth, dtype, count = product.depth, product.dtype, volume([product.batches, product.columns])
+    lanes = lanes_dividing(depth, dtype)
+    is_long = not _is_below(depth, 2 * _BLOCK * CHUNK // dtype.nbytes)
+    threads = _BLOCK if is_long and _is_below(count, _PLENTY_OF_COLUMNS) else WARP
+    loads = _LOADS_IN_FLIGHT
+    if isinstance(depth, int):
+        loads = max(1, min(loads, -(-depth // (threads * lanes))))
+    stride = loads * threads * lanes
+
+    @script
+    def one_row() -> None:
+        attrs.func_kind = "cuda_kernel"
+        attrs.cuda.grid_dim = ceil_div(count, _BLOCK // threads)
+        attrs.cuda.block_dim = _BLOCK
+        number, member = blockIdx.x * (_BLOCK // threads) + threadIdx.x // threads, threadIdx.x % threads
+        if number < count:  # the same for all of a group
+            batch, column = unravel(number, [product.batches, product.columns])
+            sums, right = register_tensor(float32, [rows]), register_tensor(dtype, [loads, lanes])
+            for i in grid(rows, attrs="u"):
+                sums[i] = 0.0
+            for step in range(ceil_div(depth, stride)):  # type: ignore[arg-type]
+                first = step * stride + member * lanes
+                for load, j in grid(loads, lanes, attrs="uv"):
+                    k = first + load * threads * lanes + j
+                    right[load, j] = product.b(batch, column, k) if below(k, depth, stride) else 0
+                for load, i, j in grid(loads, rows, lanes, attrs="uuv"):
+                    k = first + load * threads * lanes + j
+                    sums[i] = fma(product.a(batch, i, k) if below(k, depth, stride) else 0, right[load, j], sums[i])
+            for i in grid(rows, attrs="u"):
+                total = block_reduce("sum", sums[i], threads)
+                if member == 0:
+                    product.c[product.place(batch, i, column)] = total
+
+    return one_row

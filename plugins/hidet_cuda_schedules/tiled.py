@@ -1,0 +1,190 @@
+"""The tiled product: a block makes one tile of the result, through a pipeline of asynchronous copies.
+
+    global memory      slots in shared memory          registers           shared memory      global memory
+     a, b  --cp.async-->  [ ][ ][ ][ ]  --each warp-->   sums   --at last-->  one tile  --16 bytes-->  c
+           (prologues)     while one is multiplied,                          (the slots' own)  (epilogue)
+                           the rest are being filled
+
+With split-K, each of several blocks sums a part of the depth into the workspace, and a second launch adds the parts
+in order and runs the epilogue. There are no atomics, so one input always gives the same bits.
+
+What a warp does with a slot is an `Engine`. Hopper's wgmma would be another, and TMA another way to fill the slots.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from attrs import frozen
+
+from hidet_core import DataType, TensorNode
+from hidet_core.ir import Dim, Expr, ceil_div, float32, logical_and, uint8, unravel, volume
+from hidet_cuda_schedules.cuda_cores import CudaCores
+from hidet_cuda_schedules.product import Product
+from hidet_cuda_schedules.tensor_cores import TensorCores
+from hidet_cuda_schedules.tiles import Tiles, below, lanes_dividing
+from hidet_lang import Script, as_tensor_pointer, attrs, grid, inline, script, shared_tensor
+from hidet_lang.cuda import (
+    WARP,
+    blockIdx,
+    coordinates,
+    cp_async_commit_group,
+    cp_async_wait_group,
+    syncthreads,
+    threadIdx,
+)
+
+_BAND = 8
+_THREADS_TO_ADD = 256
+
+
+class Engine(Protocol):
+    def start(self) -> None:
+        """The first slot has been filled."""
+
+    def multiply(self, slot: Expr, advance: Callable[[], Expr]) -> None:
+        """Add a slot's product. Call `advance` once the slot has been read: it waits for the next, and names it."""
+
+    def finish(self, result: Tiles) -> None: ...
+
+
+@frozen
+class Tiling:
+    """A block makes `rows` by `columns` with `warps_down` by `warps_across`, taking `depth_bytes` of k at a time."""
+
+    rows: int
+    columns: int
+    depth_bytes: int
+    warps_down: int
+    warps_across: int
+    slots: int = 3
+
+    @property
+    def threads(self) -> int:
+        return WARP * self.warps_down * self.warps_across
+
+    def depth(self, dtype: DataType) -> int:
+        return self.depth_bytes // dtype.nbytes
+
+    def shared_bytes(self, result: DataType) -> int:
+        return max(self.slots * (self.rows + self.columns) * self.depth_bytes, self.rows * self.columns * result.nbytes)
+
+
+def _tile_of(block: Expr, batches: Dim, parts: int, down: Dim, across: Dim) -> tuple[Any, ...]:
+    """(batch, part, row of tiles, column of tiles). Blocks that run together share operands in the L2 cache."""
+    if not isinstance(down, int) and isinstance(across, int) and across > _BAND * _BAND:
+        batch, part, column, row = coordinates(block, [batches, parts, across, down])
+        return batch, part, row, column
+    band = math.gcd(down, _BAND) if isinstance(down, int) else 1
+    batch, part, bands, column, row = coordinates(block, [batches, parts, volume([down // band]), across, band])
+    return batch, part, bands * band + row, column
+
+
+@inline
+def _advance(slots: int, next_tile: Dim) -> Dim:
+    cp_async_wait_group(slots - 2)
+    syncthreads()
+    return next_tile % slots
+
+
+def tiled_product(product: Product, tiling: Tiling, tensor_cores: bool, partial: TensorNode | None = None) -> Script:
+    """The kernel. With `partial`, of [parts, batches, rows, columns], it leaves its sums there."""
+    dtype, threads, slots, depth = product.dtype, tiling.threads, tiling.slots, tiling.depth(product.dtype)
+    parts = 1 if partial is None else int(partial.shape[0])  # type: ignore[arg-type]
+    down, across = ceil_div(product.rows, tiling.rows), ceil_div(product.columns, tiling.columns)
+    steps = ceil_div(product.depth, depth)
+    share, kept = ceil_div(steps, parts), dtype if partial is None else float32
+    warp_shape = tiling.rows // tiling.warps_down, tiling.columns // tiling.warps_across
+    b_shape = (tiling.columns, depth) if product.transposed else (depth, tiling.columns)
+    make_engine: Callable[..., Engine] = TensorCores if tensor_cores else CudaCores
+
+    def operand(tiles: Tiles, read: Any, size: Dim, tile: int, corner: tuple[Any, ...], flipped: bool) -> Any:
+        """What starts to fill a slot with some step of the depth."""
+        batch, first = corner
+
+        def fill(slot: Dim, step: Dim) -> None:
+            def at(i: Dim, j: Dim) -> tuple[Dim, Dim]:
+                return (first + j, step * depth + i) if flipped else (first + i, step * depth + j)
+
+            def inside(i: Dim, j: Dim) -> Expr:
+                return logical_and(below(at(i, j)[0], size, tile), below(at(i, j)[1], product.depth, depth))
+
+            tiles.fill(slot, threads, inside, lambda i, j: read(batch, *at(i, j)))
+
+        return fill
+
+    def store(result: Tiles, batch: Dim, part: Dim, row: Dim, column: Dim) -> None:
+        def inside(i: Dim, j: Dim) -> Expr:
+            return logical_and(
+                below(row + i, product.rows, tiling.rows), below(column + j, product.columns, tiling.columns)
+            )
+
+        def place(i: Dim, j: Dim) -> tuple[TensorNode, Any]:
+            here = batch, row + i, column + j
+            return (product.c, tuple(product.place(*here))) if partial is None else (partial, (part, *here))
+
+        result.drain(lanes_dividing(product.columns, kept), threads, inside, place)
+
+    @script
+    def tiled() -> None:
+        attrs.func_kind = "cuda_kernel"
+        attrs.cuda.grid_dim = volume([product.batches, parts, down, across])
+        attrs.cuda.block_dim = threads
+        batch, part, tile_row, tile_column = _tile_of(blockIdx.x, product.batches, parts, down, across)
+        row, column, first = tile_row * tiling.rows, tile_column * tiling.columns, part * share
+        count = min(share, steps - first)
+
+        memory = shared_tensor(uint8, [tiling.shared_bytes(kept)])
+        a = Tiles(as_tensor_pointer(memory, dtype, [slots, tiling.rows, depth]))
+        b = Tiles(as_tensor_pointer(~memory[slots * tiling.rows * tiling.depth_bytes], dtype, [slots, *b_shape]))
+        fills = [
+            operand(a, product.a, product.rows, tiling.rows, (batch, row), False),
+            operand(b, product.b, product.columns, tiling.columns, (batch, column), not product.transposed),
+        ]
+        warp_row, warp_column = coordinates(threadIdx.x // WARP, [tiling.warps_down, tiling.warps_across])
+        corner = warp_row * warp_shape[0], warp_column * warp_shape[1]
+        engine = make_engine(a, b, product.transposed, warp_shape, corner)
+
+        for step in range(slots - 1):
+            if step < count:
+                for fill in fills:
+                    fill(step, first + step)
+            cp_async_commit_group()  # even if it is empty, so that the waits count alike
+        _advance(slots, 0)
+        engine.start()
+        for step in range(count):
+            ahead = step + slots - 1  # its slot is the one that the step before has just given up
+            if ahead < count:
+                for fill in fills:
+                    fill(ahead % slots, first + ahead)
+            cp_async_commit_group()
+            engine.multiply(step % slots, lambda: _advance(slots, step + 1))  # noqa: B023 - it is called at once
+
+        syncthreads()
+        result = Tiles(as_tensor_pointer(memory, kept, [1, tiling.rows, tiling.columns]))
+        engine.finish(result)
+        syncthreads()
+        store(result, batch, part, row, column)
+
+    return tiled
+
+
+def add_parts(product: Product, partial: TensorNode) -> Script:
+    """The second launch of split-K."""
+    parts, *shape = partial.shape
+    lanes = lanes_dividing(product.columns, float32)
+
+    @script
+    def add() -> None:
+        attrs.func_kind = "cuda_kernel"
+        attrs.cuda.grid_dim = ceil_div(volume(shape), _THREADS_TO_ADD * lanes)
+        attrs.cuda.block_dim = _THREADS_TO_ADD
+        first = (blockIdx.x * _THREADS_TO_ADD + threadIdx.x) * lanes
+        if first < volume(shape):
+            for j in grid(lanes, attrs="v"):
+                here, total = unravel(first + j, shape), 0.0
+                for part in range(parts):  # type: ignore[arg-type]
+                    total += partial[part, *here]
+                product.c[product.place(*here)] = total
+
+    return add
