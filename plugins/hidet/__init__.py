@@ -72,12 +72,13 @@ __version__ = "0.1.0"
 publish(option, "hidet.option")
 
 if TYPE_CHECKING:
-    from hidet import lang, onnx
+    from hidet import cuda, lang, onnx
     from hidet.lang import script, script_module
 else:
     __getattr__, __dir__ = lazy_names(
         __name__,
         {
+            "cuda": "hidet.cuda",
             "lang": "hidet.lang",
             "onnx": "hidet.onnx",
             "script": "hidet.lang:script",
@@ -104,6 +105,7 @@ __all__ = [
     "bfloat16",
     "boolean",
     "compile",
+    "cuda",
     "drivers",
     "empty",
     "empty_like",
