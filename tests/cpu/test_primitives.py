@@ -6,11 +6,12 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from hidet_core import compute, symbol, trace_from
+from hidet_core import compute, symbol
 from hidet_core.ir import cast, const, dtypes, select, semantics
 from hidet_core.ir.expr import call
 from hidet_cpu import toolchain
 from tests.support.kernels import defined
+from tests.support.operators import built
 from tests.support.schedules import VECTOR_UNITS, pretend_target
 
 BINARY = {"add", "sub", "mul", "div", "fmod", "floordiv", "mod", "pow", "min", "max", "atan2", "eq", "ne", "lt", "le"}
@@ -39,7 +40,7 @@ def both_ways(formulas, *arrays):
         scalar = [compute("s", [n, 2], lambda i, _, f=f: f(*(x[i] for x in nodes))) for f in formulas]
         return vector + scalar
 
-    outputs = [y.numpy() for y in trace_from(defined(define, *inputs), inputs).build().run_async(arrays)]
+    outputs = built(lambda *given: defined(define, *given), *inputs)(*arrays)
     return list(zip(outputs[: len(formulas)], [y[:, 1] for y in outputs[len(formulas) :]], strict=True))
 
 

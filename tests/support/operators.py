@@ -4,7 +4,11 @@ import numpy as np
 
 from hidet_core import DataType, Guard, Tensor, asarray, data_type, optimize, recording, symbol, trace_from
 from hidet_core.ir import Expr
+from tests.support.gpus import on_gpu, through_gpu
 from tests.support.schedules import generic_only
+
+# Where `check_operator` and `built` build. A fixture of tests/ops changes it.
+BACKEND = "cpu"
 
 # Relative to an element's magnitude, or to 1 if that is larger: a few roundings in each type.
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
@@ -64,6 +68,17 @@ def _trace(fn, arrays, shapes):
     return graph
 
 
+def _legs(graph):
+    """The ways to run `graph` on this test's back end."""
+    placed = graph if BACKEND == "cpu" else on_gpu(graph)
+    with generic_only():
+        generic = placed.build()
+    legs = {"generic": generic.run_async, "optimised": optimize(placed).build().run_async}
+    if BACKEND == "cpu":
+        return {"rebuilt": graph.forward, **legs}
+    return {name: through_gpu(run) for name, run in legs.items()}
+
+
 def check_operator(fn, reference, *arrays, shapes=None, more=()):
     """`fn` on tensors must give the shapes, dtypes and values that `reference` gives on `arrays`.
 
@@ -86,9 +101,7 @@ def check_operator(fn, reference, *arrays, shapes=None, more=()):
     if shapes is not None:
         graphs.append(("symbolic", _trace(fn, arrays, shapes), runs))
     for kind, graph, its_runs in graphs:
-        with generic_only():
-            generic = graph.build()
-        legs = {"rebuilt": graph.forward, "generic": generic.run_async, "optimised": optimize(graph).build().run_async}
+        legs = _legs(graph)
         for tensors, expected in its_runs:
             for leg, run in legs.items():
                 _compare(f"{kind} and {leg}, on {[x.shape for x in tensors]}", run(tensors), expected)
@@ -96,5 +109,6 @@ def check_operator(fn, reference, *arrays, shapes=None, more=()):
 
 def built(fn, *inputs):
     """`fn` of symbols, built with no optimisation, as a function from arrays to a list of arrays."""
-    compiled = trace_from(fn(*inputs), list(inputs)).build()
-    return lambda *arrays: [output.numpy() for output in compiled.run_async([asarray(array) for array in arrays])]
+    graph = trace_from(fn(*inputs), list(inputs))
+    run = graph.build().run_async if BACKEND == "cpu" else through_gpu(on_gpu(graph).build().run_async)
+    return lambda *arrays: [output.numpy() for output in run([asarray(array) for array in arrays])]

@@ -17,10 +17,11 @@ VECTOR_UNITS = [(16, 32), (32, 16), (64, 32)]
 
 @contextmanager
 def generic_only():
-    """Build as if the plugin `cpu_schedules` were disabled."""
+    """Build as if the plugins of schedules were disabled."""
     for hook in PASSES, RESOLVE_RULES, SCHEDULES:
         hook.records()  # a hook is called only once, and must not miss the plugin
-    with mock.patch.object(registry().plugins["cpu_schedules"], "state", "disabled"):
+    cpu, cuda = (registry().plugins[f"{backend}_schedules"] for backend in ("cpu", "cuda"))
+    with mock.patch.object(cpu, "state", "disabled"), mock.patch.object(cuda, "state", "disabled"):
         yield
 
 

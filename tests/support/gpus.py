@@ -1,0 +1,98 @@
+"""Run graphs on the tests' GPU, and read what was compiled for it."""
+
+import re
+import subprocess
+from contextlib import contextmanager
+from importlib import metadata
+from unittest import mock
+
+from hidet_core import FlowGraph, PassContext, asarray, compile, recording, symbol, trace_from
+from hidet_cuda import allocator
+from tests.cuda_rig import gpu
+
+gpu.activate()  # while tests are being collected, and so before any can ask for the driver
+
+
+@contextmanager
+def strict_memory():
+    """Blocks of exactly the size asked for, so that the simulator sees an overrun; and none left from before."""
+    allocator.empty_cache()
+    try:
+        with mock.patch.object(allocator, "rounded", lambda nbytes: max(nbytes, 1)):
+            yield
+    finally:
+        if gpu.simulated:
+            gpu.recover()
+
+
+def on_gpu(graph):
+    """The same graph, traced for CUDA."""
+    new = {x: symbol(x.shape, x.dtype, "cuda") for x in graph.inputs}
+
+    def moved(x):
+        return new[x] if x in new else x.cuda()
+
+    with recording():
+        for op in graph.nodes:
+            inputs = list(map(moved, op.inputs))
+            twin = op.with_inputs(inputs) if inputs else type(op)(**op.attrs | {"device": "cuda"})
+            new.update(zip(op.outputs, twin.outputs, strict=True))
+        return FlowGraph(list(map(moved, graph.outputs)), [new[x] for x in graph.inputs])
+
+
+def through_gpu(run):
+    """A function of a list of tensors on the GPU, as one of tensors or arrays on the host."""
+    return lambda inputs: [y.cpu() for y in run([asarray(x, device="cuda") for x in inputs])]
+
+
+@contextmanager
+def settings(mma=None, parts=None):
+    with PassContext() as context:
+        if mma:
+            context.set_mma(mma)
+        if parts:
+            context.set_parallel_k(nparts=parts)
+        yield context
+
+
+def compile_for_gpu(fn, shapes, dtype="float32", **options):
+    """`fn` of symbols. A list of dtypes gives one to each."""
+    dtypes = dtype if isinstance(dtype, list) else [dtype] * len(shapes)
+    inputs = [symbol(shape, each, "cuda") for shape, each in zip(shapes, dtypes, strict=True)]
+    with recording():
+        graph = trace_from(fn(*inputs), inputs)
+    return compile(graph, device="cuda", **options)
+
+
+def source(compiled):
+    return "".join(path.read_text() for path in sorted(compiled.source_dir.glob("*.cu")))
+
+
+def launched(compiled, *arrays):
+    """The PTX instructions that one run executes, on the simulator."""
+    inputs = [asarray(array, device="cuda") for array in arrays]
+    with gpu.profile() as executed:
+        compiled.run_async(inputs)
+    return [each for each in executed if each.count]
+
+
+def spilled_bytes(compiled):
+    """For each function, the bytes of registers that ptxas reports spilling."""
+    log = "".join(path.read_text() for path in compiled.source_dir.glob("*.log"))
+    found = re.findall(r"properties for (\w+)\n.*?(\d+) bytes spill stores, (\d+) bytes spill loads", log)
+    functions = {launch["function"] for kernel in compiled.binary.details["kernels"] for launch in kernel}
+    assert functions <= {name for name, *_ in found}, "the log must account for every function"
+    return {name: int(stores) + int(loads) for name, stores, loads in found}
+
+
+def machine_code(compiled, name):
+    """The opcodes in each launch of the kernels whose name has `name` in it."""
+    (tool,) = [file.locate() for file in metadata.files("nvidia-cuda-nvdisasm") if file.name == "nvdisasm"]
+    functions = {}
+    for cubin in compiled.source_dir.glob("*.cubin"):
+        text = subprocess.run([tool, "--print-code", cubin], capture_output=True, text=True, check=True).stdout
+        for part in re.split(r"\n\.text\.", text)[1:]:
+            functions[part.partition(":")[0]] = set(re.findall(r"\*/\s+(?:@!?U?P\d )?([A-Z][\w.]+)", part))
+    launches = compiled.binary.details["kernels"]
+    steps = [step for step in compiled.kernels if name in step.name]
+    return [functions[launch["function"]] for step in steps for launch in launches[step.kernel]]
