@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+
+import hidet
+from hidet import ops
+from hidet_cuda_schedules import attention
+from tests.cuda_rig import gpu
+from tests.support.gpus import compile_for_gpu, launched, machine_code, settings, spilled_bytes
+from tests.support.operators import randn
+
+SIZES = [{"q": q, "k": k} for q, k in [(1, 1), (1, 130), (70, 70), (131, 64), (0, 5), (3, 0)]]
+
+
+def attend(**options):
+    return lambda q, k, v, *mask: ops.attention(q * 0.25, k.transpose(-1, -2), v, *mask, **options)
+
+
+def is_fused(compiled):
+    return len(compiled.kernels) == 1 and "attention" in compiled.kernels[0].name
+
+
+@pytest.mark.parametrize(
+    ("dtype", "head", "values", "causal"),
+    [("float16", 64, 64, True), ("bfloat16", 32, 32, False), ("float16", 80, 24, False), ("float16", 5, 3, True)],
+)
+def test_one_build_serves_every_length(check, dtype, head, values, causal):
+    assert is_fused(check(attend(is_causal=causal), [[2, "q", head], [2, "k", head], [2, "k", values]], SIZES, dtype))
+
+
+def test_heads_share_keys_and_are_read_in_place(check):
+    def fn(packed, mask):
+        q, k, v = (part.transpose(1, 2) for part in ops.split(packed, [3, 1, 1], 2))
+        return attend()(q, k, v, mask).transpose(1, 2)
+
+    assert is_fused(check(fn, [[2, 128, 5, 128], [2, 1, 1, 128]], dtype="float16"))
+
+
+@pytest.mark.parametrize("zero_rows", [None, "masked", "nan"])
+@pytest.mark.parametrize("kind", ["bool", "float32"])
+def test_rows_that_see_nothing(check, kind, zero_rows):
+    def hide(q, k, v, mask):
+        hidden = np.random.rand(*mask.shape) < 0.3
+        hidden[0], hidden[1, :64], hidden[1, 64] = True, True, False  # the second sees nothing in the first tile
+        mask[...] = ~hidden if kind == "bool" else np.where(hidden, -np.inf, mask)
+        q[2, 0] = np.nan
+        if kind != "bool":
+            mask[3] = np.finfo(np.float32).min
+            q[3] = 0
+
+    shapes = [[9, 16], [70, 16], [70, 16], [9, 70]]
+    assert is_fused(check(attend(zero_rows=zero_rows), shapes, dtype=["float16"] * 3 + [kind], edit=hide))
+
+
+@pytest.mark.parametrize("knobs", [{"warps": 2}, {"warps": 8}, {"strips": 2}], ids=str)
+def test_candidates(check, forced, knobs):
+    with forced(attention.SCHEDULE, knobs):
+        check(attend(is_causal=True), [[150, 32]] * 3, dtype="float16")
+
+
+def test_what_is_not_fused_is_still_right(check):
+    shapes = [[20, 16]] * 3
+    assert not is_fused(check(attend(), shapes))
+    assert not is_fused(check(attend(), [[20, 136]] * 3, dtype="float16"))
+    for context in settings("simt"), hidet.graph.PassContext().set_use_attention(False):
+        with context:
+            assert not is_fused(check(attend(), shapes, dtype="float16"))
+
+
+@pytest.mark.skipif(not gpu.simulated, reason="it reads the simulator's counters")
+def test_a_causal_mask_skips_tiles_and_nothing_conflicts():
+    def products(causal):
+        compiled = compile_for_gpu(attend(is_causal=causal), [[256, 64]] * 3, "float16")
+        executed = launched(compiled, *[randn(256, 64, dtype="float16")] * 3)
+        assert sum(each.conflicts for each in executed) == 0
+        return sum(each.count for each in executed if "mma.sync" in each.text)
+
+    assert products(True) * 16 == products(False) * 10
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90"])
+@pytest.mark.parametrize("head", [64, 128])
+def test_the_machine_code(head, arch):
+    compiled = compile_for_gpu(attend(is_causal=True), [["b", 12, "n", head]] * 3, "float16", arch=arch)
+    (opcodes,) = machine_code(compiled, "attention")
+    assert {"HMMA.16816.F32", "LDSM.16.MT88.4", "STG.E.128"} <= opcodes
+    assert all(".128" in opcode for opcode in opcodes if opcode.startswith(("LDG.", "LDGSTS")))
+    assert not any(spilled_bytes(compiled).values())
