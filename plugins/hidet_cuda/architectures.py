@@ -15,6 +15,7 @@ ARCHITECTURES = {
     "sm_100": (227, 126),
     "sm_120": (99, 64),
 }
+_TEGRA = 8, 7
 
 
 def capability(arch: str) -> tuple[int, int]:
@@ -22,8 +23,10 @@ def capability(arch: str) -> tuple[int, int]:
 
 
 def _runs(gpu: Gpu, arch: str) -> bool:
-    """A cubin runs on its own generation, from its own minor version on."""
+    """A cubin runs on its own generation, from its own minor version on. That promise leaves out Tegra."""
     major, minor = capability(arch)
+    if _TEGRA in (gpu.capability, (major, minor)):
+        return gpu.capability == (major, minor)
     return gpu.capability[0] == major and gpu.capability[1] >= minor
 
 

@@ -35,7 +35,11 @@ def failure(function: str, status: Any) -> HidetError:
 
 def call(function: str, *args: Any) -> Any:
     """What the driver's `function` gives besides its status, if anything."""
-    status, *results = getattr(bindings("driver"), function)(*args)
+    entry = getattr(bindings("driver"), function)
+    try:
+        status, *results = entry(*args)
+    except RuntimeError as error:  # the bindings are newer than the driver
+        raise CudaError(f"{function} cannot be called: {error}; upgrade the NVIDIA driver") from None
     if status:
         raise failure(function, status)
     return results[0] if results else None

@@ -8,7 +8,7 @@ Each stage is one launch, with intermediate stages in the workspace. It takes on
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from attrs import frozen
@@ -60,7 +60,7 @@ class _Stage:
 
     node: Computed
     homes: Sequence[TensorNode]
-    stored: dict[Any, TensorNode]
+    stored: Mapping[Any, TensorNode]
 
     @property
     def value(self) -> Expr:
@@ -156,7 +156,7 @@ def _position(group: _Group) -> Expr:
     """The first place of the extreme, where NaN is the extreme: the least place among the threads that have it."""
     kind, dtype, length = group.whole.kind, group.whole.body.dtype, volume(group.extents)
     best, place = cast(identity(kind, dtype), dtype), cast(length, int64)
-    for k in range(group.member, length, group.threads):
+    for k in range(group.member, length, group.threads):  # type: ignore[call-overload]
         value = group.term(k)
         better = value > best if kind == "argmax" else value < best
         if place == length or better or (primitives.isnan(value) and best == best):
@@ -170,7 +170,7 @@ def _total(group: _Group, widest: int) -> Expr:
     kind, length = group.whole.kind, volume(group.extents)
     lanes = next(n for n in (8, 4, 2, 1) if n <= widest and provable(cast(length, int64) % n == 0))
     total = cast(identity(kind, group.whole.dtype), group.whole.dtype)
-    for piece in range(group.member, length // lanes, group.threads):
+    for piece in range(group.member, length // lanes, group.threads):  # type: ignore[call-overload]
         for j in grid(lanes, attrs="v"):
             total = combine(kind, total, group.term(piece * lanes + j))
     return block_reduce(kind, total, group.threads)

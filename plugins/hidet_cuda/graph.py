@@ -76,7 +76,7 @@ class CudaGraph:
         self._captures: dict[tuple[object, ...], _Capture] = {}
         self._latest: _Capture | None = None
         if not example and all(is_static(spec.shape) for spec in compiled.inputs):
-            example = [np.zeros(spec.shape, spec.dtype.numpy) for spec in compiled.inputs]  # type: ignore[arg-type]
+            example = [np.zeros(spec.shape, spec.dtype.numpy) for spec in compiled.inputs]
             example = [asarray(zeros, device=compiled.device) for zeros in example]
         if example or not compiled.inputs:
             tensors = self._tensors(example)

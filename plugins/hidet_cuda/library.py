@@ -158,13 +158,15 @@ class Launcher:
 
             def enqueue(stream: Stream) -> None:
                 launch, handle = bindings("driver").cuLaunchKernel, bindings("driver").CUstream(stream.handle)
-                for step, calls, mark in itertools.zip_longest(self._steps, queue, marks, fillvalue=()):
-                    if mark:
-                        mark.record(stream)
+                for number, calls in enumerate(queue):
+                    if marks:
+                        marks[number].record(stream)
                     for arguments, pointers in calls:
                         (status,) = launch(*arguments, handle, addressof(pointers), 0)
                         if status:
-                            raise failure(f"the launch of {step.name}", status)
+                            raise failure(f"the launch of {self._steps[number].name}", status)
+                if marks:
+                    marks[-1].record(stream)
 
             if (recorder := _recorder.get()) and seconds is None:  # a timed run is the tuner's rehearsal
                 return recorder(gpu, list(addresses), enqueue)

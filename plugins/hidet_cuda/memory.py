@@ -8,7 +8,7 @@ from hidet_core import Device, HidetValueError, Memory, Storage
 from hidet_cuda.allocator import allocator_of
 from hidet_cuda.driver import call
 from hidet_cuda.gpu import find_gpu
-from hidet_cuda.streams import borrowed_stream, stream_on
+from hidet_cuda.streams import Event, stream_on
 
 # Kernels move 16 bytes at a time, and take every tensor to begin at a multiple of that.
 _ALIGNMENT = 16
@@ -69,9 +69,11 @@ class CudaMemory(Memory):
         if stream is not None and (type(stream) is not int or stream <= 2) and stream != _DEFAULT_STREAM:
             raise HidetValueError(f"DLPack's stream must be None, -1, 1 or a stream's handle, not {stream!r}")
         with (gpu := find_gpu(storage.device)).current():
-            handle = 0 if stream is None or stream == _DEFAULT_STREAM else stream
-            own = stream_on(gpu)
-            allocator_of(gpu).claim([storage.address], own if own.handle == handle else borrowed_stream(gpu, handle))
+            allocator_of(gpu).claim([storage.address], own := stream_on(gpu))
+            # The block stays with our stream, since the consumer's may be destroyed without our knowing.
+            if (handle := 0 if stream is None or stream == _DEFAULT_STREAM else stream) != own.handle:
+                (ready := Event(device=gpu.device)).record(own)
+                call("cuStreamWaitEvent", handle, ready.handle, 0)
 
     def adopt(self, storage: Storage) -> Storage:
         if not storage.nbytes:

@@ -32,7 +32,7 @@ def _call(function: str, *args: Any) -> list[Any]:
         raise BuildError(f"NVRTC cannot be loaded; pip install 'hidet-core[cuda]' brings it ({reason})") from None
     if int(status):
         raise BuildError(f"{function} failed with {status.name}")
-    return results
+    return list(results)
 
 
 @cache

@@ -96,8 +96,8 @@ def as_stream(stream: object, device: Device | None = None) -> Stream:
 
 
 @cache
-def borrowed_stream(gpu: Gpu, handle: int) -> Stream:
-    """The default stream, whose handle is 0, or one that another library owns."""
+def _borrowed(gpu: Gpu, handle: int) -> Stream:
+    """The default stream, whose handle is 0, or one of torch's. Neither is ever destroyed."""
     stream = Stream.__new__(Stream)
     stream._gpu, stream.handle = gpu, handle
     return stream
@@ -109,7 +109,7 @@ def stream_on(gpu: Gpu) -> Stream:
             return stream
     torch_cuda = getattr(sys.modules.get("torch"), "cuda", None)
     shared = torch_cuda is not None and torch_cuda.is_initialized()
-    return borrowed_stream(gpu, torch_cuda.current_stream(gpu.index).cuda_stream if torch_cuda and shared else 0)
+    return _borrowed(gpu, torch_cuda.current_stream(gpu.index).cuda_stream if torch_cuda and shared else 0)
 
 
 def current_stream(device: GpuLike = None) -> Stream:

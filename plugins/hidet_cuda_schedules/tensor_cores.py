@@ -58,7 +58,7 @@ def multiply_pair(a: Expr, b: TensorNode, index: tuple[Any, ...], sums: TensorNo
 
 
 @inline
-def zeros(boxes_down: int, boxes_across: int) -> TensorNode:
+def zeros(boxes_down: int, boxes_across: int) -> Any:
     sums = register_tensor(float32, [boxes_down, boxes_across, 4])
     for place in grid(sums.shape, attrs="uuu"):
         sums[place] = 0.0

@@ -152,7 +152,7 @@ def tiled_product(product: Product, tiling: Tiling, tensor_cores: bool, partial:
             cp_async_commit_group()  # even if it is empty, so that the waits count alike
         _advance(slots, 0)
         engine.start()
-        for step in range(count):
+        for step in grid(count):
             ahead = step + slots - 1  # its slot is the one that the step before has just given up
             if ahead < count:
                 for fill in fills:

@@ -62,6 +62,9 @@ class Tiles:
         moved = chunk - chunk % chunks + (simplify(chunk % chunks) ^ simplify(key))
         return self.memory[slot, row, moved * self.per_chunk + column % self.per_chunk]
 
+    def __setitem__(self, place: tuple[Any, Any, Any], value: Expr) -> None:
+        self.memory[place] = value  # which raises: a script stores to what `__getitem__` gives
+
     def _sweep(self, lanes: int, threads: int) -> tuple[TaskMapping, tuple[int, int]]:
         """Neighbouring threads on neighbouring pieces of `lanes` elements; and how often that repeats, each way."""
         rows, pieces = self.shape[0], self.shape[1] // lanes

@@ -25,7 +25,7 @@ from tests.support.processes import Sandbox
 
 needs_simulator = pytest.mark.skipif(not gpu.simulated, reason="it sets up the stand-in driver")
 
-# Streams that another library is said to own. torch never destroys one, and so neither may these tests.
+# The streams that torch is said to own. It never destroys one, and so neither may these tests.
 KEPT = []
 
 
@@ -183,8 +183,16 @@ def test_an_import_shares_memory_and_is_ordered_after_its_producer():
     with cuda.Stream() as stream:
         y = hidet.from_dlpack(producer)
         assert (address(y), producer.streams, (y + 1).tolist()) == (address(producer.tensor), [stream.handle], [3, 5])
-        KEPT.append(stream)
     assert (hidet.asarray(producer).tolist(), producer.streams[-1]) == ([2, 4], 1)
+
+
+def test_an_export_makes_the_consumers_stream_wait():
+    x, consumer, found = on_gpu([1.0, 2.0]) * 2, cuda.Stream(), np.zeros(2, np.float32)
+    x.__dlpack__(stream=consumer.handle)
+    with find_gpu().entered():
+        call("cuMemcpyDtoHAsync", found.ctypes.data, address(x), x.nbytes, consumer.handle)
+    consumer.synchronize()
+    assert found.tolist() == [2, 4]
 
 
 def part_of(x, skipped):

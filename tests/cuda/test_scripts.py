@@ -1,5 +1,7 @@
 """Hand-written CUDA."""
 
+import runpy
+
 import numpy as np
 import pytest
 
@@ -13,6 +15,7 @@ from hidet_core import Operator, Task, compute, input_like
 from hidet_lang.cuda import MmaConfig
 from tests.cuda_rig import gpu
 from tests.support.operators import randn
+from tests.support.processes import ROOT
 
 
 def run(module, *args):
@@ -257,3 +260,10 @@ def test_a_fault_in_a_kernel_is_an_error():
 
     with pytest.raises(hidet.cuda.CudaError, match="CUDA_ERROR_ILLEGAL_ADDRESS"):
         kernel_that(strays)
+
+
+def test_the_manuals_example(tmp_path):
+    example = (ROOT / "docs" / "cuda.md").read_text().split("```python\n")[-1].partition("```")[0]
+    assert "assert" in example
+    (tmp_path / "example.py").write_text(example)
+    runpy.run_path(str(tmp_path / "example.py"))

@@ -77,7 +77,9 @@ def examples(spec):
     return arrays
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 1e-2), pytest.param("float32", 1e-5, marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("float16", 1e-2), pytest.param("float32", 1e-5, marks=pytest.mark.long)]
+)
 @pytest.mark.parametrize("model", [resnet, bert, gpt2])
 def test_a_small_model_is_saved_loaded_and_replayed(model, dtype, tolerance, tmp_path):
     with recording():

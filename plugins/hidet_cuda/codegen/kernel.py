@@ -130,7 +130,7 @@ def _write(
         raise InvalidKernel(
             kernel.where, f"{shared} bytes of shared memory are more than {target.arch} has for a block"
         )
-    bounds = [simplify(math.prod(settings["block_dim"])), *settings.get("min_blocks", [as_expr(1)])]  # type: ignore[type-var,arg-type]
+    bounds = [simplify(math.prod(settings["block_dim"])), *settings.get("min_blocks", [as_expr(1)])]
     limits = f"__launch_bounds__({bounds[0]}, {bounds[1]}) " if all(isinstance(x, Const) for x in bounds) else ""
     head = f'extern "C" __global__ void {limits}@({", ".join(arguments)})'
     text = "\n".join(braced(head, writer.body.scopes[0].lines))
