@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from hidet_core.errors import HidetTypeError, HidetValueError, UnsupportedError
+from hidet_core.errors import HidetError, HidetTypeError, HidetValueError, UnsupportedError
 from hidet_core.ir.dtypes import DTypeLike, bfloat16, data_type, float32
 from hidet_core.ir.expr import Dim, Number, const
 from hidet_core.ir.semantics import Array, convert
@@ -47,7 +47,9 @@ def _imported(dltensor: Any) -> Tensor:
             shape, dtype, storage = consume(dltensor, device)
             return Tensor(shape, dtype, device, storage)
         return from_numpy(np.from_dlpack(dltensor))
-    except (BufferError, RuntimeError) as error:
+    except HidetError:
+        raise
+    except (BufferError, RuntimeError, ValueError) as error:
         raise UnsupportedError(f"cannot import this {type(dltensor).__name__} through DLPack: {error}") from None
 
 

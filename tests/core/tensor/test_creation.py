@@ -99,7 +99,6 @@ def test_symbols_take_names_and_expressions():
         (lambda: from_dlpack([1]), HidetTypeError, "__dlpack__"),
         (lambda: from_torch(np.ones(1)), HidetTypeError, "torch tensor"),
         (lambda: from_torch(torch.ones(1, device="meta")), UnsupportedError, "DLPack"),
-        (lambda: np.from_dlpack(creation.ones([1], "bfloat16")), UnsupportedError, "bfloat16"),
     ],
 )
 def test_errors(make, error, message):
@@ -148,6 +147,8 @@ def test_torch_views_and_dlpack_export():
     assert from_torch(original.T).tolist() == original.T.tolist()
     assert from_torch(original[:0]).shape == (0, 3)
     assert torch.from_dlpack(from_torch(original)).data_ptr() == original.data_ptr()
+    exported = torch.from_dlpack(creation.full([2], 1.5, "bfloat16"))
+    assert (exported.dtype, exported.tolist()) == (torch.bfloat16, [1.5, 1.5])
 
 
 def test_a_tensor_keeps_borrowed_memory_alive():
