@@ -73,11 +73,13 @@ publish(option, "hidet.option")
 
 if TYPE_CHECKING:
     from hidet import cuda, lang, onnx
+    from hidet.cuda import CudaError
     from hidet.lang import script, script_module
 else:
     __getattr__, __dir__ = lazy_names(
         __name__,
         {
+            "CudaError": "hidet.cuda:CudaError",
             "cuda": "hidet.cuda",
             "lang": "hidet.lang",
             "onnx": "hidet.onnx",
@@ -88,6 +90,7 @@ else:
 
 __all__ = [
     "BuildError",
+    "CudaError",
     "Device",
     "FlowGraph",
     "HidetError",

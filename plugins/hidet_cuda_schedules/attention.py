@@ -45,7 +45,7 @@ from hidet_lang.cuda import (
     threadIdx,
     warp_reduce,
 )
-from hidet_ops.attention import AttentionOp, AttentionTask, ZeroRows
+from hidet_ops.attention import AttentionOp, AttentionTask
 
 _KEYS = 64
 _LONGEST_HEAD = 128
@@ -58,7 +58,7 @@ class FlashAttentionTask(AttentionTask):
 
 
 class FlashAttentionOp(Operator):
-    def __init__(self, *inputs: Tensor, is_causal: bool, zero_rows: ZeroRows, free: tuple[int, ...]) -> None:
+    def __init__(self, *inputs: Tensor, is_causal: bool, zero_rows: Any, free: tuple[int, ...]) -> None:
         nodes: list[TensorNode] = [input_like(x, name) for x, name in zip(inputs, "qkvm", strict=False)]
         task = FlashAttentionTask(nodes, is_causal, zero_rows, key_rows=True)
         task.attrs["free"] = free
@@ -146,7 +146,7 @@ def _soften(scores: TensorNode, out: TensorNode, peaks: TensorNode, totals: Tens
 
 
 @inline
-def _divide(out: TensorNode, totals: TensorNode, zero_rows: ZeroRows, keys: Dim) -> None:
+def _divide(out: TensorNode, totals: TensorNode, zero_rows: Any, keys: Dim) -> None:
     for i, half in grid(totals.shape, attrs="uu"):
         total = warp_reduce("sum", totals[i, half], _QUAD)
         scale, kept = 1 / total, total > 0 if zero_rows == "nan" else total != 0 if zero_rows else keys > 0

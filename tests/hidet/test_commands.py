@@ -95,7 +95,7 @@ def test_doctor_reports_every_fault_at_once(sandbox):
 
 
 def test_doctor_fails_with_no_back_end(sandbox):
-    (failure,) = failures(sandbox.hidet("doctor", status=1, HIDET_DISABLE_PLUGINS="cpu"))
+    (failure,) = failures(sandbox.hidet("doctor", status=1, HIDET_DISABLE_PLUGINS="cpu,cuda"))
     assert "nothing can be compiled" in failure
 
 
