@@ -3,18 +3,21 @@
 Nothing here loads cuda-python or the driver until CUDA is asked for.
 """
 
+# ruff: noqa: PLC0415 - entry modules are light
+
 from hidet_core import Backend, Schedule, hookimpl
 
 
 @hookimpl
 def register_backend() -> list[Backend]:
-    from hidet_cuda.backend import CudaBackend  # noqa: PLC0415 - entry modules are light
+    from hidet_cuda.backend import CudaBackend
 
     return [CudaBackend()]
 
 
 @hookimpl
 def register_schedule() -> list[Schedule]:
-    from hidet_cuda.generic import GENERIC  # noqa: PLC0415 - entry modules are light
+    from hidet_cuda.generic import GENERIC
+    from hidet_cuda.placement import SCATTER, SORT
 
-    return [GENERIC]
+    return [GENERIC, SCATTER, SORT]

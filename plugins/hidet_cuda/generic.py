@@ -13,12 +13,11 @@ from typing import Any
 
 from attrs import frozen
 
-from hidet_core import Schedule, Target, Task, TensorNode, UnsupportedError
+from hidet_core import Schedule, Target, Task, TensorNode
 from hidet_core.ir import (
     Computed,
     Dim,
     Expr,
-    GridCompute,
     Load,
     Reduce,
     ScanCompute,
@@ -230,8 +229,6 @@ def _by_lines(stage: _Stage, scan: ScanCompute) -> Script:
 def _kernel(stage: _Stage, target: Target) -> Script:
     if isinstance(stage.node, ScanCompute):
         return _by_lines(stage, stage.node)
-    if not isinstance(stage.node, GridCompute):
-        raise UnsupportedError(f"the CUDA back end cannot run a {type(stage.node).__name__}, as {stage.node.name} is")
     return (_by_groups if _shared_reductions(stage) else _by_elements)(stage, target)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hidet_core import CompiledGraph, HidetTypeError, HidetValueError, Storage, Tensor, asarray
+from hidet_core import CompiledGraph, HidetTypeError, HidetValueError, Storage, Tensor, UnsupportedError, asarray
 from hidet_core.ir import is_static
 from hidet_cuda.allocator import allocator_of, blocks_at
 from hidet_cuda.driver import bindings, call
@@ -71,6 +71,11 @@ class CudaGraph:
     """
 
     def __init__(self, compiled: CompiledGraph, example: Sequence[Any] = ()) -> None:
+        if compiled.graph_execution.program is not None:
+            raise UnsupportedError(
+                "a graph with branches, loops, host calls, random numbers or sizes that data decides "
+                "cannot be a CUDA graph, which replays fixed launches; run it as it is"
+            )
         self._compiled, self._gpu, self._weights = compiled, find_gpu(compiled.device), compiled.weights
         self._donated = compiled.graph_execution.donated
         self._captures: dict[tuple[object, ...], _Capture] = {}

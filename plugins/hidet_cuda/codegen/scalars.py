@@ -42,6 +42,9 @@ class CudaScalars(Scalars):
             return f"f16::round_double({x})"
         return self.rounded(dtype, f"(float){x}") if is_half(dtype) else super().conversion(source, dtype, x)
 
+    def reinterpretation(self, source: DataType, dtype: DataType, x: str) -> str:
+        return self.from_memory(dtype, f"hidet_bitcast<{self.memory_type(dtype)}, {self.memory_type(source)}>({x})")
+
     def operation(self, op: str, operand: DataType, result: DataType, args: list[str]) -> str:
         listed = ", ".join(args)
         if not operand.is_float() and op in _TEMPLATES:

@@ -56,6 +56,12 @@ struct bf16 {
     HIDET_DEVICE operator float() const { return __uint_as_float((uint32_t)bits << 16); }
 };
 
+template <class To, class From> HIDET_DEVICE To hidet_bitcast(From from) {
+    To to;
+    memcpy(&to, &from, sizeof to);
+    return to;
+}
+
 // These give NaN if either operand is.
 
 HIDET_DEVICE float hidet_max(float a, float b) {
