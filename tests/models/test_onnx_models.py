@@ -54,8 +54,10 @@ def test_t5(tmp_path):
         }
 
     free = [("batch", "length"), ("batch", "length"), ("batch", "decoded")]
-    kind = "T5ForConditionalGeneration"
-    path = exported(tmp_path / "model.onnx", "google-t5/t5-small", kind, feeds([7, 5], 3), free, use_cache=False)
+    # torch cannot export this model's calls of scaled_dot_product_attention.
+    options = {"use_cache": False, "attn_implementation": "eager"}
+    kind, example = "T5ForConditionalGeneration", feeds([7, 5], 3)
+    path = exported(tmp_path / "model.onnx", "google-t5/t5-small", kind, example, free, **options)
     assert_one_build_serves(path, feeds([20], 9), feeds([150, 4, 31], 2), feeds([1], 1))
 
 

@@ -8,11 +8,14 @@ import numpy as np
 
 import hidet_ops as ops
 from hidet_core import Guard, Operator, asarray, recording, symbol, trace_from
+from hidet_ops.bits import BitcastOp
 from hidet_ops.create import assume, from_values
 from hidet_ops.elementwise import BinaryOp, UnaryOp
 from hidet_ops.layout import ChannelsLastOp
 from hidet_ops.random import RandomOp
 from hidet_ops.reduce import ReduceOp
+from hidet_ops.resampling import AntialiasOp, FoldOp
+from hidet_ops.sampling import DeformedPatchesOp, GridSampleOp, MaxRoiPoolOp, RoiAlignOp
 from hidet_ops.selection import GatherPositionsOp
 from hidet_ops.sorting import ArgsortRowsOp
 from hidet_ops.transform.slicing import gather_elements
@@ -42,6 +45,19 @@ def _placing(x, whole):
     yield from RandomOp(x.shape, "float32", 5, 7, True, "cpu").outputs
 
 
+def _sampling(x, whole, image):
+    """Those that read between pixels, or sum over patches."""
+    n, owners = x.shape[0], whole[:, 0] - 1
+    offsets = ops.broadcast(x.reshape([n, 1, 4, 1, 1, 1]), [n, 1, 4, 2, 3, 3])
+    yield from GridSampleOp(image, image[..., :2], "linear", "border", True).outputs
+    yield from RoiAlignOp(image, x, owners, 2, 2, "avg", False).outputs
+    yield from MaxRoiPoolOp(image, x, owners, 2, 3.0).outputs
+    yield from DeformedPatchesOp(image, offsets, 2, 1, 1, 0).outputs
+    yield from AntialiasOp(image, 2, None, 0.5, "linear", "half_pixel", -0.75, False).outputs
+    yield from FoldOp(image.reshape([n, 8, 4]), [3, 3], 2, 1, 1, 0).outputs
+    yield from BitcastOp(x, "int32").outputs
+
+
 def every_operator():
     """The graph, and inputs for it."""
     x, whole, image = symbol(["n", 4]), symbol(["n", 4], "int64"), symbol(["n", 2, 4, 4])
@@ -51,6 +67,7 @@ def every_operator():
         outputs = [
             *_by_family(x, whole),
             *_placing(x, whole),
+            *_sampling(x, whole, image),
             *(ops.where(x > 1, x, 0.0), ops.leaky_relu(x, 0.1), ops.gelu(x, True), ops.softmax(x), ops.logsoftmax(x)),
             *(ops.argmax(x, 1), ops.argmin(x, 1, True), ops.cumsum(x, 1, True, True), ops.layer_norm(x, 1, 1e-3)),
             *(ops.batch_norm_infer(image, vector, vector), ops.matmul(image, image), ops.einsum("ij,kj->ik", [x, x])),

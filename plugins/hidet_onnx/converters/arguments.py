@@ -1,25 +1,11 @@
-"""Checks on the arguments that many operators share: axes, ranks and named modes."""
+"""Checks on the arguments that many operators share: ranks, lists and named modes; and small tensors made from sizes."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 import hidet_ops as ops
-from hidet_core import HidetIndexError, HidetValueError, Tensor, UnsupportedError
+from hidet_core import HidetValueError, Tensor, UnsupportedError
 from hidet_core.ir import Dim, float32, float64, promote
 from hidet_onnx.node import OnnxNode
-
-
-def axis_of(x: Tensor, axis: int) -> int:
-    """`axis`, counted from the front."""
-    if not isinstance(axis, int) or not -x.ndim <= axis < x.ndim:
-        raise HidetIndexError(f"{x.signature()} has no axis {axis}")
-    return axis % x.ndim
-
-
-def axes_of(x: Tensor, axes: Sequence[int]) -> list[int]:
-    positions = [axis_of(x, axis) for axis in axes]
-    if len(set(positions)) < len(positions):
-        raise HidetValueError(f"the axes {list(axes)} name an axis twice")
-    return positions
 
 
 def ranked(x: Tensor, least: int) -> Tensor:

@@ -7,11 +7,11 @@ import hidet_ops as ops
 from hidet_core import HidetTypeError, HidetValueError, Tensor, UnsupportedError, require_values
 from hidet_core.ir import Const, Dim
 from hidet_onnx.converter import OnnxConverter
-from hidet_onnx.converters.arguments import axis_of
 from hidet_onnx.graph import Value
 from hidet_onnx.limits import check_limit
 from hidet_onnx.node import OnnxNode
 from hidet_onnx.subgraph import Subgraph
+from hidet_ops.axes import axis_of
 
 MAX_UNROLLED = 1024
 
@@ -162,7 +162,7 @@ def _scan(node: OnnxNode) -> list[Tensor]:
     settings = (_each(node, f"scan_output_{name}", len(stacks)) for name in ("axes", "directions"))
     for stack, axis, back in zip(stacks, *settings, strict=True):
         order = list(range(1, stack.ndim))
-        order.insert(axis_of(stack, axis), 0)
+        order.insert(axis_of(axis, stack.ndim), 0)
         outputs.append(ops.transpose(stack[::-1] if back else stack, order))
     return outputs
 

@@ -7,13 +7,14 @@ import hidet_ops as ops
 from hidet_core import HidetValueError, Tensor, UnsupportedError
 from hidet_core.ir import Dim, as_dim, int64, primitives, provable
 from hidet_onnx.converter import OnnxConverter
-from hidet_onnx.converters.arguments import along, axes_of, axis_of, choice, counting, ranked, size_tensor
+from hidet_onnx.converters.arguments import along, choice, counting, ranked, size_tensor
 from hidet_onnx.node import OnnxNode
+from hidet_ops.axes import axes_of, axis_of
 
 
 def _slice(operands: Sequence[int | str], node: OnnxNode) -> Tensor:
     x, starts, ends = node.input(0), node.sizes(operands[0], signed=True), node.sizes(operands[1], signed=True)
-    axes = axes_of(x, node.numbers(operands[2]) if node.has(operands[2]) else range(len(starts)))
+    axes = axes_of(node.numbers(operands[2]) if node.has(operands[2]) else range(len(starts)), x.ndim)
     steps = node.numbers(4) if node.has(4) else [1] * len(starts)
     if not len(starts) == len(ends) == len(axes) == len(steps):
         raise HidetValueError(f"starts {starts}, ends {ends}, axes {axes} and steps {steps} must be equally long")
@@ -41,7 +42,7 @@ def _one_hot(node: OnnxNode) -> Tensor:
     indices, depth = node.input(0).astype(int64), ops.size_from(node.input(1).astype(int64))
     values = node.input(2).reshape([2])
     indices = indices.unsqueeze(node.attribute("axis"))
-    positions = along(counting(depth, node), axis_of(indices, node.attribute("axis")), indices.ndim)
+    positions = along(counting(depth, node), axis_of(node.attribute("axis"), indices.ndim), indices.ndim)
     from_end = positions - size_tensor(depth, node)
     return ops.where(ops.logical_or(ops.equal(indices, positions), ops.equal(indices, from_end)), values[1], values[0])
 
@@ -57,7 +58,7 @@ def _reverse_sequence(node: OnnxNode) -> Tensor:
 
 def _pad(pads_operand: int | str, value_operand: int | str, node: OnnxNode) -> Tensor:
     x, given = node.input(0), node.sizes(pads_operand, signed=True)
-    axes = axes_of(x, node.numbers(3)) if node.has(3) else list(range(x.ndim))
+    axes = axes_of(node.numbers(3), x.ndim) if node.has(3) else list(range(x.ndim))
     if len(given) != 2 * len(axes):
         raise HidetValueError(f"{len(axes)} axes need {2 * len(axes)} pads, not {given}")
     if None in (known := node.known_sizes(pads_operand)):

@@ -6,8 +6,9 @@ import hidet_ops as ops
 from hidet_core import HidetIndexError, HidetValueError, Tensor
 from hidet_core.ir import Dim, as_dim, as_shape, ceil_div, logical_or, volume
 from hidet_onnx.converter import OnnxConverter
-from hidet_onnx.converters.arguments import axes_of, axis_of, choice, size_tensor
+from hidet_onnx.converters.arguments import choice, size_tensor
 from hidet_onnx.node import OnnxNode
+from hidet_ops.axes import axes_of, axis_of
 
 
 def _resolved(node: OnnxNode, x: Tensor, shape: Tensor, allow_zero: bool) -> Tensor:
@@ -31,7 +32,7 @@ def _reshape(node: OnnxNode) -> Tensor:
     if not allow_zero:
         for axis, size in enumerate(shape):
             if size == 0:
-                shape[axis] = x.shape[axis_of(x, axis)]
+                shape[axis] = x.shape[axis_of(axis, x.ndim)]
             elif not isinstance(size, int) and axis < x.ndim and size != x.shape[axis]:
                 node.guards.require(
                     logical_or(size != 0, x.shape[axis] == 0),
@@ -50,7 +51,7 @@ def _flatten(node: OnnxNode) -> Tensor:
 def _squeeze(operand: int | str, node: OnnxNode) -> Tensor:
     x = node.input(0)
     if node.has(operand):
-        return ops.squeeze(x, axes_of(x, node.numbers(operand)))
+        return ops.squeeze(x, axes_of(node.numbers(operand), x.ndim))
     for size in x.shape:
         if not isinstance(size, int):
             node.guards.require(size != 1, f"without axes, Squeeze would drop an axis if {size} were 1")
@@ -68,7 +69,7 @@ def _transpose(node: OnnxNode) -> Tensor:
 
 def _split(operand: int | str, node: OnnxNode) -> list[Tensor]:
     x, count = node.input(0), node.num_outputs
-    axis = axis_of(x, node.attribute("axis"))
+    axis = axis_of(node.attribute("axis"), x.ndim)
     sizes: list[Dim] = node.sizes(operand) if node.has(operand) else []
     if not sizes and count:
         # Given num_outputs, the last part may be smaller. Before that attribute, all were equal.

@@ -7,9 +7,10 @@ import hidet_ops as ops
 from hidet_core import HidetValueError, Tensor, UnsupportedError
 from hidet_core.ir import float32, promote, volume
 from hidet_onnx.converter import OnnxConverter
-from hidet_onnx.converters.arguments import along, axis_of, per_channel, ranked, widened
+from hidet_onnx.converters.arguments import along, per_channel, ranked, widened
 from hidet_onnx.element_types import element_type
 from hidet_onnx.node import OnnxNode
+from hidet_ops.axes import axis_of
 
 
 def _affine(y: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
@@ -51,7 +52,7 @@ def _group_norm_scaled_by_group(node: OnnxNode) -> Tensor:
 
 def _layer_norm(node: OnnxNode) -> list[Tensor]:
     x, epsilon, stash = node.input(0), node.attribute("epsilon"), node.attribute("stash_type")
-    axes = list(range(axis_of(x, node.attribute("axis")), x.ndim))
+    axes = list(range(axis_of(node.attribute("axis"), x.ndim), x.ndim))
     y = ops.multiply(ops.layer_norm(x, len(axes), epsilon), node.input(1))
     if node.has(2):
         y = ops.add(y, node.input(2))
@@ -64,7 +65,7 @@ def _layer_norm(node: OnnxNode) -> list[Tensor]:
 def _rms_norm(node: OnnxNode) -> Tensor:
     node.ignore("stash_type")
     x, scale = node.input(0), node.input(1)
-    axes = list(range(axis_of(x, node.attribute("axis")), x.ndim))
+    axes = list(range(axis_of(node.attribute("axis"), x.ndim), x.ndim))
     wide = x.astype(promote(x.dtype, float32))
     y = wide * ops.rsqrt(ops.mean(ops.square(wide), axes, True) + node.attribute("epsilon"))
     return ops.multiply(y.astype(scale.dtype), scale)
@@ -73,7 +74,7 @@ def _rms_norm(node: OnnxNode) -> Tensor:
 def _lp_norm(node: OnnxNode) -> Tensor:
     """The largest magnitude is divided out first, so that no square overflows or vanishes."""
     x, p = widened(node.input(0)), node.attribute("p")
-    axis = axis_of(x, node.attribute("axis"))
+    axis = axis_of(node.attribute("axis"), x.ndim)
     if p not in (1, 2):
         raise HidetValueError(f"p must be 1 or 2, not {p}")
     peak = ops.max(ops.abs(x), axis, True)
@@ -99,13 +100,13 @@ def _hardmax(x: Tensor, axis: int) -> Tensor:
 
 def _along_axis(function: Callable[[Tensor, int], Tensor], node: OnnxNode) -> Tensor:
     x = node.input(0)
-    return function(x, axis_of(x, node.attribute("axis")))
+    return function(x, axis_of(node.attribute("axis"), x.ndim))
 
 
 def _from_axis_on(function: Callable[[Tensor, int], Tensor], node: OnnxNode) -> Tensor:
     """Before opset 13, the axis and all those after it count as one."""
     x = node.input(0)
-    axis = axis_of(x, node.attribute("axis"))
+    axis = axis_of(node.attribute("axis"), x.ndim)
     if axis == x.ndim - 1:
         return function(x, axis)
     return function(x.reshape([*x.shape[:axis], volume(x.shape[axis:])]), axis).reshape(x.shape)

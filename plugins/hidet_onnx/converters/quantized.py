@@ -7,13 +7,14 @@ import hidet_ops as ops
 from hidet_core import DataType, HidetTypeError, HidetValueError, Tensor, asarray
 from hidet_core.ir import Dim, ceil_div, float32, int8, int32, uint8
 from hidet_onnx.converter import OnnxConverter
-from hidet_onnx.converters.arguments import axis_of, per_channel
+from hidet_onnx.converters.arguments import per_channel
 from hidet_onnx.converters.casts import any_type, converted, decoded, type_of
 from hidet_onnx.converters.windows import convolution_settings
 from hidet_onnx.element_types import element_type
 from hidet_onnx.narrow import Narrow
 from hidet_onnx.node import OnnxNode
 from hidet_ops.affine import DequantizeOp, QuantizeOp, RangeOp, integer_conv, integer_matmul
+from hidet_ops.axes import axis_of
 
 
 def _zero_point(node: OnnxNode, position: int, dtype: DataType) -> Tensor:
@@ -33,7 +34,7 @@ def _lined_up(node: OnnxNode, x: Tensor, scale: Tensor, zero: Tensor) -> tuple[T
         raise HidetValueError(f"the zero point {zero.signature()} must have the shape of the scale {scale.signature()}")
     if scale.size == 1 and (not block or scale.ndim != x.ndim):
         return x, scale.reshape([]), zero.reshape([])
-    axis = axis_of(x, axis)
+    axis = axis_of(axis, x.ndim)
     before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     if block < 0:
         raise HidetValueError(f"block_size cannot be {block}")

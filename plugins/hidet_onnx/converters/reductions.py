@@ -7,8 +7,9 @@ from typing import TypeAlias
 import hidet_ops as ops
 from hidet_core import Tensor
 from hidet_onnx.converter import OnnxConverter
-from hidet_onnx.converters.arguments import axes_of, axis_of, size_tensor, widened
+from hidet_onnx.converters.arguments import size_tensor, widened
 from hidet_onnx.node import OnnxNode
+from hidet_ops.axes import axes_of, axis_of
 
 _Reduction: TypeAlias = Callable[[Tensor, list[int], bool], Tensor]
 
@@ -38,7 +39,7 @@ _REDUCTIONS: dict[str, tuple[_Reduction, int]] = {
 
 def _reduce(function: _Reduction, operand: int | str, node: OnnxNode) -> Tensor:
     x = node.input(0)
-    axes = axes_of(x, node.numbers(operand)) if node.has(operand) else []
+    axes = axes_of(node.numbers(operand), x.ndim) if node.has(operand) else []
     # With no axes only the reduction is skipped: ReduceL1 still takes absolute values.
     if not node.attribute("noop_with_empty_axes", 0) and not axes:
         axes = list(range(x.ndim))
@@ -47,7 +48,7 @@ def _reduce(function: _Reduction, operand: int | str, node: OnnxNode) -> Tensor:
 
 def _position(function: Callable[[Tensor, int, bool], Tensor], node: OnnxNode) -> Tensor:
     x, keep = node.input(0), bool(node.attribute("keepdims"))
-    axis = axis_of(x, node.attribute("axis"))
+    axis = axis_of(node.attribute("axis"), x.ndim)
     if not node.attribute("select_last_index", 0):
         return function(x, axis, keep)
     backwards = x[(slice(None),) * axis + (slice(None, None, -1),)]
@@ -56,7 +57,7 @@ def _position(function: Callable[[Tensor, int, bool], Tensor], node: OnnxNode) -
 
 def _running(function: Callable[[Tensor, int, bool, bool], Tensor], node: OnnxNode) -> Tensor:
     x, exclusive, reverse = node.input(0), node.attribute("exclusive"), node.attribute("reverse")
-    return function(x, axis_of(x, node.number(1)), bool(exclusive), bool(reverse)).astype(x.dtype)
+    return function(x, axis_of(node.number(1), x.ndim), bool(exclusive), bool(reverse)).astype(x.dtype)
 
 
 CONVERTERS = [

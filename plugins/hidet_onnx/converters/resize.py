@@ -12,8 +12,9 @@ import hidet_ops as ops
 from hidet_core import HidetValueError, Tensor, UnsupportedError
 from hidet_core.ir import Dim, volume
 from hidet_onnx.converter import OnnxConverter
-from hidet_onnx.converters.arguments import axes_of, choice, widened
+from hidet_onnx.converters.arguments import choice, widened
 from hidet_onnx.node import OnnxNode
+from hidet_ops.axes import axes_of
 from hidet_ops.resampling import AntialiasOp
 
 _CROP = "tf_crop_and_resize"
@@ -107,7 +108,7 @@ def _antialiased(node: OnnxNode, x: Tensor, changes: Sequence[_Change], method: 
 
 def _resize(node: OnnxNode) -> Tensor:
     x, method = node.input(0), choice(node, "mode", ["nearest", "linear", "cubic"])
-    axes = axes_of(x, node.attribute("axes", range(x.ndim)))
+    axes = axes_of(node.attribute("axes", range(x.ndim)), x.ndim)
     transform = node.attribute("coordinate_transformation_mode")
     # Opset 11 has no optional `scales`, so an empty tensor stands for none.
     by_scales, by_sizes = (node.has(position) and node.input(position).size != 0 for position in (2, 3))

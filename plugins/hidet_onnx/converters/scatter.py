@@ -5,8 +5,9 @@ from collections.abc import Callable
 import hidet_ops as ops
 from hidet_core import HidetTypeError, HidetValueError, Operator, Tensor, UnsupportedError
 from hidet_onnx.converter import OnnxConverter
-from hidet_onnx.converters.arguments import axis_of, choice, ranked
+from hidet_onnx.converters.arguments import choice, ranked
 from hidet_onnx.node import OnnxNode
+from hidet_ops.axes import axis_of
 from hidet_ops.transform import ScatterOp, ScatterPointsOp
 
 _REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "max": "max", "min": "min"}
@@ -27,7 +28,7 @@ def _reduced(node: OnnxNode, data: Tensor, scatter: Callable[[Tensor, Tensor, st
 
 
 def _elements(node: OnnxNode) -> Tensor:
-    indices, axis = node.input(1), axis_of(node.input(0), node.attribute("axis"))
+    indices, axis = node.input(1), axis_of(node.attribute("axis"), node.input(0).ndim)
     return _reduced(node, node.input(0), lambda x, updates, kind: ScatterOp(x, indices, updates, axis, kind))
 
 
@@ -47,7 +48,10 @@ def _points(node: OnnxNode) -> Tensor:
 
 def _cache(node: OnnxNode) -> Tensor:
     cache, new = node.input(0), node.input(1)
-    axis, circular = axis_of(cache, node.attribute("axis")), choice(node, "mode", ["linear", "circular"]) == "circular"
+    axis, circular = (
+        axis_of(node.attribute("axis"), cache.ndim),
+        choice(node, "mode", ["linear", "circular"]) == "circular",
+    )
     if axis == 0 or new.ndim != cache.ndim:
         raise HidetValueError(f"{new.signature()} cannot update {cache.signature()} along the axis {axis}")
     places = ops.arange(new.shape[axis], device=new.device).reshape([-1, *[1] * (new.ndim - axis - 1)])

@@ -6,8 +6,8 @@ import hidet_ops as ops
 from hidet_core import HidetValueError, Tensor
 from hidet_core.ir import Dim, volume
 from hidet_onnx.converter import OnnxConverter
-from hidet_onnx.converters.arguments import axis_of
 from hidet_onnx.node import OnnxNode
+from hidet_ops.axes import axis_of
 from hidet_ops.selection import true_positions
 from hidet_ops.sorting import ArgsortRowsOp
 
@@ -15,7 +15,7 @@ from hidet_ops.sorting import ArgsortRowsOp
 def _along(node: OnnxNode) -> tuple[Tensor, int]:
     """Input 0 and its axis; or, if none is set, the input flattened."""
     x = node.input(0)
-    return (x, axis_of(x, node.attribute("axis"))) if node.has("axis") else (x.reshape([x.size]), 0)
+    return (x, axis_of(node.attribute("axis"), x.ndim)) if node.has("axis") else (x.reshape([x.size]), 0)
 
 
 def _compress(node: OnnxNode) -> Tensor:
@@ -28,7 +28,7 @@ def _compress(node: OnnxNode) -> Tensor:
 def _top_k(node: OnnxNode) -> list[Tensor]:
     x, k = node.input(0), ops.size_from(node.input(1)) if node.opset >= 10 else node.attribute("k")
     node.ignore("sorted")
-    return list(ops.topk(x, k, axis_of(x, node.attribute("axis")), bool(node.attribute("largest", 1))))
+    return list(ops.topk(x, k, axis_of(node.attribute("axis"), x.ndim), bool(node.attribute("largest", 1))))
 
 
 def _unique(node: OnnxNode) -> list[Tensor]:

@@ -4,10 +4,10 @@ import hidet_ops as ops
 from hidet_core import HidetIndexError, HidetTypeError, HidetValueError, Tensor, UnsupportedError
 from hidet_core.ir import Dim
 from hidet_onnx.converter import OnnxConverter
-from hidet_onnx.converters.arguments import axis_of
 from hidet_onnx.graph import Value
 from hidet_onnx.limits import check_limit
 from hidet_onnx.node import OnnxNode
+from hidet_ops.axes import axis_of
 
 MAX_LENGTH = 4096
 
@@ -52,7 +52,7 @@ def _erase(node: OnnxNode) -> list[Value]:
 
 def _split(node: OnnxNode) -> list[Value]:
     x, keep = node.input(0), node.attribute("keepdims") or node.has(1)
-    axis = axis_of(x, node.attribute("axis"))
+    axis = axis_of(node.attribute("axis"), x.ndim)
     if node.has(1) and node.input(1).ndim:
         return [ops.split(x, node.sizes(1), axis)]
     size, each = x.shape[axis], node.number(1) if node.has(1) else 1

@@ -10,9 +10,10 @@ import hidet_ops as ops
 from hidet_core import HidetValueError, Tensor
 from hidet_core.ir import Dim, as_dim, float64, primitives
 from hidet_onnx.converter import OnnxConverter
-from hidet_onnx.converters.arguments import axis_of, counting, ranked, size_tensor
+from hidet_onnx.converters.arguments import counting, ranked, size_tensor
 from hidet_onnx.element_types import element_type
 from hidet_onnx.node import OnnxNode
+from hidet_ops.axes import axis_of
 
 
 def _transform(node: OnnxNode, x: Tensor, length: Dim, inverse: bool, onesided: bool) -> Tensor:
@@ -38,7 +39,7 @@ def _transform(node: OnnxNode, x: Tensor, length: Dim, inverse: bool, onesided: 
 
 def _dft(node: OnnxNode) -> Tensor:
     x, inverse, onesided = ranked(node.input(0), 2), bool(node.attribute("inverse")), bool(node.attribute("onesided"))
-    axis = axis_of(x, node.number(2) if node.has(2) else node.attribute("axis", -2))
+    axis = axis_of(node.number(2) if node.has(2) else node.attribute("axis", -2), x.ndim)
     if axis == x.ndim - 1:
         raise HidetValueError("the last axis holds the real and imaginary parts, so it cannot be transformed")
     natural = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
