@@ -19,7 +19,7 @@ from hidet_core.ir.compute import COMBINERS, GridCompute, combine, identity
 from hidet_core.ir.evaluate import evaluate_task
 from hidet_core.ir.expr import Const, Expr, Load, Readable, Reduce, cast
 from hidet_core.ir.semantics import Array
-from hidet_core.ir.shapes import ravel
+from hidet_core.ir.shapes import is_static, ravel
 from hidet_core.ir.simplifier import simplify
 from hidet_core.ir.task import Task
 from hidet_core.ir.traverse import height, is_arithmetic, rewrite, substitute
@@ -90,8 +90,8 @@ def assume_values(symbol: Tensor, values: Tensor) -> None:
 
 
 def _is_small(op: Operator) -> bool:
-    sizes = [x.size for x in op.inputs + op.outputs]
-    if not all(isinstance(size, int) and size <= _MAX_INTEGERS for size in sizes):
+    # An empty tensor has a fixed size even where its shape is symbolic.
+    if not all(is_static(x.shape) and x.size <= _MAX_INTEGERS for x in op.inputs + op.outputs):
         return False
     return op.task is not None and isinstance(op.task.work, int) and op.task.work <= _MAX_WORK
 

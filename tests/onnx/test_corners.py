@@ -118,3 +118,8 @@ def test_axes_that_arrive_as_inputs():
         "float[2,1,3] x, int64[1] axes", "total = ReduceSum<keepdims=0>(x, axes)  y = Unsqueeze(x, axes)"
     )
     assert_compiles_like_reference(model, *({"x": randn(2, 1, 3), "axes": ints(axis)} for axis in (0, -1, 0)))
+
+
+def test_an_empty_constant_keeps_its_symbolic_sizes():
+    model = make_model("float[0,n] x", "_shape = Shape(x)  y = ConstantOfShape(_shape)")
+    assert_compiles_like_reference(model, {"x": randn(0, 3)})
