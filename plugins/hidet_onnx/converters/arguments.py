@@ -1,4 +1,4 @@
-"""Checks on the arguments that many operators share: ranks, lists and named modes; and small tensors made from sizes."""
+"""What many converters share: checks on ranks, lists and named modes, and small tensors made from sizes."""
 
 from collections.abc import Collection
 

@@ -151,7 +151,7 @@ def _scanned(
 
 def _scan(node: OnnxNode) -> list[Tensor]:
     state, inputs = _operands(node, 0)
-    axes = list(map(axis_of, inputs, _each(node, "scan_input_axes", len(inputs))))
+    axes = list(map(axis_of, _each(node, "scan_input_axes", len(inputs)), [x.ndim for x in inputs]))
     lines = [
         ops.transpose(x, [axis, *(i for i in range(x.ndim) if i != axis)]) for x, axis in zip(inputs, axes, strict=True)
     ]
