@@ -33,11 +33,12 @@ class Flattened(Graph):
     @classmethod
     def of(cls, graph: Graph, feeds: Mapping[str, Any] | None) -> tuple[Self, dict[str, Any]]:
         """The graph for inputs arranged as `feeds` are, or else as declared; and its own feeds."""
-        inputs, arrays, narrow = {}, {}, dict(graph.narrow)
+        inputs: dict[str, ValueType] = {}
+        arrays, narrow = {}, dict(graph.narrow)
         sequences: dict[str, tuple[str, ...] | None] = {}
         for name, declared in graph.inputs.items():
             if feeds is None or name not in feeds:
-                parts = {}
+                parts: dict[str, Any] = {}
                 inputs |= {} if name in graph.initializers else {name: evolve(declared, narrow=None)}
             elif feeds[name] is None and "optional" in declared.containers:
                 parts, sequences[name] = {}, None
@@ -55,12 +56,17 @@ class Flattened(Graph):
             if declared.narrow:
                 narrow[name] = declared.narrow
         initializers = {name: x for name, x in graph.initializers.items() if name not in inputs}
-        changes = {"inputs": inputs, "initializers": initializers, "narrow": narrow, "sequences": sequences}
+        changes: dict[str, Any] = {
+            "inputs": inputs,
+            "initializers": initializers,
+            "narrow": narrow,
+            "sequences": sequences,
+        }
         return cls(**asdict(graph, recurse=False) | changes), arrays
 
     def feeds(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Value]:
-        lists = {name: parts and [tensors[part] for part in parts] for name, parts in self.sequences.items()}
-        return {**tensors, **{name: None if parts is None else list(parts) for name, parts in lists.items()}}
+        lists = {name: None if parts is None else [tensors[x] for x in parts] for name, parts in self.sequences.items()}
+        return {**tensors, **lists}
 
     def results(self, values: Sequence[Value], device: Device) -> list[tuple[str, Tensor]]:
         named = []

@@ -89,7 +89,7 @@ def schema_function(schema: OpSchema, call: NodeProto, opset: int, inputs: Seque
             body = write(version, call.SerializeToString(), types)
         except (onnx.checker.ValidationError, RuntimeError, ValueError, IndexError) as error:
             raise HidetValueError(f"the standard does not define it with these operands: {error}") from None
-    function = FunctionProto.FromString(body)
+    function: FunctionProto = FunctionProto.FromString(body)
     if not function.node:
         raise UnsupportedError("the standard's function for it does not cover these inputs and attributes")
     known = {attribute.name for attribute in function.attribute_proto}

@@ -12,6 +12,12 @@ from attrs import frozen
 from hidet_core import Tensor
 
 
+def _ml_dtypes() -> Any:
+    import ml_dtypes  # noqa: PLC0415 - it is slow to load
+
+    return ml_dtypes
+
+
 @frozen
 class NarrowType:
     """`name` is that of its NumPy type in ml_dtypes."""
@@ -24,9 +30,13 @@ class NarrowType:
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        import ml_dtypes  # noqa: PLC0415 - it is slow to load
+        dtype: np.dtype[Any] = np.dtype(getattr(_ml_dtypes(), self.name))
+        return dtype
 
-        return np.dtype(getattr(ml_dtypes, self.name))
+    @property
+    def facts(self) -> Any:
+        """Its `finfo` or `iinfo`."""
+        return (_ml_dtypes().finfo if self.is_float() else _ml_dtypes().iinfo)(self.numpy)
 
     def is_float(self) -> bool:
         return self.name.startswith("float")

@@ -74,16 +74,16 @@ def _attention(node: OnnxNode) -> list[Value]:
     mask = _mask(node, q, k, is_causal and not from_start)
     (batch, heads, length, depth), groups = q.shape, k.shape[1]
     scale = node.attribute("scale", depth**-0.5 if isinstance(depth, int) and depth else None)
-    scaled = q * (ops.rsqrt(size_tensor(depth, node)).astype(q.dtype) if scale is None else scale)
-    operands = [scaled, k.transpose([0, 1, 3, 2]), v]
+    queries = q * (ops.rsqrt(size_tensor(depth, node)).astype(q.dtype) if scale is None else scale)
+    keys, values = k.transpose([0, 1, 3, 2]), v
     if heads != groups:
         # The heads that share keys get an axis of their own, along which those broadcast.
         node.guards.require(heads % groups == 0, f"{heads} heads of queries must divide among {groups} of keys")
         split = [groups, heads // groups]
-        operands = [scaled.reshape([batch, *split, length, depth]), *(x.unsqueeze(2) for x in operands[1:])]
+        queries, keys, values = queries.reshape([batch, *split, length, depth]), keys.unsqueeze(2), v.unsqueeze(2)
         if mask is not None and mask.ndim == 4:
             mask = mask.reshape([mask.shape[0], *([1, 1] if mask.shape[1] == 1 else split), *mask.shape[2:]])
-    y = ops.attention(*operands, mask, is_causal and from_start, zero_rows="masked")  # type: ignore[call-arg]
+    y = ops.attention(queries, keys, values, mask, is_causal and from_start, zero_rows="masked")
     y = y.astype(q.dtype).reshape([batch, heads, length, v.shape[3]])
     if node.input(0).ndim == 3:
         y = y.transpose([0, 2, 1, 3]).reshape([batch, length, heads * v.shape[3]])

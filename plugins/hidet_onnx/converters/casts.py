@@ -2,7 +2,6 @@
 
 import math
 
-import ml_dtypes
 import numpy as np
 
 import hidet_ops as ops
@@ -58,7 +57,7 @@ def _power_codes(x: Tensor, saturate: bool, round_mode: str) -> Tensor:
 
 def _float_codes(x: Tensor, kind: NarrowType, saturate: bool) -> Tensor:
     """Codes count the steps up from zero, so a fraction that rounds up carries into the exponent by itself."""
-    facts, sign = ml_dtypes.finfo(kind.numpy), 1 << (kind.bits - 1)
+    facts, sign = kind.facts, 1 << (kind.bits - 1)
     exponent, ratio = _binade(ops.abs(x), facts.minexp, facts.maxexp)
     code = (exponent - facts.minexp) * 2**facts.nmant + ops.round(ratio * 2**facts.nmant)
     largest = _code(float(facts.max), kind)
@@ -74,11 +73,10 @@ def converted(x: Tensor, kind: DataType | NarrowType, saturate: bool = True, rou
     if isinstance(kind, DataType):
         return x.astype(kind)
     if not kind.is_float():
-        limits = ml_dtypes.iinfo(kind.numpy)
         if x.dtype.is_float():
-            x = ops.where(ops.logical_and(x > int(limits.min) - 1, x < int(limits.max) + 1), x, 0)
+            x = ops.where(ops.logical_and(x > kind.facts.min - 1, x < kind.facts.max + 1), x, 0)
         codes = ops.bitwise_and(x.astype(int32), (1 << kind.bits) - 1)
-    elif ml_dtypes.finfo(kind.numpy).nmant:
+    elif kind.facts.nmant:
         codes = _float_codes(x.astype(float64), kind, saturate)
     else:
         codes = _power_codes(x.astype(float64), saturate, round_mode)

@@ -1,6 +1,5 @@
 """Operators on integers with a scale and a zero point. Their products take the integer form of `hidet_ops.affine`."""
 
-import ml_dtypes
 import numpy as np
 
 import hidet_ops as ops
@@ -77,8 +76,7 @@ def _quantize(node: OnnxNode) -> Tensor | Narrow:
     levels = _shaped(QuantizeOp(lined_up, scale, zero).outputs[0], x)
     if isinstance(kind, DataType):
         return levels
-    limits = ml_dtypes.iinfo(kind.numpy)
-    return converted(ops.clamp(levels, int(limits.min), int(limits.max)), kind)
+    return converted(ops.clamp(levels, kind.facts.min, kind.facts.max), kind)
 
 
 def _dequantize(node: OnnxNode) -> Tensor:

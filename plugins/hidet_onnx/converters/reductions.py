@@ -39,7 +39,7 @@ _REDUCTIONS: dict[str, tuple[_Reduction, int]] = {
 
 def _reduce(function: _Reduction, operand: int | str, node: OnnxNode) -> Tensor:
     x = node.input(0)
-    axes = axes_of(node.numbers(operand), x.ndim) if node.has(operand) else []
+    axes = list(axes_of(node.numbers(operand), x.ndim)) if node.has(operand) else []
     # With no axes only the reduction is skipped: ReduceL1 still takes absolute values.
     if not node.attribute("noop_with_empty_axes", 0) and not axes:
         axes = list(range(x.ndim))

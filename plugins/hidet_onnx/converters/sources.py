@@ -52,7 +52,7 @@ def _range(node: OnnxNode) -> Tensor:
         raise HidetValueError(f"start, limit and delta must be scalars, not {[x.signature() for x in bounds]}")
     known = [values[0] for bound in bounds if (values := known_values(bound))]
     if len(known) == len(bounds):
-        return ops.arange(*known, dtype=dtype, device=node.device)  # type: ignore[misc]
+        return ops.arange(*known, dtype=dtype, device=node.device)
     start, limit, delta = (bound.reshape([]).astype(float64 if dtype.is_float() else int64) for bound in bounds)
     # A step of zero is refused by the division of integers, and so it is made to be for floats.
     steps = ops.ceil((limit - start) / delta).astype(int64) if dtype.is_float() else -((start - limit) // delta)
