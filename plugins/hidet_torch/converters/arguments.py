@@ -1,0 +1,83 @@
+"""What several families need to make of their arguments."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+import hidet_ops as ops
+from hidet_core import DataType, Tensor, UnsupportedError, asarray
+from hidet_core.ir import Const, Dim, Expr, ExprLike, accumulator_type, cast, const, float64, int64, is_static
+from hidet_torch.converter import TorchNode
+
+# Each key lists overloads of ATen, and its value converts them all.
+Table: TypeAlias = dict[str, Callable[..., Any]]
+
+TRAINING = "it is in training mode; call .eval() on the module"
+
+_MAX_SEARCH = 1 << 26
+_SHORT = 16
+
+
+def number(value: ExprLike, dtype: DataType) -> ExprLike:
+    """`value` as torch would store it in `dtype`: an integer that does not fit wraps."""
+    exact = value if isinstance(value, Expr) else const(value, float64 if isinstance(value, float) else int64)
+    converted = cast(exact, dtype)
+    return converted.value if isinstance(converted, Const) else converted
+
+
+def typed(node: TorchNode, value: Tensor | ExprLike, dtype: DataType) -> Tensor:
+    """A tensor, a number or a size as a tensor of `dtype`."""
+    if isinstance(value, Tensor):
+        return value.astype(dtype)
+    if isinstance(value, Expr):
+        return ops.full([], value, dtype, node.device)
+    return asarray(np.array(number(value, dtype), dtype.numpy), device=node.device)
+
+
+def widened(x: Tensor) -> Tensor:
+    """torch computes on 16-bit floats in float32, and rounds once."""
+    return x.astype(accumulator_type(x.dtype))
+
+
+def shaped(x: Tensor, shape: Sequence[Dim]) -> Tensor:
+    return x if x.shape == tuple(shape) else ops.reshape(x, shape)
+
+
+def stretched(x: Tensor, shape: Sequence[Dim]) -> Tensor:
+    """`x` broadcast to `shape`. As in an assignment, it may have more leading axes of size 1."""
+    x = shaped(x, x.shape[max(x.ndim - len(shape), 0) :])
+    return x if x.shape == tuple(shape) else ops.broadcast(x, shape)
+
+
+def ranked(x: Tensor) -> Tensor:
+    """To torch, a tensor of rank 0 has the axes 0 and -1."""
+    return shaped(x, x.shape or [1])
+
+
+def along(x: Tensor, axis: int, rank: int) -> Tensor:
+    """The elements of `x` along one axis of `rank`."""
+    return shaped(x, [x.size if each == axis % rank else 1 for each in range(rank)])
+
+
+def narrowed(x: Tensor, axis: int, start: Dim, length: Dim, step: int = 1) -> Tensor:
+    """`length` elements along `axis`. torch knows that they are there, so a symbolic length needs no clamping."""
+    axis %= x.ndim
+    if start == 0 and step == 1 and length == x.shape[axis]:
+        return x
+    if is_static([start, length, x.shape[axis]]):
+        return ops.strided_slice(x, [start], [start + length * step], [axis], [step])
+    shape = [length if each == axis else size for each, size in enumerate(x.shape)]
+    origin = [start if each == axis else 0 for each in range(x.ndim)]
+    return ops.restride(x, shape, origin, [[(each, step if each == axis else 1)] for each in range(x.ndim)])
+
+
+def require_short_search(places: Dim, count: Dim, rest: Sequence[Dim]) -> None:
+    """Scatters and sorts compare each of `places` with `count` others, for each of `rest`. torch's do not."""
+    known = [size for size in (places, count) if isinstance(size, int)]
+    if not known:
+        raise UnsupportedError("it is compiled only along an axis of fixed size")
+    work = known[0] * known[-1] * math.prod(size for size in rest if isinstance(size, int))
+    if min(known) > _SHORT and work > _MAX_SEARCH:
+        raise UnsupportedError(f"it is compiled only along short axes, and this would take {work:,} comparisons")

@@ -1,0 +1,155 @@
+"""Operators on each element. torch has chosen the result's dtype, and the operands are cast to that first."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
+
+import hidet_ops as ops
+from hidet_core import Tensor, UnsupportedError
+from hidet_core.ir import accumulator_type, float64
+from hidet_torch.converter import TorchNode
+from hidet_torch.converters.arguments import TRAINING, Table, typed, widened
+from hidet_torch.nodes import dtype_of, example
+
+
+def _operand(node: TorchNode, value: Any) -> Any:
+    if value is None or isinstance(value, str):
+        return value
+    if isinstance(value, Tensor):
+        return widened(value.astype(node.dtype))
+    return typed(node, value, accumulator_type(node.dtype))
+
+
+def _pointwise(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda node, *arguments: function(*(_operand(node, argument) for argument in arguments))
+
+
+def _comparison(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    def convert(node: TorchNode, a: Any, b: Any) -> Tensor:
+        examples = [example(x) if hasattr(x, "meta") else x for x in (*node.fx.args, *node.fx.kwargs.values())]
+        dtype = dtype_of(elementwise_dtypes(*examples, type_promotion_kind=ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT)[1])
+        return function(typed(node, a, dtype), typed(node, b, dtype))
+
+    return convert
+
+
+def _direct(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda node, *arguments: function(*arguments)
+
+
+def _scaled(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    def convert(node: TorchNode, a: Any, b: Any, alpha: Any) -> Tensor:
+        term = _operand(node, b) if alpha == 1 else _operand(node, b) * _operand(node, alpha)
+        return function(_operand(node, a), term)
+
+    return convert
+
+
+def _subtract_from(node: TorchNode, a: Any, b: Any, alpha: Any) -> Tensor:
+    return _scaled(ops.subtract)(node, b, a, alpha)
+
+
+def _divide(a: Tensor, b: Tensor, rounding: str | None = None) -> Tensor:
+    if rounding == "floor":
+        return ops.floor_divide(a, b)
+    return ops.trunc(ops.divide(a, b)) if rounding == "trunc" else ops.divide(a, b)
+
+
+def _power(node: TorchNode, base: Any, exponent: Any) -> Tensor:
+    """torch takes roots for these two, which differ from powers at minus zero and minus infinity."""
+    roots = {0.5: ops.sqrt, -0.5: ops.rsqrt}
+    if isinstance(exponent, float) and exponent in roots:
+        return roots[exponent](_operand(node, base))
+    return _pointwise(ops.pow)(node, base, exponent)
+
+
+def _round(node: TorchNode, x: Tensor, decimals: int) -> Tensor:
+    scale = 10.0 ** abs(decimals)
+    return ops.round(widened(x) * scale) / scale if decimals >= 0 else ops.round(widened(x) / scale) * scale
+
+
+def _sign(x: Tensor) -> Tensor:
+    return ops.where(ops.isnan(x), 0, ops.sign(x)) if x.dtype.is_float() else ops.sign(x)
+
+
+def _hypot(a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype is float64:
+        raise UnsupportedError("no type is wide enough for the squares of float64")
+    length = ops.sqrt(ops.square(a.astype(float64)) + ops.square(b.astype(float64)))
+    return ops.where(ops.isinf(a) | ops.isinf(b), float("inf"), length)
+
+
+def _elu(x: Tensor, alpha: Tensor, scale: Tensor, input_scale: Tensor) -> Tensor:
+    return ops.where(x > 0, x * scale, ops.expm1(x * input_scale) * (alpha * scale))
+
+
+def _where(node: TorchNode, condition: Tensor, a: Any, b: Any) -> Tensor:
+    return ops.where(condition.astype("bool"), typed(node, a, node.dtype), typed(node, b, node.dtype))
+
+
+def _dropout(node: TorchNode, x: Tensor, probability: float, training: bool | None) -> list[Tensor]:
+    if training is not False and probability != 0:
+        raise UnsupportedError(TRAINING)
+    return [x, ops.full(x.shape, True, device=node.device)]
+
+
+def _random_mask(*_: Any) -> Tensor:
+    raise UnsupportedError(f"it draws random numbers. If that is dropout, {TRAINING}")
+
+
+_SAME_NAME = """
+    abs acos acosh asin asinh atan atan2 atanh ceil cos cosh erf exp expm1 floor hardsigmoid hardswish log log10 log1p
+    log2 maximum minimum reciprocal relu round rsqrt sigmoid silu sin sinh sqrt tan tanh trunc
+"""
+_BITWISE = ("and", "or", "xor", "left_shift", "right_shift")
+_COMPARISONS = {
+    "eq": ops.equal,
+    "ne": ops.not_equal,
+    "lt": ops.less,
+    "le": ops.less_equal,
+    "gt": ops.greater,
+    "ge": ops.greater_equal,
+}
+
+CONVERTERS: Table = {
+    **{name: _pointwise(getattr(ops, name)) for name in _SAME_NAME.split()},
+    **{f"{name}.Tensor {name}.Scalar": _comparison(function) for name, function in _COMPARISONS.items()},
+    **{f"logical_{name}": _direct(getattr(ops, f"logical_{name}")) for name in ("and", "or", "xor", "not")},
+    **{
+        f"bitwise_{name}.{form}": _pointwise(getattr(ops, f"bitwise_{name}"))
+        for name in _BITWISE
+        for form in ("Tensor", "Tensor_Scalar" if "shift" in name else "Scalar", "Scalar_Tensor")
+    },
+    "__lshift__.Tensor __lshift__.Scalar": _pointwise(ops.bitwise_left_shift),
+    "__rshift__.Tensor __rshift__.Scalar": _pointwise(ops.bitwise_right_shift),
+    "bitwise_not": _pointwise(ops.bitwise_invert),
+    "add.Tensor add.Scalar": _scaled(ops.add),
+    "sub.Tensor sub.Scalar": _scaled(ops.subtract),
+    "rsub.Tensor rsub.Scalar": _subtract_from,
+    "mul.Tensor mul.Scalar": _pointwise(ops.multiply),
+    "div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode": _pointwise(_divide),
+    "floor_divide floor_divide.Scalar": _pointwise(ops.floor_divide),
+    "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": _pointwise(ops.mod),
+    "fmod.Tensor fmod.Scalar": _pointwise(ops.fmod),
+    "pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar": _power,
+    "exp2": _pointwise(lambda x: ops.pow(2.0, x)),
+    "hypot": _pointwise(_hypot),
+    "fmax": _pointwise(lambda a, b: ops.where(ops.isnan(b) | (a > b), a, b)),
+    "fmin": _pointwise(lambda a, b: ops.where(ops.isnan(b) | (a < b), a, b)),
+    "neg": _pointwise(ops.negative),
+    "sign": _pointwise(_sign),
+    "round.decimals": _round,
+    "isnan": _direct(ops.isnan),
+    "isinf": _direct(ops.isinf),
+    "clamp clamp.Tensor hardtanh": _pointwise(ops.clamp),
+    "clamp_min clamp_min.Tensor": _pointwise(ops.maximum),
+    "clamp_max clamp_max.Tensor": _pointwise(ops.minimum),
+    "leaky_relu _prelu_kernel": _pointwise(ops.prelu),
+    "elu": _pointwise(_elu),
+    "gelu": _direct(lambda x, approximate: ops.gelu(x, approximate == "tanh")),
+    "where.self": _where,
+    "masked_fill.Scalar masked_fill.Tensor": lambda node, x, mask, value: _where(node, mask, value, x),
+    "native_dropout": _dropout,
+    "bernoulli.p": _random_mask,
+}

@@ -1,0 +1,168 @@
+"""Reading and writing at indices that come from data."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import hidet_ops as ops
+from hidet_core import Tensor, UnsupportedError
+from hidet_core.ir import ExprLike, identity, volume
+from hidet_torch.converter import TorchNode
+from hidet_torch.converters.arguments import (
+    Table,
+    along,
+    narrowed,
+    ranked,
+    require_short_search,
+    shaped,
+    stretched,
+    typed,
+    widened,
+)
+
+_REDUCTIONS = {
+    "add": "sum",
+    "sum": "sum",
+    "mean": "sum",
+    "multiply": "prod",
+    "prod": "prod",
+    "amax": "max",
+    "amin": "min",
+}
+
+
+def _from_front(indices: Tensor) -> Tensor:
+    """Indices of which a negative one is an error. Only subscripts count from the end in torch."""
+    return indices.astype("uint64")
+
+
+def _is_mask(index: Tensor) -> bool:
+    return index.dtype.nbytes == 1
+
+
+def _gathered_axes(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[list[int], int, list[Tensor]]:
+    """An order of the axes in which the indexed ones are neighbours, the first of those, and their indices."""
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    if any(map(_is_mask, given.values())):
+        raise UnsupportedError("the number of elements that a mask picks depends on the data")
+    if max(given) - min(given) < len(given):
+        return list(range(x.ndim)), min(given), list(given.values())
+    return [*given, *(axis for axis in range(x.ndim) if axis not in given)], 0, list(given.values())
+
+
+def _permuted(x: Tensor, order: list[int]) -> Tensor:
+    return x if order == sorted(order) else ops.transpose(x, order)
+
+
+def _index(node: TorchNode, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    order, axis, given = _gathered_axes(x, indices)
+    return ops.take(x, given[0], axis) if len(given) == 1 else ops.take_points(_permuted(x, order), given, axis)
+
+
+def _scattered(x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: str | None) -> Tensor:
+    searched = indices if reduction is None else x
+    require_short_search(x.shape[axis], indices.shape[axis], [*searched.shape[:axis], *searched.shape[axis + 1 :]])
+    return ops.scatter(x, indices, updates, axis, reduction)
+
+
+def _index_put(
+    node: TorchNode, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool
+) -> Tensor:
+    *skipped, last = indices
+    if last is not None and _is_mask(last) and values.size == 1 and all(index is None for index in skipped):
+        mask = shaped(last.astype("bool"), [*last.shape, *[1] * (x.ndim - len(skipped) - last.ndim)])
+        return ops.where(mask, x + shaped(values, []) if accumulate else shaped(values, []), x)
+    order, axis, given = _gathered_axes(x, indices)
+    moved, end = _permuted(x, order), axis + len(given)
+    before, sizes, after = moved.shape[:axis], moved.shape[axis:end], moved.shape[end:]
+    places = given[0]
+    if len(given) > 1:  # looking them up checks each index against its own axis
+        places = ops.take_points(ops.arange(volume(sizes), device=node.device).reshape(sizes), given)
+    updates = shaped(stretched(values, [*before, *places.shape, *after]), [*before, places.size, *after])
+    rows = shaped(moved, [*before, volume(sizes), *after])
+    result = _scattered(rows, along(places, axis, rows.ndim), updates, axis, "sum" if accumulate else None)
+    return _permuted(shaped(result, moved.shape), [order.index(each) for each in range(x.ndim)])
+
+
+def _scatter(
+    node: TorchNode,
+    x: Tensor,
+    axis: int,
+    indices: Tensor,
+    source: Tensor | ExprLike,
+    reduction: str | None = None,
+    include_self: bool = True,
+) -> Tensor:
+    if 0 in indices.shape:
+        return x
+    x, indices, updates = ranked(x), _from_front(ranked(indices)), typed(node, source, x.dtype)
+    axis %= x.ndim
+    for each in range(updates.ndim):
+        updates = narrowed(updates, each, 0, indices.shape[each])
+
+    def put(into: Tensor, values: Tensor, kind: str | None) -> Tensor:
+        """Along the other axes the indices may cover only a corner."""
+        for each, size in enumerate(indices.shape):
+            if each != axis and size != into.shape[each]:
+                return ops.slice_scatter(into, put(narrowed(into, each, 0, size), values, kind), each, 0, size)
+        return _scattered(into, indices, values, axis, kind)
+
+    if reduction is None:
+        return put(x, updates, None)
+    kind = _REDUCTIONS[reduction]
+    total = put(x if include_self else put(x, typed(node, identity(kind, x.dtype), x.dtype), None), updates, kind)
+    if reduction != "mean":
+        return total
+    count = ops.maximum(put(ops.full(x.shape, int(include_self), x.dtype, x.device), typed(node, 1, x.dtype), "sum"), 1)
+    return total / count if x.dtype.is_float() else total // count
+
+
+def _index_reduce(node: TorchNode, x: Tensor, axis: int, indices: Tensor, source: Tensor, *how: Any) -> Tensor:
+    source = ranked(source)
+    return _scatter(node, x, axis, stretched(along(indices, axis, source.ndim), source.shape), source, *how)
+
+
+def _masked_scatter(node: TorchNode, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    """Element n of `source` goes to the nth place that the mask picks. The others read a zero put before it."""
+    picked = shaped(stretched(mask, node.shape), [volume(node.shape)])
+    numbers = ops.where(picked, ops.cumsum(picked, 0), 0)
+    taken = ops.take(ops.pad(shaped(source, [source.size]), [1, 0], value=0), numbers)
+    return ops.where(mask, shaped(taken, node.shape), x)
+
+
+def _embedding_bag(
+    node: TorchNode,
+    table: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_gradients: bool,
+    mode: int,
+    sparse: bool,
+    weights: Tensor | None,
+    include_last_offset: bool,
+    padding: int,
+) -> Tensor:
+    rows = widened(ops.take(table, _from_front(indices)))
+    rows = rows if weights is None else rows * weights.unsqueeze(1)
+    bags, count = node.shape[0], indices.shape[0]
+    # Padding, and whatever follows the last offset, goes into one more bag.
+    owners = ops.sum(offsets <= ops.arange(count, device=node.device).unsqueeze(1), 1, True) - 1
+    owners = ops.where(ops.equal(indices, padding).unsqueeze(1), bags, owners)
+    kind = "max" if mode == 2 else "sum"
+    start = ops.full([bags + 1, rows.shape[1]], identity(kind, rows.dtype), rows.dtype, node.device)
+    total = _scattered(start, owners, rows, 0, kind)
+    sizes = _scattered(ops.full([bags + 1, 1], 0, device=node.device), owners, typed(node, 1, owners.dtype), 0, "sum")
+    return narrowed(ops.where(sizes > 0, total / sizes if mode == 1 else total, 0), 0, 0, bags)
+
+
+CONVERTERS: Table = {
+    "embedding": lambda node, table, indices, *_: ops.take(table, _from_front(indices)),
+    "index_select": lambda node, x, axis, indices: ops.take(ranked(x), _from_front(ranked(indices)), axis),
+    "gather": lambda node, x, axis, indices, _: ops.gather_elements(ranked(x), _from_front(ranked(indices)), axis),
+    "index.Tensor _unsafe_index.Tensor": _index,
+    "index_put _unsafe_index_put": _index_put,
+    "scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_reduce.two": _scatter,
+    "scatter_add": lambda node, *arguments: _scatter(node, *arguments, "sum"),  # type: ignore[call-arg]
+    "index_reduce": _index_reduce,
+    "masked_scatter": _masked_scatter,
+    "_embedding_bag _embedding_bag_forward_only": _embedding_bag,
+}

@@ -1,0 +1,73 @@
+"""Matrix products, attention and distances."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import hidet_ops as ops
+from hidet_core import Tensor, UnsupportedError, asarray
+from hidet_core.ir import Expr, as_dim, cast, float64, primitives
+from hidet_torch.converter import TorchNode
+from hidet_torch.converters.arguments import TRAINING, Table, shaped, stretched, typed, widened
+
+
+def _plus_bias(product: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    def convert(node: TorchNode, bias: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Tensor:
+        def scaled(x: Tensor, factor: Any) -> Tensor:
+            return x if factor == 1 else x * typed(node, factor, x.dtype)
+
+        y = scaled(product(widened(a), widened(b)), alpha)
+        # At beta = 0 not even a NaN in the bias reaches the result.
+        return y if beta == 0 else y + scaled(widened(bias), beta)
+
+    return convert
+
+
+def _attention(
+    node: TorchNode, q: Tensor, k: Tensor, v: Tensor, dropout: float, causal: bool, mask: Tensor | None, scale: Any
+) -> Tensor:
+    """On [batch, heads, tokens, width]. Heads that share their keys become an axis along which those broadcast."""
+    if dropout != 0:
+        raise UnsupportedError(TRAINING)
+    if scale is None:
+        width = q.shape[-1]
+        scale = primitives.rsqrt(cast(width, float64)) if isinstance(width, Expr) else 1 / math.sqrt(width)
+    if scale != 1:
+        q = widened(q) * typed(node, scale, widened(q).dtype)
+    heads, groups = q.shape[1], k.shape[1]
+    if groups not in (1, heads):
+
+        def grouped(x: Tensor) -> Tensor:
+            split = (groups, as_dim(heads // groups)) if x.shape[1] == heads else (x.shape[1], 1)
+            return x.reshape([x.shape[0], *split, *x.shape[2:]])
+
+        q, k, v = map(grouped, (q, k, v))
+        mask = None if mask is None else grouped(shaped(mask, [*[1] * (4 - mask.ndim), *mask.shape]))
+    y = ops.attention(q, k.transpose(-2, -1), v, mask, causal, zero_rows="masked")
+    return stretched(y, node.shape) if y.ndim == 4 else y.reshape(node.shape)
+
+
+def _norm(differences: Tensor, p: float) -> Tensor:
+    sizes = ops.abs(widened(differences))
+    if p == 0:
+        return ops.sum(ops.not_equal(sizes, 0), -1)
+    return ops.max(sizes, -1) if p == math.inf else ops.pow(ops.sum(ops.pow(sizes, p), -1), 1 / p)
+
+
+def _pairwise_distances(node: TorchNode, x: Tensor, p: float) -> Tensor:
+    if not isinstance(count := x.shape[0], int):
+        raise UnsupportedError("the number of points must be fixed")
+    first, second = (ops.take(x, asarray(rows, device=node.device)) for rows in np.triu_indices(count, 1))
+    return _norm(first - second, p)
+
+
+CONVERTERS: Table = {
+    "mm bmm mv dot": lambda node, a, b: ops.matmul(a, b),
+    "addmm addmv baddbmm": _plus_bias(ops.matmul),
+    "addbmm": _plus_bias(lambda a, b: ops.sum(a @ b, 0)),
+    "_scaled_dot_product_flash_attention_for_cpu": _attention,
+    "_cdist_forward": lambda node, a, b, p, _: _norm(a.unsqueeze(-2) - b.unsqueeze(-3), p),
+    "_pdist_forward": _pairwise_distances,
+}

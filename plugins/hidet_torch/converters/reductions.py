@@ -1,0 +1,96 @@
+"""Reductions, running totals and sorting."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import hidet_ops as ops
+from hidet_core import Tensor
+from hidet_core.ir import Dim, cast, float64, primitives, volume
+from hidet_torch.converter import TorchNode
+from hidet_torch.converters.arguments import Table, narrowed, ranked, require_short_search, shaped, typed, widened
+
+_Reduction: TypeAlias = Callable[[Tensor, Sequence[int], bool], Tensor]
+
+
+def _axes(x: Tensor, given: Any) -> list[int]:
+    """An empty list means all of them. In the overloads that take no axes, `given` is a dtype."""
+    axes = [given] if isinstance(given, int) else given if isinstance(given, list) else []
+    return (axes or list(range(x.ndim))) if x.ndim else []
+
+
+def _reduce(function: _Reduction) -> Callable[..., Tensor]:
+    def convert(node: TorchNode, x: Tensor, axes: Any = None, keep: bool = False, *_: Any) -> Tensor:
+        return function(x.astype(node.dtype), _axes(x, axes), keep)
+
+    return convert
+
+
+def _quantifier(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For these two alone, an empty list of axes means none."""
+    return lambda node, x, axes=None, keep=False: function(x, axis=[] if axes == [] else _axes(x, axes), keepdims=keep)
+
+
+def _variance(node: TorchNode, x: Tensor, axes: Any, correction: Any, keep: bool) -> Tensor:
+    axes, correction = _axes(x, axes), 1 if correction is None else correction
+    if isinstance(correction, int):
+        return ops.var(widened(x), axes, keep, correction=correction)
+    count = cast(volume(x.shape[axis] for axis in axes), float64)
+    spread = ops.var(widened(x), axes, keep)
+    return spread * typed(node, count / primitives.max(count - correction, 0), spread.dtype)
+
+
+def _with_mean(spread: Callable[..., Tensor]) -> Callable[..., list[Tensor]]:
+    return lambda node, x, axes, *rest: [spread(node, x, axes, *rest), ops.mean(x, _axes(x, axes), rest[-1])]
+
+
+def _deviation(node: TorchNode, *arguments: Any) -> Tensor:
+    return ops.sqrt(_variance(node, *arguments))
+
+
+def _position(function: Callable[[Tensor, int, bool], Tensor]) -> Callable[..., Tensor]:
+    def convert(node: TorchNode, x: Tensor, axis: int | None, keep: bool) -> Tensor:
+        return function(shaped(x, [x.size]), 0, False) if axis is None else function(ranked(x), axis, keep)
+
+    return convert
+
+
+def _extreme(value: _Reduction, position: Callable[[Tensor, int, bool], Tensor]) -> Callable[..., list[Tensor]]:
+    return lambda node, x, axis, keep: [value(ranked(x), [axis], keep), position(ranked(x), axis, keep)]
+
+
+def _running(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
+    return lambda node, x, axis, _: function(ranked(x).astype(node.dtype), axis)
+
+
+def _sorted(x: Tensor, axis: int, descending: bool, start: Dim = 0, count: Dim | None = None) -> list[Tensor]:
+    """`count` of the sorted elements from `start` on, and where they were."""
+    x = ranked(x)
+    length, rest = x.shape[axis], [size for each, size in enumerate(x.shape) if each != axis % x.ndim]
+    require_short_search(length, length, rest)
+    order = narrowed(ops.argsort(x, axis, descending), axis, start, length if count is None else count)
+    return [ops.gather_elements(x, order, axis), order]
+
+
+CONVERTERS: Table = {
+    "sum sum.dim_IntList": _reduce(ops.sum),
+    "mean mean.dim": _reduce(ops.mean),
+    "prod prod.dim_int": _reduce(ops.prod),
+    "amax max": _reduce(ops.max),
+    "amin min": _reduce(ops.min),
+    "any any.dim any.dims": _quantifier(ops.any),
+    "all all.dim all.dims": _quantifier(ops.all),
+    "var.correction": _variance,
+    "std.correction": _deviation,
+    "var_mean.correction": _with_mean(_variance),
+    "std_mean.correction": _with_mean(_deviation),
+    "argmax": _position(ops.argmax),
+    "argmin": _position(ops.argmin),
+    "max.dim": _extreme(ops.max, ops.argmax),
+    "min.dim": _extreme(ops.min, ops.argmin),
+    "cumsum": _running(ops.cumsum),
+    "cumprod": _running(ops.cumprod),
+    "sort": lambda node, x, axis, descending: _sorted(x, axis, descending),
+    "sort.stable": lambda node, x, stable, axis, descending: _sorted(x, axis, descending),
+    "topk": lambda node, x, k, axis, largest, _: _sorted(x, axis, largest, 0, k),
+    "kthvalue": lambda node, x, k, axis, _: _sorted(x, axis, False, k - 1, 1),
+}

@@ -1,0 +1,64 @@
+"""Convolutions and pools. torch's pools also take a tensor with no batch axis."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import hidet_ops as ops
+from hidet_core import Tensor
+from hidet_core.ir import Dim, volume
+from hidet_torch.converter import TorchNode
+from hidet_torch.converters.arguments import Table, along, shaped, widened
+
+
+def _convolution(node: TorchNode, x: Tensor, weight: Tensor, bias: Tensor | None, *window: Any) -> Tensor:
+    stride, padding, dilations, transposed, output_padding, groups = window
+    x, weight = widened(x), widened(weight)
+    if transposed:
+        y = ops.conv_transpose(x, weight, stride, padding, groups, output_padding, dilations)
+    else:
+        y = ops.conv(x, weight, stride, dilations, groups, padding)
+    return y if bias is None else y + along(bias, 1, y.ndim)
+
+
+def _batched(rank: int, convert: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda node, x, *rest: convert(node, x if x.ndim == rank + 2 else x.unsqueeze(0), *rest)
+
+
+def _max_pool(node: TorchNode, x: Tensor, kernel: Any, stride: Any, padding: Any, dilations: Any, ceil: bool) -> Any:
+    window = kernel, stride or kernel, padding, ceil, dilations
+    return [ops.max_pool(x, *window), ops.max_pool_indices(x, *window) if node.needed[1] else None]
+
+
+def _avg_pool(node: TorchNode, x: Tensor, kernel: Any, stride: Any, padding: Any, *options: Any) -> Tensor:
+    ceil, count_padding, divisor = options
+    if divisor is None:
+        return ops.avg_pool(x, kernel, stride or kernel, padding, ceil, count_padding)
+    # With zeros all the way to the end of the last window, every mean is over a whole kernel.
+    rank = x.ndim - 2
+    kernel, stride, padding = (_per_axis(each, rank) for each in (kernel, stride or kernel, padding))
+    axes = zip(node.shape[-rank:], x.shape[2:], kernel, stride, padding, strict=True)
+    trailing = [(count - 1) * step + extent - size - leading for count, size, extent, step, leading in axes]
+    means = ops.avg_pool(ops.pad(widened(x), [*padding, *trailing]), kernel, stride)
+    return means * (math.prod(kernel) / divisor)
+
+
+def _per_axis(values: int | list[int], rank: int) -> list[int]:
+    listed = [values] if isinstance(values, int) else values
+    return listed * (rank // len(listed))
+
+
+def _adaptive_max_pool(node: TorchNode, x: Tensor, sizes: Sequence[Dim]) -> list[Tensor]:
+    places = ops.adaptive_max_pool_indices(x, sizes)
+    planes, offsets = (shaped(each, [*x.shape[:2], volume(each.shape[2:])]) for each in (x, places))
+    return [ops.gather_elements(planes, offsets, 2).reshape(places.shape), places]
+
+
+CONVERTERS: Table = {"convolution": _convolution}
+for _rank in 2, 3:
+    CONVERTERS |= {
+        f"max_pool{_rank}d_with_indices": _batched(_rank, _max_pool),
+        f"avg_pool{_rank}d": _batched(_rank, _avg_pool),
+        f"_adaptive_avg_pool{_rank}d": _batched(_rank, lambda node, x, sizes: ops.adaptive_avg_pool(x, sizes)),
+        f"adaptive_max_pool{_rank}d": _batched(_rank, _adaptive_max_pool),
+    }

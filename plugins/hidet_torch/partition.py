@@ -1,0 +1,221 @@
+"""Cut an ATen graph into regions that we compile, and the nodes that run in torch between them.
+
+Nodes keep their order, so random numbers are drawn as in eager. A region grows until a node cannot be converted.
+Views and arithmetic on sizes cost torch nothing, so where one is needed outside its region torch does it again. That
+keeps what eager promises of memory: a returned view shares it with its base, under the same strides.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from attrs import Factory, define, frozen
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+import hidet_ops as ops
+from hidet_core import Device, FlowGraph, Tensor, UnsupportedError, asarray, parameter, recording, symbol
+from hidet_core.ir import Dim, as_dim, is_static
+from hidet_torch.converter import TorchConverter, converter_table
+from hidet_torch.importer import Importer
+from hidet_torch.nodes import (
+    attribute,
+    device_of,
+    dtype_of,
+    example,
+    is_arithmetic,
+    is_item,
+    is_literal,
+    is_view,
+    memory_order,
+    permutation,
+    root_of,
+)
+from hidet_torch.region import RegionRecord
+from hidet_torch.sizes import Sizes, hint
+
+_aten = torch.ops.aten
+WRITE = _aten.copy_.default
+# These only check. They wait for the end of their region, and do not cut it.
+_CHECKS = {_aten._assert_async.default, _aten._assert_async.msg, _aten.sym_constrain_range_for_size.default}
+# Leaving these to torch is no fallback, since they compute nothing.
+_BOOKKEEPING = {WRITE, _aten._local_scalar_dense.default, _aten._assert_scalar.default}
+
+
+@frozen
+class Draft:
+    """A region that is ready to build."""
+
+    record: RegionRecord
+    graph: FlowGraph
+    donate: dict[str, str]
+
+
+@define
+class Partition:
+    """`steps` are regions and torch's nodes, in order. `fallbacks` are the nodes that we lack, with the reasons."""
+
+    steps: list[Draft | Node] = Factory(list)
+    fallbacks: list[tuple[Node, str]] = Factory(list)
+
+
+def is_negative(number: Any) -> bool:
+    """Our symbols never are, so a negative one stands as its opposite. Asking makes Dynamo guard the sign."""
+    return isinstance(number, torch.SymInt) and hint(number) is not None and not bool(number >= 0)
+
+
+class _Symbols:
+    """What stands for each of torch's symbols, and the node (and axis) from which a call can read its value."""
+
+    def __init__(self) -> None:
+        self.dims: dict[Any, Dim] = {}
+        self.sources: dict[Any, tuple[str, int | None]] = {}
+
+    def learn(self, node: Node) -> None:
+        value = example(node)
+        numbers = enumerate(value.shape) if isinstance(value, torch.Tensor) else [(None, value)]
+        for axis, number in numbers:
+            if isinstance(number, torch.SymInt) and (name := number.node.expr).is_Symbol and name not in self.dims:
+                if axis is None and is_negative(number):
+                    self.dims[name], self.sources[name] = as_dim(-as_dim(str(name))), (node.name, axis)
+                elif axis is not None or hint(number) is not None or statically_known_true(number >= 0):
+                    self.dims[name], self.sources[name] = as_dim(str(name)), (node.name, axis)
+
+
+def _in_memory_order(tensor: Tensor, node: Node) -> Tensor:
+    order = permutation(example(node))
+    return tensor if order is None else ops.transpose(tensor, order)
+
+
+def _inverse(order: tuple[int, ...] | None) -> list[int] | None:
+    return None if order is None else np.argsort(order).tolist()
+
+
+class _Region:
+    """A region while it grows."""
+
+    def __init__(self, converters: Mapping[str, TorchConverter], symbols: _Symbols, weights: Collection[Node]) -> None:
+        self._symbols, self._weights = symbols, weights
+        self.importer = Importer(converters, Sizes(symbols.dims), self._operand)
+        self.members: dict[Node, None] = {}
+        self.device: Device | None = None
+        self._inputs: dict[Node, Tensor] = {}
+        self._parameters: dict[Node, Tensor] = {}
+        self._writes: dict[Node, Node] = {}
+
+    def _operand(self, node: Node) -> Tensor:
+        value = attribute(node) if node.op == "get_attr" else example(node)
+        shape, dtype, device = self.importer.sizes.shape(value), dtype_of(value.dtype), device_of(value)
+        if is_literal(node):
+            with torch._subclasses.fake_tensor.unset_fake_temporarily():
+                return asarray(value).copy()
+        if node in self._weights and is_static(shape):
+            return self._parameters.setdefault(node, parameter(node.name, shape, dtype, device))
+        order = permutation(value)
+        given = self._inputs[node] = symbol([shape[axis] for axis in order] if order else shape, dtype, device)
+        return given if order is None else ops.transpose(given, _inverse(order))
+
+    def add(self, node: Node) -> None:
+        """Take in a node, or raise `UnsupportedError`."""
+        if node.target is WRITE:
+            self._add_write(node, *node.args[:2])
+        elif not (is_arithmetic(node) or node.target in _CHECKS):
+            self.importer.convert(node)
+        self.members |= dict.fromkeys([node, *filter(is_item, node.users)])
+
+    def _add_write(self, node: Node, target: Node, source: Node) -> None:
+        shared = any(other is not target and root_of(other) is target for other in self._inputs)
+        if node.users or shared or target.op != "placeholder" or source not in self.members:
+            raise UnsupportedError("the write cannot be made in place")
+        old, new = self.importer.tensor(target), self.importer.tensor(source)
+        if (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device):
+            raise UnsupportedError("the write converts its source")
+        self._writes[target] = source
+
+    def _boundary(self) -> tuple[list[Node], list[Node]]:
+        """The members that the build gives, and those that torch does again from them."""
+        leaving = [node for node in self.members if node.target in _CHECKS or node.users.keys() - self.members.keys()]
+        sharers = Counter(map(root_of, [*leaving, *self._writes.values()]))
+
+        def is_whole(view: Node) -> bool:
+            root = root_of(view)
+            if root not in self.members or sharers[root] > 1 or memory_order(example(view)) is None:
+                return False
+            return hint(example(view).numel()) == hint(example(root).numel())
+
+        given, again = set(), set()
+        pending = [(node, is_view(node) and is_whole(node)) for node in leaving]
+        while pending:
+            node, whole = pending.pop()
+            if whole or not (is_view(node) or is_arithmetic(node) or node.target in _CHECKS):
+                given.add(node)
+            elif node not in again:
+                again.add(node)
+                pending += [(operand, False) for operand in node.all_input_nodes if operand in self.members]
+        return [n for n in self.members if n in given and n not in again], [n for n in self.members if n in again]
+
+    def close(self, file: str) -> list[Draft | Node]:
+        outputs, again = self._boundary()
+        if not outputs and not self._writes:
+            return [*again]
+        values = self.importer.values
+        with recording():
+            results = [_in_memory_order(values[node], node) for node in outputs]
+            results += [_in_memory_order(values[source], target) for target, source in self._writes.items()]
+        read = FlowGraph(results, list(self._inputs.values())).usage_count
+        inputs = {node: x for node, x in self._inputs.items() if read.get(x) or node in self._writes}
+        told = {size for x in inputs.values() for size in x.shape}
+        untold = [name for name in self.importer.sizes.used if self._symbols.dims[name] not in told]
+        carrier = [symbol([0, *map(str, untold)], "bool", results[0].device)] if untold else []
+
+        graph = FlowGraph(results, [*inputs.values(), *carrier])
+        graph.input_names = [node.name for node in inputs] + ["<sizes>"] * len(carrier)
+        donate = {target.name: f"{target.name} updated" for target in self._writes}
+        graph.output_names = [*(node.name for node in outputs), *donate.values()]
+        graph.guards = tuple(dict.fromkeys([*graph.guards, *self.importer.guards]))
+        record = RegionRecord(
+            file=file,
+            inputs=[(node.name, permutation(example(node)) if node.op != "get_attr" else None) for node in inputs],
+            sizes=[self._symbols.sources[name] for name in untold],
+            weights=[node.name for node, weight in self._parameters.items() if read.get(weight)],
+            outputs=[(node.name, _inverse(permutation(example(node)))) for node in outputs],
+            donated=[position for position, node in enumerate(inputs) if node in self._writes],
+        )
+        return [Draft(record, graph, donate), *again]
+
+
+def partition(graph: Graph, weights: Collection[Node]) -> Partition:
+    """`weights` are the inputs to treat as constants."""
+    result, converters, symbols = Partition(), converter_table(), _Symbols()
+    region = _Region(converters, symbols, weights)
+
+    def cut() -> _Region:
+        result.steps += region.close(f"{len(result.steps)}.hidet")
+        return _Region(converters, symbols, weights)
+
+    for node in graph.nodes:
+        if node.op == "placeholder":
+            symbols.learn(node)
+        elif node.op == "call_function" and not (is_item(node) and node.args[0].op == "call_function"):
+            places = [x.device for x in torch.utils._pytree.tree_leaves(example(node)) if isinstance(x, torch.Tensor)]
+            if places and region.device not in (None, places[0]):
+                region = cut()
+            region.device = places[0] if places else region.device
+            try:
+                region.add(node)
+            except UnsupportedError as error:
+                region = cut()
+                if not (is_view(node) or node.target in _BOOKKEEPING):
+                    result.fallbacks.append((node, str(error)))
+                for each in [node, *_items(node)]:
+                    result.steps.append(each)
+                    symbols.learn(each)
+    cut()
+    return result
+
+
+def _items(node: Node) -> list[Node]:
+    """The nodes that take apart its result, however deeply that nests."""
+    return [each for user in node.users if is_item(user) for each in (user, *_items(user))]

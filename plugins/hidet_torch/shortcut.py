@@ -1,0 +1,104 @@
+"""Skip AOTAutograd, whose tracing is most of the time that a restart takes.
+
+Most graphs turn out to be one region that reads some of the inputs and gives all the outputs, with no writes, views or
+symbolic sizes for AOTAutograd to look after. Such a region is also filed under Dynamo's own graph, and called directly.
+"""
+
+import json
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from attrs import frozen
+from torch.fx import GraphModule, Node
+
+from hidet_core import cached
+from hidet_torch.config import DynamoConfig
+from hidet_torch.program import describe, environment
+from hidet_torch.region import Region, argument_names
+
+_RECORD = "shortcut.json"
+_TRUSTED_PACKAGES = {"torch", "_operator", "operator", "math", "builtins"}
+
+
+@frozen
+class Shortcut:
+    """`region` takes the inputs at the positions `arguments`, and the graph's outputs are its own at `results`."""
+
+    region: Region
+    arguments: list[int]
+    results: list[int]
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        outputs = self.region(*map(inputs.__getitem__, self.arguments))
+        return [outputs[position] for position in self.results]
+
+
+def find_shortcut(steps: Sequence[Region | Node], positions: dict[str, int], outputs: Sequence[Any]) -> Shortcut | None:
+    """`positions` places the ATen graph's inputs among Dynamo's."""
+    match steps:
+        case [Region() as region] if not region.record["donated"] and not region.record["sizes"]:
+            names, given = argument_names(region.record), [name for name, _ in region.record["outputs"]]
+            wanted = [getattr(output, "name", None) for output in outputs]
+            if set(names) <= positions.keys() and set(wanted) <= set(given):
+                return Shortcut(region, [positions[name] for name in names], [given.index(str(n)) for n in wanted])
+    return None
+
+
+def _means_what_it_says(node: Node) -> bool:
+    """Whether its text and torch's version decide what it does. A user's function or operator may have been edited."""
+    if node.op != "call_function":
+        return node.op in ("placeholder", "call_method", "output")
+    if isinstance(node.target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
+        return str(node.target).startswith("aten.")
+    return str(getattr(node.target, "__module__", "")).partition(".")[0] in _TRUSTED_PACKAGES
+
+
+def _global_state(inputs: Sequence[torch.Tensor]) -> list[object]:
+    """The switches that tracing reads."""
+    kinds = sorted({x.device.type for x in inputs if torch.amp.is_autocast_available(x.device.type)} | {"cpu"})
+    return [
+        [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in kinds],
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.get_default_dtype(),
+        torch.get_default_device(),
+        torch.nn.attention._cur_sdpa_kernel_backends(),
+    ]
+
+
+def remembered(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    constants: Sequence[int],
+    settings: DynamoConfig,
+    trace: Callable[[], tuple[Shortcut, Path] | None],
+) -> Shortcut | None:
+    """The graph's shortcut from the cache. On a miss, `trace` gives it and its region's folder, if it has one."""
+    examples = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+    plain = all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in inputs)
+    fixed = plain and all(x is not None and not x._has_symbolic_sizes_strides for x in examples)
+    if not fixed or not all(map(_means_what_it_says, module.graph.nodes)):
+        return None
+
+    def fill(folder: Path) -> None:
+        record = None
+        if (found := trace()) is not None:
+            shortcut, source = found
+            shutil.copy(source / shortcut.region.record["file"], folder)
+            record = [shortcut.region.record, shortcut.arguments, shortcut.results]
+        (folder / _RECORD).write_text(json.dumps(record))
+
+    key = [
+        *environment(inputs, settings),
+        module.code,
+        *map(describe, inputs),
+        repr([constants, _global_state(inputs)]),
+    ]
+    folder = cached("torch-shortcut", key, fill)
+    match json.loads((folder / _RECORD).read_text()):
+        case [record, arguments, results]:
+            return Shortcut(Region(record, folder), arguments, results)
+    return None
