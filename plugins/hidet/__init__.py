@@ -72,7 +72,7 @@ __version__ = "0.1.0"
 publish(option, "hidet.option")
 
 if TYPE_CHECKING:
-    from hidet import cuda, lang, onnx
+    from hidet import cuda, lang, onnx, torch
     from hidet.cuda import CudaError
     from hidet.lang import script, script_module
 else:
@@ -85,6 +85,7 @@ else:
             "onnx": "hidet.onnx",
             "script": "hidet.lang:script",
             "script_module": "hidet.lang:script_module",
+            "torch": "hidet.torch",
         },
     )
 
@@ -143,6 +144,7 @@ __all__ = [
     "script_module",
     "symbol",
     "symbol_like",
+    "torch",
     "trace_from",
     "uint8",
     "uint16",
