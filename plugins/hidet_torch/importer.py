@@ -129,7 +129,7 @@ def describe_failures(failures: Iterable[tuple[Node, str]]) -> str:
     names: defaultdict[str, list[str]] = defaultdict(list)
     for node, reason in failures:
         origin = node.meta.get("original_aten", node.target)
-        within = "" if origin is node.target else f", part of {origin}"
+        within = "" if str(origin) == str(node.target) else f", part of {origin}"
         target = node.target if is_operator(node) else getattr(node.target, "__name__", node.target)
         names[f"{target}{within}: {reason}"].append(node.name)
     return "\n".join(

@@ -83,10 +83,13 @@ def remembered(
     if not fixed or not all(map(_means_what_it_says, module.graph.nodes)):
         return None
 
+    traced: list[Shortcut] = []
+
     def fill(folder: Path) -> None:
         record = None
         if (found := trace()) is not None:
             shortcut, source = found
+            traced.append(shortcut)
             shutil.copy(source / shortcut.region.record["file"], folder)
             record = [shortcut.region.record, shortcut.arguments, shortcut.results]
         (folder / _RECORD).write_text(json.dumps(record))
@@ -100,5 +103,5 @@ def remembered(
     folder = cached("torch-shortcut", key, fill)
     match json.loads((folder / _RECORD).read_text()):
         case [record, arguments, results]:
-            return Shortcut(Region(record, folder), arguments, results)
+            return traced[0] if traced else Shortcut(Region(record, folder), arguments, results)
     return None

@@ -1,4 +1,4 @@
-"""Published architectures under `torch.compile`, against eager: tiny from their configs, and real in `make test-all`."""
+"""Published models under `torch.compile`, against eager: tiny from their configs, and real in `make test-all`."""
 
 import copy
 

@@ -1,0 +1,206 @@
+"""Dynamic shapes, operators that we lack, training, gradients, the cache, and outside converters."""
+
+import copy
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import hidet
+import hidet_torch.backend
+from hidet.torch import FallbackWarning
+from hidet_core import UnsupportedError
+from hidet_torch.converter import CONVERTERS, TorchConverter
+from tests.support.processes import Sandbox
+from tests.support.registry import scratch_registry  # noqa: F401
+from tests.torch.compiling import compiled, refused, same
+
+randn = torch.randn
+
+
+class TestDynamicShapes:
+    def test_one_build_serves_every_size(self, regions):
+        positions, linear = randn(40, 6), nn.Linear(6, 4)
+
+        def fn(x, past):
+            tokens = x.shape[1]
+            y = linear(torch.cat([past, x + positions[:tokens]], 1)) / math.sqrt(tokens)
+            halves = functional.max_pool1d(y.mT, 3, 2, ceil_mode=True), y[:, tokens // 2 :].flatten(1)
+            return y.softmax(1), *halves, torch.arange(past.shape[1], y.shape[1]), y.shape[1] * 2
+
+        run = compiled(fn)
+        for batch, tokens, earlier in (2, 8, 5), (3, 9, 4), (7, 30, 11):
+            arguments = randn(batch, tokens, 6), randn(batch, earlier, 6)
+            for tensor in arguments:
+                torch._dynamo.mark_dynamic(tensor, [0, 1])
+            same(run(*arguments), fn(*arguments))
+        assert len(regions) == 1
+
+    def test_numbers_that_no_shape_tells(self, regions):
+        def fn(x, shift, factor):
+            return x.new_ones(x.shape[0] + abs(shift)) * shift, x * factor
+
+        run = compiled(fn, dynamic=True)
+        for size, shift, factor in (4, 3, 0.5), (5, 9, 1.5), (4, -2, 2.5), (6, -7, 0.1):
+            x = randn(size)
+            same(run(x, shift, factor), fn(x, shift, factor))
+        assert len(regions) == 2  # one for each sign
+
+
+class TestOperatorsThatWeLack:
+    @staticmethod
+    def fn(x):
+        y = (x.T * 2).lgamma()
+        return y.T.relu() + x.exp().lgamma()
+
+    def test_they_run_in_torch_with_one_warning(self, regions):
+        x, run = randn(3, 4), compiled(self.fn, strict=False)
+        with pytest.warns(FallbackWarning, match=r"aten\.lgamma\.default: it has no converter") as caught:
+            same(run(x), self.fn(x))
+            run(x)
+        assert len(caught) == 1
+        assert len(regions) == 3
+
+    def test_strict_refuses_them_all_at_once(self, builds):
+        with refused(UnsupportedError, r"(?s)strict.*lgamma.*digamma.*complex64"):
+            compiled(lambda x: torch.fft.rfft(x.exp().lgamma().digamma()).abs())(randn(4))
+        assert not builds
+
+    def test_a_size_that_the_data_decides(self, regions):
+        def fn(x):
+            kept = x[x > 0]
+            return kept.exp() / kept.shape[0], x * x.max().item()
+
+        with pytest.warns(FallbackWarning, match=r"aten\.index\.Tensor: .* only the data decides"):
+            run = compiled(fn, strict=False)
+            for x in torch.tensor([1.0, -1, 2]), torch.tensor([-1.0, -2, -3]), torch.tensor([3.0, 1, 2]):
+                same(run(x), fn(x))
+        assert len(regions) >= 2
+
+    def test_control_flow_and_a_long_sort(self):
+        def fn(x):
+            return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x * 2,)).sort().values + 1
+
+        x = randn(10_000)
+        with pytest.warns(FallbackWarning, match=r"(?s)cond.*sort.*short axes"):
+            same(compiled(fn, strict=False)(x), fn(x))
+
+    def test_a_graph_break(self, regions):
+        def fn(x):
+            y = x.tanh()
+            return y + 1 if y.sum() > 0 else y - 1
+
+        x = randn(5)
+        same(torch.compile(fn, backend="hidet")(x), fn(x))
+        assert len(regions) == 2
+
+
+class TestTraining:
+    def test_it_behaves_as_eager_with_a_hint(self):
+        model = nn.Sequential(nn.Conv1d(2, 4, 1), nn.BatchNorm1d(4), nn.Dropout(0.4), nn.Dropout1d(0.3))
+        twin, x, outputs = copy.deepcopy(model), randn(3, 2, 5), []
+        with pytest.warns(FallbackWarning, match=r"call \.eval\(\)"):
+            for run in compiled(model, strict=False), twin:
+                torch.manual_seed(5)
+                outputs.append([run(x), run(x)])
+        same(*outputs)
+        same(model.state_dict(), twin.state_dict())
+
+    def test_strict_gives_the_hint_too(self):
+        with refused(UnsupportedError, r"call \.eval\(\)"):
+            compiled(nn.Dropout())(randn(4))
+
+    def test_with_gradients_enabled_only_backward_raises(self, regions):
+        linear = nn.Linear(3, 2)
+
+        def fn(x):
+            with torch.no_grad():
+                scale = x.abs().max()
+            return linear(x) * scale, scale
+
+        with torch.enable_grad():
+            x = randn(4, 3)
+            y, scale = compiled(fn)(x)
+            same((y, scale), fn(x))
+            assert (y.requires_grad, scale.requires_grad, torch.is_grad_enabled()) == (True, False, True)
+            with pytest.raises(UnsupportedError, match="inference compiler"):
+                y.sum().backward()
+        assert len(regions[0].build.parameters) == 2
+
+
+class TestRestart:
+    @pytest.fixture
+    def traces(self, monkeypatch):
+        calls, original = [], hidet_torch.backend.aot_module_simplified
+        monkeypatch.setattr(
+            hidet_torch.backend, "aot_module_simplified", lambda *a, **k: calls.append(None) or original(*a, **k)
+        )
+        return calls
+
+    def test_a_plain_graph_is_neither_traced_nor_built_again(self, builds, traces):
+        for _ in range(2):
+            torch._dynamo.reset()
+            model, x = nn.Linear(7, 5), randn(3, 7)
+            same(compiled(model)(x), model(x))
+        assert (len(builds), len(traces)) == (1, 1)
+
+    def test_one_with_a_write_is_only_traced_again(self, builds, traces):
+        for _ in range(2):
+            torch._dynamo.reset()
+            compiled(lambda x: x.add_(0.125) * 3)(x := torch.zeros(2))
+            assert x.tolist() == [0.125] * 2
+        assert (len(builds), len(traces)) == (1, 2)
+
+    def test_autocast_is_part_of_the_key(self):
+        x = randn(4, 4)
+        for enabled in False, True:
+            with torch.autocast("cpu", enabled=enabled):
+                same(compiled(lambda x: x @ x)(x), x @ x)
+
+    def test_a_function_that_dynamo_does_not_look_into_may_have_changed(self):
+        for factor in 2, 3:
+            torch._dynamo.reset()
+            opaque = torch.compiler.allow_in_graph(lambda x, factor=factor: x * factor)
+            assert compiled(lambda x, opaque=opaque: opaque(x))(torch.ones(1)).item() == factor
+
+    def test_the_backend_is_found_without_importing_hidet(self, tmp_path):
+        done = Sandbox(tmp_path).script("""
+            import sys, torch
+            print(torch.compile(lambda x: x + 1, backend="hidet")(torch.ones(2)).tolist(), "hidet" in sys.modules)
+        """)
+        assert done.stdout == "[2.0, 2.0] False\n"
+
+
+@torch.library.custom_op("hidet_tests::shift", mutates_args=())
+def shift(x: torch.Tensor, by: float = 2.0) -> torch.Tensor:
+    return x + by
+
+
+shift.register_fake(lambda x, by=2.0: torch.empty_like(x))
+
+
+class TestOutsideConverters:
+    @pytest.fixture
+    def offer(self, scratch_registry):  # noqa: F811
+        return lambda *record: scratch_registry.add(CONVERTERS, TorchConverter(*record))
+
+    def test_a_library_operator_gets_its_defaults(self, offer):
+        offer("hidet_tests::shift", lambda node, x, by: x + by)
+        assert compiled(lambda x: shift(shift(x), by=5))(torch.zeros(2)).tolist() == [7, 7]
+
+    def test_it_can_replace_a_bundled_one_or_keep_an_operator_whole(self, offer):
+        offer(torch.ops.aten.relu.default, lambda node, x: x * 2)
+        offer("aten.mish", lambda node, x: x + 1)
+        assert compiled(lambda x: functional.mish(x.relu()))(-torch.ones(1)).item() == -1
+
+    def test_a_wrong_shape_is_not_taken(self, offer):
+        offer("hidet_tests.shift", lambda node, x, by: x.transpose(0, 1))
+        with refused(UnsupportedError, r"gave the shape \[3, 2\], and torch \[2, 3\]"):
+            compiled(lambda x: shift(x))(randn(2, 3))
+
+    def test_nor_is_a_result_that_is_no_tensor(self, offer):
+        offer("hidet_tests.shift", lambda node, x, by: by)
+        with refused(hidet.PluginError, "must return tensors, not float"):
+            compiled(lambda x: shift(x), strict=False)(randn(2))

@@ -1,0 +1,129 @@
+"""Every setting takes effect or raises."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import hidet
+import hidet_torch.program
+from hidet.graph.frontend.torch import DynamoConfig
+from hidet.torch import dynamo_config
+from hidet_core import HidetTypeError, HidetValueError, PassContext, UnsupportedError, option
+from hidet_torch.config import settings_for
+from hidet_torch.converter import CONVERTERS, TorchConverter
+from tests.support.registry import scratch_registry  # noqa: F401
+from tests.torch.compiling import compiled, refused, same
+
+X = torch.linspace(-2, 2, 6).reshape(2, 3)
+
+
+def fn(x):
+    return x.exp().sum(1)
+
+
+def test_setters_chain_and_reset_restores():
+    assert isinstance(dynamo_config, DynamoConfig)
+    assert dynamo_config.search_space().use_attention().parallel_k("search").use_cuda_graph(False) is dynamo_config
+    names = "search_space", "use_attention", "parallel_k", "use_cuda_graph"
+    assert [dynamo_config[name] for name in names] == [2, False, "search", False]
+    assert [dynamo_config.reset()[name] for name in names] == [0, True, "default", True]
+
+
+@pytest.mark.parametrize(
+    ("mode", "space", "graphs"),
+    [
+        ("default", 1, False),
+        ("reduce-overhead", 1, True),
+        ("max-autotune", 2, True),
+        ("max-autotune-no-cudagraphs", 2, False),
+    ],
+)
+def test_a_mode_goes_over_the_config_and_leaves_it(mode, space, graphs):
+    settings = settings_for(mode, None) if dynamo_config.search_space(1).use_cuda_graph(False) else None
+    assert (settings["search_space"], settings["use_cuda_graph"]) == (space, graphs)
+    assert dynamo_config["search_space"] == 1
+
+
+@pytest.mark.parametrize(
+    ("mistake", "kind", "message"),
+    [
+        (lambda: dynamo_config["speed"], HidetValueError, "a setting must be one of"),
+        (lambda: dynamo_config.search_space(3), HidetValueError, "search_space must be one of 0, 1, 2"),
+        (lambda: dynamo_config.parallel_k("yes"), HidetValueError, "'default', 'disabled', 'search'"),
+        (lambda: dynamo_config.strict("no"), HidetTypeError, "True or False"),
+        (lambda: dynamo_config.dump_graph_ir(True), HidetTypeError, "a folder"),
+        (lambda: dynamo_config.precision("float8"), HidetValueError, "unknown precision"),
+        (lambda: settings_for("fastest", None), HidetValueError, "mode must be one of"),
+        (lambda: settings_for(None, {"reset": True}), HidetValueError, "an option must be one of"),
+        (lambda: settings_for(None, {"use_fp16": True, "precision": "int8"}), HidetValueError, "contradicts"),
+        (dynamo_config.use_tensor_core, UnsupportedError, "use_tensor_core"),
+        (dynamo_config.use_cuda_graph, UnsupportedError, "use_cuda_graph"),
+        (dynamo_config.use_fp16_reduction, UnsupportedError, "use_fp16_reduction"),
+    ],
+)
+def test_mistakes(mistake, kind, message):
+    with pytest.raises(kind, match=message):
+        mistake()
+
+
+@pytest.mark.parametrize("options", [{"use_fp16": True}, {"precision": "bfloat16"}])
+def test_a_precision_that_no_plugin_gives_raises(options):
+    with refused(UnsupportedError, "float16"):
+        compiled(fn, **options)(X)
+
+
+def test_the_global_config_reaches_the_backend():
+    dynamo_config.strict()
+    with refused(UnsupportedError, "strict"):
+        torch.compile(lambda x: x.lgamma(), backend="hidet")(X)
+
+
+def test_print_input_graph(capsys):
+    compiled(fn)(X)
+    assert capsys.readouterr().out == ""
+    compiled(fn, print_input_graph=True)(X)
+    assert ".exp()" in capsys.readouterr().out
+
+
+def test_dump_graph_ir_writes_even_what_the_cache_holds(tmp_path):
+    dynamo_config.dump_graph_ir(tmp_path / "ir")
+    for _ in range(2):
+        torch._dynamo.reset()
+        compiled(fn)(X)
+    folders = sorted((tmp_path / "ir").iterdir())
+    assert [folder.name for folder in folders] == ["graph_0", "graph_1"]
+    assert all("Exp(" in min(folder.iterdir()).read_text() for folder in folders)
+
+
+def test_the_correctness_report_finds_the_operator_at_fault(capsys, scratch_registry):  # noqa: F811
+    scratch_registry.add(CONVERTERS, TorchConverter("aten.tanh", lambda node, x: hidet.ops.tanh(x) + 0.25))
+    linear, x = nn.Linear(3, 4), X.clone()
+    run = compiled(
+        lambda x: functional.layer_norm(linear(x.add_(1)).tanh(), [4]), dynamic=True, correctness_report=True
+    )
+    run(x)
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[1:]]
+    errors = {row[1]: float(row[-1]) for row in rows}
+    assert errors.pop("aten.tanh.default") == 0.25
+    assert {"aten.addmm.default", "aten.native_layer_norm.default"} <= errors.keys()
+    assert max(errors.values()) < 1e-5
+    same(x, X + 1)
+    run(x)
+    assert capsys.readouterr().out == ""
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [({"use_attention": False}, {"use_attention": False}), ({"parallel_k": "disabled"}, {"parallel_k": "disabled"})],
+)
+def test_settings_of_the_passes_reach_the_build_and_its_key(monkeypatch, options, expected):
+    compiled(fn)(X)
+    seen, original = [], hidet_torch.program.compile
+    monkeypatch.setattr(
+        hidet_torch.program, "compile", lambda *a, **k: seen.append(PassContext.current().configs) or original(*a, **k)
+    )
+    same(compiled(fn, **options)(X), fn(X))
+    (configs,) = seen
+    assert expected.items() <= configs.items()
+    assert option.get_search_space() == 0
