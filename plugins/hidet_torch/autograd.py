@@ -40,11 +40,10 @@ def cut_gradients(module: GraphModule) -> Callable[[Callable[..., Any]], Callabl
     tracked = [position for position, node in outputs if _requires_grad(node) and node.op != "placeholder"]
     if not sources or not tracked or not torch.is_grad_enabled():
         return lambda run: run
-    for position in sources:
-        with graph.inserting_after(inputs[-1]):
-            detached = graph.call_method("detach", (inputs[position],))
-        inputs[position].replace_all_uses_with(detached, lambda user: user.op != "output")
-        detached.args = (inputs[position],)
+    for source in (inputs[position] for position in sources):
+        for user in [user for user in source.users if user.op != "output"]:
+            with graph.inserting_before(user):  # in its region, where a weight must be seen to be one
+                user.replace_input_with(source, graph.call_method("detach", (source,)))
     module.recompile()
 
     def decorate(run: Callable[..., Sequence[Any]]) -> Callable[..., Any]:

@@ -1,6 +1,7 @@
 """Whole models, by way of `torch.export`: nothing falls back to torch here."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,22 +21,6 @@ from hidet_torch.nodes import attribute, device_of, dtype_of, example, is_arithm
 from hidet_torch.sizes import Sizes
 
 
-def export(
-    module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], free: Sequence[tuple[Any, Sequence[int]]]
-) -> ExportedProgram:
-    """Trace `module`. `free` pairs some of the tensors among the arguments with their symbolic axes."""
-    shapes = ShapesCollection()
-    for tensor, axes in free:
-        shapes[tensor] = dict.fromkeys(axes, ExportDim.DYNAMIC)
-    try:
-        # Otherwise torch takes every symbolic size to be 2 or more, and leaves no guard where the model asks.
-        with torch.no_grad(), torch.fx.experimental._config.patch(backed_size_oblivious=True):
-            return torch.export.export(module, tuple(args), dict(kwargs), dynamic_shapes=shapes if free else None)
-    except Exception as error:
-        summary = "\n".join(str(error).strip().splitlines()[:3])
-        raise HidetValueError(f"torch.export cannot trace this {type(module).__name__}: {summary}") from error
-
-
 def _plain(value: Any) -> Any:
     """A model's own containers as dicts and tuples."""
     if isinstance(value, int | None):
@@ -44,6 +29,54 @@ def _plain(value: Any) -> Any:
         return {key: _plain(item) for key, item in value.items()}
     items = value if isinstance(value, list | tuple) else pytree.tree_leaves(value)
     return (list if isinstance(value, list) else tuple)(map(_plain, items))
+
+
+def _caller_inputs(program: ExportedProgram) -> list[Node]:
+    placeholders = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    given = [node for node, spec in placeholders if spec.kind == InputKind.USER_INPUT]
+    return [node for node in given if isinstance(example(node), torch.Tensor)]
+
+
+def _axes(program: ExportedProgram, inputs: Sequence[Tensor]) -> list[tuple[Node, Any, Dim]]:
+    """For each axis of each input: its placeholder, torch's size, and the caller's."""
+    pairs = zip(_caller_inputs(program), inputs, strict=True)
+    return [(node, *sizes) for node, x in pairs for sizes in zip(example(node).shape, x.shape, strict=True)]
+
+
+def _sizes(program: ExportedProgram, inputs: Sequence[Tensor]) -> Sizes:
+    """With the caller's sizes in place of torch's symbols."""
+    symbolic = [
+        (theirs.node.expr, ours) for _, theirs, ours in _axes(program, inputs) if isinstance(theirs, torch.SymInt)
+    ]
+    symbols = {theirs: ours for theirs, ours in reversed(symbolic) if theirs.is_Symbol}
+    for theirs, ours in symbolic:  # a size such as 2 * n + 1 may be all that tells n
+        if len(unknown := theirs.free_symbols - symbols.keys()) == 1:
+            offset, term = theirs.as_coeff_Add()
+            symbols[unknown.pop()] = (ours - int(offset)) // int(term.as_coeff_Mul()[0])
+    return Sizes(symbols)
+
+
+def _is_the_models_own(guard: Any) -> bool:
+    source = getattr(guard.sloc.framework_loc, "filename", None)
+    return source is not None and not Path(source).is_relative_to(Path(torch.__file__).parent)
+
+
+def _require_assumptions(program: ExportedProgram, inputs: Sequence[Tensor], guards: Guards, own_only: bool) -> None:
+    """Require what torch assumed of the sizes while it traced; or only what the model's own code asked about them."""
+    axes, sizes = _axes(program, inputs), _sizes(program, inputs)
+    for node, theirs, ours in () if own_only else axes:
+        reason = f"the model was traced for {node.name!r} of shape {list(example(node).shape)}"
+        guards.require(as_expr(sizes.number(theirs)) == ours, reason)
+    tracer = next((size.node.shape_env for _, size, _ in axes if isinstance(size, torch.SymInt)), None)
+    if tracer is None:
+        return
+    assumed = [guard.expr for guard in tracer.guards if not own_only or _is_the_models_own(guard)]
+    for name, bounds in () if own_only else program.range_constraints.items():
+        assumed += [name >= bounds.lower] if bounds.lower > 2 else []  # 2 stands for no bound, as in torch's own check
+        assumed += [name <= bounds.upper] if bounds.upper.is_Integer else []
+    for condition in map(tracer.replace, assumed):
+        if condition.free_symbols <= sizes.symbols.keys():
+            guards.require(sizes.expression(condition), "torch traced the model under a condition on its sizes")
 
 
 @frozen
@@ -59,15 +92,19 @@ class Conversion:
 
 
 class Exported:
-    """An exported program as a functional ATen graph. `inputs` are the placeholders of the caller's tensors."""
+    """An exported program as a functional ATen graph. `inputs` are the placeholders of the caller's tensors.
 
-    def __init__(self, program: ExportedProgram) -> None:
-        self._converters = converter_table()
+    torch takes a symbolic size to be 2 or more, so a branch on 0 or 1 leaves no guard. `wary` is a second trace in
+    which it does. That one's graph is of no use, since torch's own shape rules then add guards that nothing needs.
+    """
+
+    def __init__(self, program: ExportedProgram, wary: ExportedProgram | None = None) -> None:
+        self._converters, self._wary = converter_table(), wary
         self._program = program.run_decompositions(decompositions(self._converters))
         placeholders = self._program.graph.find_nodes(op="placeholder")
-        specs = dict(zip(placeholders, self._program.graph_signature.input_specs, strict=True))
-        self._targets = {node: spec.target for node, spec in specs.items() if spec.kind != InputKind.USER_INPUT}
-        self.inputs = [n for n in placeholders if n not in self._targets and isinstance(example(n), torch.Tensor)]
+        specs = zip(placeholders, self._program.graph_signature.input_specs, strict=True)
+        self._targets = {node: spec.target for node, spec in specs if spec.kind != InputKind.USER_INPUT}
+        self.inputs = _caller_inputs(self._program)
 
     def declared(self) -> list[TensorSpec]:
         """The inputs, with each symbolic size named after the first axis that has it."""
@@ -97,35 +134,13 @@ class Exported:
         for node in self.inputs:
             if (place := device_of(example(node))).kind != device.kind:
                 raise HidetValueError(f"the model was traced on {place}; move it and its inputs to {device} first")
-        sizes, guards = self._sizes(given)
+        sizes, guards = _sizes(self._program, inputs), Guards()
+        _require_assumptions(self._program, inputs, guards, own_only=False)
+        if self._wary is not None:
+            _require_assumptions(self._wary, inputs, guards, own_only=True)
         importer = Importer(self._converters, sizes, operand)
         self._convert_nodes(importer)
         return self._finish(importer, given, guards)
-
-    def _sizes(self, given: Mapping[Node, Tensor]) -> tuple[Sizes, Guards]:
-        """The caller's sizes for torch's symbols, and all that torch assumed of those."""
-        axes = [(n, *sizes) for n, x in given.items() for sizes in zip(example(n).shape, x.shape, strict=True)]
-        symbolic = [(theirs.node, ours) for _, theirs, ours in axes if isinstance(theirs, torch.SymInt)]
-        symbols = {theirs.expr: ours for theirs, ours in reversed(symbolic) if theirs.expr.is_Symbol}
-        for theirs, ours in symbolic:  # a size such as 2 * n + 1 may be all that tells n
-            if len(unknown := theirs.expr.free_symbols - symbols.keys()) == 1:
-                offset, slope = theirs.expr.as_coeff_Add()
-                symbols[unknown.pop()] = (ours - int(offset)) // int(slope.as_coeff_Mul()[0])
-        sizes, guards = Sizes(symbols), Guards()
-        for node, theirs, ours in axes:
-            reason = f"the model was traced for {node.name!r} of shape {list(example(node).shape)}"
-            guards.require(as_expr(sizes.number(theirs)) == ours, f"{reason}, not {list(given[node].shape)}")
-        assumed = [guard.expr for guard in symbolic[0][0].shape_env.guards] if symbolic else []
-        for name, bounds in self._program.range_constraints.items():
-            # A lower bound of 2 stands for none, as in torch's own check.
-            assumed += [name >= bounds.lower] * bool(bounds.lower > 2) + [
-                name <= bounds.upper
-            ] * bounds.upper.is_Integer
-        for condition in assumed:
-            condition = symbolic[0][0].shape_env.replace(condition) if symbolic else condition
-            if condition.free_symbols <= symbols.keys():
-                guards.require(sizes.expression(condition), "torch traced the model under a condition on its sizes")
-        return sizes, guards
 
     def _convert_nodes(self, importer: Importer) -> None:
         failures = []
@@ -166,3 +181,22 @@ class Exported:
         graph.output_names[len(outputs) :] = [f"{name}_updated" for name in written]
         graph.guards = tuple(dict.fromkeys([*guards, *importer.guards, *graph.guards]))
         return Conversion(graph, structure, list(written))
+
+
+def export(
+    module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], free: Sequence[tuple[Any, Sequence[int]]]
+) -> Exported:
+    """Trace `module`. `free` pairs some of the tensors among the arguments with their symbolic axes."""
+    shapes = ShapesCollection()
+    for tensor, axes in free:
+        shapes[tensor] = dict.fromkeys(axes, ExportDim.DYNAMIC)
+
+    def trace(wary: bool) -> ExportedProgram:
+        try:
+            with torch.no_grad(), torch.fx.experimental._config.patch(backed_size_oblivious=wary):
+                return torch.export.export(module, tuple(args), dict(kwargs), dynamic_shapes=shapes if free else None)
+        except Exception as error:
+            summary = "\n".join(str(error).strip().splitlines()[:3])
+            raise HidetValueError(f"torch.export cannot trace this {type(module).__name__}: {summary}") from error
+
+    return Exported(trace(wary=False), trace(wary=True) if free else None)

@@ -24,7 +24,7 @@ from hidet_core import (
 from hidet_core.ir import Expr, Symbol, as_dim, as_shape, substitute, walk
 
 if TYPE_CHECKING:
-    from hidet_torch.exported import Conversion
+    from hidet_torch.exported import Conversion, Exported
 
 # What to trace a symbolic size at, where no example says. A text model may need a short one, and a CNN a large one.
 _TRIAL_SIZES = (16, 224)
@@ -49,7 +49,7 @@ def _symbols(shapes: Sequence[Sequence[Any]]) -> list[Symbol]:
     return [node for size in sizes for node in walk(size) if isinstance(node, Symbol)]
 
 
-def _export_examples(model: Any, options: ImportOptions) -> Any:
+def _export_examples(model: Any, options: ImportOptions) -> Exported:
     from hidet_torch.exported import export  # noqa: PLC0415
 
     examples = options.example_inputs
@@ -86,10 +86,11 @@ def load_graph(model: Any, options: ImportOptions) -> FlowGraph:
     from hidet_torch.exported import Exported  # noqa: PLC0415
 
     if _is(model, "torch.nn", "Module"):
-        model = _export_examples(model, options)
+        program = _export_examples(model, options)
     elif options.example_inputs is not None:
         raise HidetValueError("an ExportedProgram has its inputs, so it takes no example_inputs; pin sizes with shapes")
-    program = Exported(model)
+    else:
+        program = Exported(model)
     return program.convert(options.input_symbols(program.declared()), options.device, {}).graph
 
 
@@ -145,7 +146,7 @@ class Interpreter(Module):
     def _trace(self, leaves: Sequence[Any], layout: Any, tensors: Sequence[Tensor]) -> Conversion:
         import torch  # noqa: PLC0415
 
-        from hidet_torch.exported import Exported, export  # noqa: PLC0415
+        from hidet_torch.exported import export  # noqa: PLC0415
 
         if not tensors:
             raise HidetTypeError("an Interpreter needs a tensor among its arguments; hidet.asarray converts arrays")
@@ -157,8 +158,9 @@ class Interpreter(Module):
                     like = torch.empty(0, dtype=getattr(torch, x.dtype.name), device=str(x.device))
                     examples[position], axes = _stand_in(like, x.shape, dict.fromkeys(symbols, trial))
                     free += [(examples[position], axes)] if axes else []
+            args, kwargs = layout.unflatten(examples)
             try:
-                program = Exported(export(self._module, *layout.unflatten(examples), free))
+                program = export(self._module, args, kwargs, free)
                 break
             except HidetValueError:
                 if not symbols or trial == _TRIAL_SIZES[-1]:

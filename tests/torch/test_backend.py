@@ -27,7 +27,7 @@ class TestDynamicShapes:
         def fn(x, past):
             tokens = x.shape[1]
             y = linear(torch.cat([past, x + positions[:tokens]], 1)) / math.sqrt(tokens)
-            halves = functional.max_pool1d(y.mT, 3, 2, ceil_mode=True), y[:, tokens // 2 :].flatten(1)
+            halves = functional.avg_pool2d(y, 3, 2, ceil_mode=True), y[:, tokens // 2 :].flatten(1)
             return y.softmax(1), *halves, torch.arange(past.shape[1], y.shape[1]), y.shape[1] * 2
 
         run = compiled(fn)

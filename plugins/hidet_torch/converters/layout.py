@@ -16,6 +16,14 @@ def _swap(node: TorchNode, x: Tensor, first: int = 0, second: int = -1) -> Tenso
     return x.transpose(first, second) if x.ndim > 1 else x
 
 
+def _squeeze(node: TorchNode, x: Tensor, axes: int | list[int] | None = None) -> Tensor:
+    asked = range(x.ndim) if axes is None or not x.ndim else [axes] if isinstance(axes, int) else axes
+    for size in (x.shape[axis] for axis in asked):
+        if not isinstance(size, int):
+            node.guards.require(size != 1, f"squeeze would drop an axis if {size} were 1")
+    return shaped(x, node.shape)
+
+
 def _start(index: Dim | None, size: Dim) -> Dim:
     """Where a slice that is not empty begins."""
     return 0 if index is None else as_dim(select(as_expr(index) < 0, primitives.max(index + size, 0), index))
@@ -130,7 +138,8 @@ def _broadcast_in_dim(node: TorchNode, x: Tensor, shape: Any, axes: Sequence[int
 
 CONVERTERS: Table = {
     "alias clone detach lift_fresh lift_fresh_copy _to_copy prims.convert_element_type": lambda node, x, *_: x,
-    "view _unsafe_view unsqueeze squeeze squeeze.dim squeeze.dims": lambda node, x, *_: shaped(x, node.shape),
+    "view _unsafe_view unsqueeze": lambda node, x, *_: shaped(x, node.shape),
+    "squeeze squeeze.dim squeeze.dims": _squeeze,
     "expand": lambda node, x, *_: stretched(x, node.shape),
     "prims.broadcast_in_dim": _broadcast_in_dim,
     "copy": lambda node, x, source, *_: stretched(source, node.shape),

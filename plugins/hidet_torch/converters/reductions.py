@@ -71,7 +71,19 @@ def _sorted(x: Tensor, axis: int, descending: bool, start: Dim = 0, count: Dim |
     return [ops.gather_elements(x, order, axis), order]
 
 
+def _search(node: TorchNode, ordered: Tensor, values: Any, narrow: bool, right: bool, *more: Any) -> Tensor:
+    """An insertion point is the number of elements that come before it."""
+    side, sorter = more or (None, None)
+    ordered = ordered if sorter is None else ops.gather_elements(ordered, sorter, -1)
+    require_short_search(ordered.shape[-1], volume(node.shape), [])
+    row = ordered if ordered.ndim == 1 else ordered.unsqueeze(-2)
+    sought = values.unsqueeze(-1) if isinstance(values, Tensor) else values
+    return ops.sum(~(row > sought if right or side == "right" else row >= sought), -1)
+
+
 CONVERTERS: Table = {
+    "searchsorted.Tensor searchsorted.Scalar": _search,
+    "bucketize.Tensor bucketize.Scalar": lambda node, values, ordered, *how: _search(node, ordered, values, *how),
     "sum sum.dim_IntList": _reduce(ops.sum),
     "mean mean.dim": _reduce(ops.mean),
     "prod prod.dim_int": _reduce(ops.prod),
