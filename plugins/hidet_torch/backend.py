@@ -70,7 +70,8 @@ class _Tracing:
         return compiled
 
     def shortcut(self) -> tuple[Shortcut, Path] | None:
-        return self._shortcut if self.run else None
+        _ = self.run
+        return self._shortcut
 
     def _compile_aten(self, aten: GraphModule, _: Sequence[Any]) -> Callable[[list[Any]], Any]:
         origins = {node: node.meta.get("desc") for node in aten.graph.find_nodes(op="placeholder")}

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from hidet_core import (
@@ -69,7 +69,8 @@ def _export_examples(model: Any, options: ImportOptions) -> Exported:
             places |= {f"{parameter.name}_{i}": (args, position + i) for i in range(len(args) - position)}
             break
         places[parameter.name] = args, position
-    free, sizes = [], {}
+    free: list[tuple[Any, list[int]]] = []
+    sizes: dict[Symbol, int] = {}
     for name, (holder, key) in places.items():
         if _is(example := holder[key], "torch", "Tensor"):
             shape = as_shape(options.shapes.get(name, example.shape))
@@ -111,7 +112,7 @@ class Interpreter(Module):
         named = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
         shared = {id(tensor): asarray(tensor) for _, tensor in named}
         self._weights = {name: shared[id(tensor)] for name, tensor in named}
-        self._traces: dict[Hashable, Conversion] = {}
+        self._traces: dict[tuple[Any, ...], Conversion] = {}
         self._traced_weights = list(self.parameters())
 
     def parameter_slots(self, prefix: str = "") -> Iterator[tuple[str, dict[str, Any], str]]:

@@ -12,7 +12,13 @@ from hidet_torch.sizes import SYMBOLIC, hint
 Order: TypeAlias = tuple[int, ...] | None
 
 _aten = torch.ops.aten
-_MEASURES = {_aten.sym_size.int, _aten.sym_numel.default, _aten.sym_stride.int, _aten.sym_storage_offset.default}
+_MEASURES = {
+    _aten.sym_is_contiguous.default,
+    _aten.sym_size.int,
+    _aten.sym_numel.default,
+    _aten.sym_stride.int,
+    _aten.sym_storage_offset.default,
+}
 _MAX_LITERAL = 8
 
 
@@ -67,8 +73,7 @@ def attribute(node: Node) -> Any:
 
 def is_literal(node: Node) -> bool:
     """Whether it is a constant small enough to be part of the program."""
-    value = attribute(node) if node.op == "get_attr" else None
-    return type(value) is torch.Tensor and value.numel() <= _MAX_LITERAL
+    return node.op == "get_attr" and type(attribute(node)) is torch.Tensor and attribute(node).numel() <= _MAX_LITERAL
 
 
 def memory_order(tensor: torch.Tensor) -> Order:

@@ -32,7 +32,7 @@ def _eager_values(module: GraphModule, arguments: Sequence[Any]) -> dict[Node, A
 
 
 def _symbol_values(values: dict[Node, Any]) -> dict[Any, int]:
-    pairs = []
+    pairs: list[tuple[Any, Any]] = []
     for node, value in values.items():
         traced = example(node)
         pairs += zip(traced.shape, value.shape, strict=True) if isinstance(traced, torch.Tensor) else [(traced, value)]

@@ -9,7 +9,7 @@ import hidet
 import hidet_torch.program
 from hidet.graph.frontend.torch import DynamoConfig
 from hidet.torch import dynamo_config
-from hidet_core import HidetTypeError, HidetValueError, PassContext, UnsupportedError, option
+from hidet_core import HidetTypeError, HidetValueError, UnsupportedError, option
 from hidet_torch.config import settings_for
 from hidet_torch.converter import CONVERTERS, TorchConverter
 from tests.support.registry import scratch_registry  # noqa: F401
@@ -40,7 +40,8 @@ def test_setters_chain_and_reset_restores():
     ],
 )
 def test_a_mode_goes_over_the_config_and_leaves_it(mode, space, graphs):
-    settings = settings_for(mode, None) if dynamo_config.search_space(1).use_cuda_graph(False) else None
+    dynamo_config.search_space(1).use_cuda_graph(False)
+    settings = settings_for(mode, None)
     assert (settings["search_space"], settings["use_cuda_graph"]) == (space, graphs)
     assert dynamo_config["search_space"] == 1
 
@@ -113,17 +114,41 @@ def test_the_correctness_report_finds_the_operator_at_fault(capsys, scratch_regi
     assert capsys.readouterr().out == ""
 
 
-@pytest.mark.parametrize(
-    ("options", "expected"),
-    [({"use_attention": False}, {"use_attention": False}), ({"parallel_k": "disabled"}, {"parallel_k": "disabled"})],
-)
-def test_settings_of_the_passes_reach_the_build_and_its_key(monkeypatch, options, expected):
-    compiled(fn)(X)
-    seen, original = [], hidet_torch.program.compile
-    monkeypatch.setattr(
-        hidet_torch.program, "compile", lambda *a, **k: seen.append(PassContext.current().configs) or original(*a, **k)
-    )
-    same(compiled(fn, **options)(X), fn(X))
-    (configs,) = seen
-    assert expected.items() <= configs.items()
-    assert option.get_search_space() == 0
+def test_use_attention(regions):
+    q = torch.randn(1, 2, 5, 8)
+    for flag in True, False:
+        run = compiled(lambda q: functional.scaled_dot_product_attention(q, q, q), use_attention=flag)
+        same(run(q), functional.scaled_dot_product_attention(q, q, q))
+        assert any("attention" in kernel.name for kernel in regions[-1].build.kernels) == flag
+
+
+def test_parallel_k(regions):
+    linear, x = nn.Linear(8192, 8, bias=False), torch.randn(2, 8192)
+    for strategy in "default", "disabled":
+        same(compiled(linear, parallel_k=strategy)(x), linear(x))
+    split, whole = (region.build.binary.files for region in regions)
+    assert split != whole
+    with refused(HidetValueError, "needs the tuner"):
+        compiled(linear, parallel_k="search")(x)
+
+
+def test_the_search_space_reaches_the_build_and_no_further(monkeypatch):
+    spaces, build = [], hidet_torch.program.compile
+
+    def untuned(*args, **kwargs):
+        spaces.append(option.get_search_space())
+        return build(*args, **kwargs, space=0)
+
+    monkeypatch.setattr(hidet_torch.program, "compile", untuned)
+    for arguments in {"options": {"search_space": 1}}, {"mode": "max-autotune"}, {"mode": "reduce-overhead"}:
+        same(torch.compile(lambda x: x * 0.375, backend="hidet", **arguments)(X), X * 0.375)
+    assert (spaces, option.get_search_space()) == ([1, 2, 0], 0)
+
+
+def test_max_autotune_measures_candidates(tmp_path):
+    linear, x = nn.Linear(64, 64), torch.randn(32, 64)
+    with option.context():
+        option.cache_dir(tmp_path)
+        option.tuning_budget(1)
+        same(torch.compile(linear, backend="hidet", mode="max-autotune-no-cudagraphs")(x), linear(x))
+    assert list(tmp_path.glob("*/tuning/**/*.json"))

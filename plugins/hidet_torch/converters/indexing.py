@@ -83,6 +83,11 @@ def _index_put(
     return _permuted(shaped(result, moved.shape), [order.index(each) for each in range(x.ndim)])
 
 
+def _put(node: TorchNode, x: Tensor, indices: Tensor, values: Tensor, accumulate: bool) -> Tensor:
+    flat, places, updates = (shaped(each, [each.size]) for each in (x, indices, values))
+    return shaped(_index_put(node, flat, [places], updates, accumulate), x.shape)
+
+
 def _scatter(
     node: TorchNode,
     x: Tensor,
@@ -158,6 +163,8 @@ CONVERTERS: Table = {
     "embedding": lambda node, table, indices, *_: ops.take(table, _from_front(indices)),
     "index_select": lambda node, x, axis, indices: ops.take(ranked(x), _from_front(ranked(indices)), axis),
     "gather": lambda node, x, axis, indices, _: ops.gather_elements(ranked(x), _from_front(ranked(indices)), axis),
+    "take": lambda node, x, indices: ops.take(shaped(x, [x.size]), indices),
+    "put": _put,
     "index.Tensor _unsafe_index.Tensor": _index,
     "index_put _unsafe_index_put": _index_put,
     "scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_reduce.two": _scatter,

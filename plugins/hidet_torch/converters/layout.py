@@ -127,8 +127,10 @@ def _as_strided_scatter(
     memory = ops.transpose(x, order)
     places = _strided(ops.arange(x.size, device=node.device), shape, strides, start)
     require_short_search(x.size, places.size, [])
-    flat = ops.scatter(*(shaped(each, [each.size]) for each in (memory, places, stretched(source, shape))))
-    return ops.transpose(shaped(flat, memory.shape), [order.index(axis) for axis in range(x.ndim)])
+    old, indices, new = (shaped(each, [each.size]) for each in (memory, places, stretched(source, shape)))
+    return ops.transpose(
+        shaped(ops.scatter(old, indices, new), memory.shape), [order.index(axis) for axis in range(x.ndim)]
+    )
 
 
 def _broadcast_in_dim(node: TorchNode, x: Tensor, shape: Any, axes: Sequence[int]) -> Tensor:
@@ -149,7 +151,9 @@ CONVERTERS: Table = {
     "select.int": _select,
     "split.Tensor split_with_sizes": _split,
     "unbind.int": _unbind,
-    "slice_scatter": lambda node, *arguments: ops.slice_scatter(*arguments),
+    "slice_scatter": lambda node, x, source, axis, start, end, step: ops.slice_scatter(
+        x, source, axis, start, end, step
+    ),
     "select_scatter": _select_scatter,
     "cat": _concat,
     "repeat": lambda node, x, repeats: ops.tile(x, repeats),

@@ -8,7 +8,7 @@ import numpy as np
 
 import hidet_ops as ops
 from hidet_core import Tensor, UnsupportedError, asarray
-from hidet_core.ir import Expr, as_dim, cast, float64, primitives
+from hidet_core.ir import Expr, accumulator_type, as_dim, cast, float64, primitives
 from hidet_torch.converter import TorchNode
 from hidet_torch.converters.arguments import TRAINING, Table, shaped, stretched, typed, widened
 
@@ -18,7 +18,7 @@ def _plus_bias(product: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Ten
         def scaled(x: Tensor, factor: Any) -> Tensor:
             return x if factor == 1 else x * typed(node, factor, x.dtype)
 
-        y = scaled(product(widened(a), widened(b)), alpha)
+        y = scaled(widened(product(a, b)), alpha)
         # At beta = 0 not even a NaN in the bias reaches the result.
         return y if beta == 0 else y + scaled(widened(bias), beta)
 
@@ -35,7 +35,7 @@ def _attention(
         width = q.shape[-1]
         scale = primitives.rsqrt(cast(width, float64)) if isinstance(width, Expr) else 1 / math.sqrt(width)
     if scale != 1:
-        q = widened(q) * typed(node, scale, widened(q).dtype)
+        q = (widened(q) * typed(node, scale, accumulator_type(q.dtype))).astype(q.dtype)
     heads, groups = q.shape[1], k.shape[1]
     if groups not in (1, heads):
 

@@ -13,7 +13,6 @@ from hidet_torch.converters.arguments import Table, along, shaped, widened
 
 def _convolution(node: TorchNode, x: Tensor, weight: Tensor, bias: Tensor | None, *window: Any) -> Tensor:
     stride, padding, dilations, transposed, output_padding, groups = window
-    x, weight = widened(x), widened(weight)
     if transposed:
         y = ops.conv_transpose(x, weight, stride, padding, groups, output_padding, dilations)
     else:
@@ -40,7 +39,7 @@ def _avg_pool(node: TorchNode, x: Tensor, kernel: Any, stride: Any, padding: Any
     axes = zip(node.shape[-rank:], x.shape[2:], kernel, stride, padding, strict=True)
     trailing = [(count - 1) * step + extent - size - leading for count, size, extent, step, leading in axes]
     means = ops.avg_pool(ops.pad(widened(x), [*padding, *trailing]), kernel, stride)
-    return means * (math.prod(kernel) / divisor)
+    return ops.multiply(means, math.prod(kernel) / divisor)
 
 
 def _per_axis(values: int | list[int], rank: int) -> list[int]:
