@@ -77,11 +77,12 @@ class Executor:
         key = (threads, choices, *[tensor.shape for tensor in inputs])
         storages = [self._storage(tensor, position) for position, tensor in enumerate(inputs)]
         layout = self._layouts.get(key) or self._lay_out(key, inputs, threads, choices)
-        for position, (_, nbytes) in enumerate(layout.outputs):
-            if position in plan.donated:
-                storages.append(self._donated(storages[: len(inputs)], plan.donated[position]))
-            else:
-                storages.append(self._memory.allocate(nbytes, self.device, lasting=lasting))
+        if lasting:
+            storages += self._memory.allocate_together([nbytes for _, nbytes in layout.outputs], self.device)
+        else:
+            donated, allocate = self._donated(storages) if plan.donated else {}, self._memory.allocate
+            for position, (_, nbytes) in enumerate(layout.outputs):
+                storages.append(donated[position] if position in donated else allocate(nbytes, self.device))
 
         frame = self._frame(layout)
         frame.addresses[: len(storages)] = [storage.address for storage in storages]
@@ -99,21 +100,28 @@ class Executor:
         return self.run(spared, threads, seconds=seconds, choices=choices), list(seconds)
 
     def _storage(self, tensor: Tensor, position: int) -> Storage:
-        if tensor.storage is None or tensor.device != self.device:
+        if tensor.storage is None or (tensor.device is not self.device and tensor.device != self.device):
             found = "symbolic" if tensor.storage is None else f"on {tensor.device}"
             name = self.plan.signature.inputs[position].name
             raise HidetValueError(f"the input {name!r} is {found}, expected values on {self.device}")
         # A frontend leaves a literal's data on the host.
         return tensor.storage if tensor.storage.device is self.device else tensor.resident().storage or tensor.storage
 
-    def _donated(self, inputs: list[Storage], position: int) -> Storage:
-        specs, storage = self.plan.signature.inputs, inputs[position]
-        if storage.device == HOST and not storage.owner.flags.writeable:
-            raise HidetValueError(f"the input {specs[position].name!r} is donated, but its memory is read-only")
-        for other, rival in enumerate(inputs):
-            if other != position and -rival.nbytes < rival.address - storage.address < storage.nbytes:
-                raise HidetValueError(f"the donated input {specs[position].name!r} overlaps {specs[other].name!r}")
-        return storage
+    def _donated(self, inputs: list[Storage]) -> dict[int, Storage]:
+        """The memory of each output that takes an input's."""
+        specs, givers = self.plan.signature.inputs, set(self.plan.donated.values())
+        for position in givers:
+            if inputs[position].device is HOST and not inputs[position].owner.flags.writeable:
+                raise HidetValueError(f"the input {specs[position].name!r} is donated, but its memory is read-only")
+        # In order of address, a block overlaps an earlier one only if it overlaps the one that ends last.
+        reach = furthest = 0
+        for start, nbytes, position in sorted([(x.address, x.nbytes, i) for i, x in enumerate(inputs) if x.nbytes]):
+            if start < reach and (position in givers or furthest in givers):
+                giver, other = (position, furthest) if position in givers else (furthest, position)
+                raise HidetValueError(f"the donated input {specs[giver].name!r} overlaps {specs[other].name!r}")
+            if start + nbytes > reach:
+                reach, furthest = start + nbytes, position
+        return {output: inputs[position] for output, position in self.plan.donated.items()}
 
     def _lay_out(
         self, key: tuple[object, ...], inputs: Sequence[Tensor], threads: int, choices: Choices | None

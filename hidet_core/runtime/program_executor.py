@@ -77,8 +77,9 @@ class ProgramExecutor(Executor):
         plan.signature.check_types(inputs)
         given = [self._storage(tensor, position) for position, tensor in enumerate(inputs)]
         sizes, nbytes = self._on_entry(*[tensor.shape for tensor in inputs])
+        donated = self._donated(given)
         outputs = {
-            i: self._donated(given, plan.donated[i]) if i in plan.donated else self._memory.allocate(size, self.device)
+            i: donated[i] if i in donated else self._memory.allocate(size, self.device)
             for i, size in enumerate(nbytes)
             if i not in self._late
         }

@@ -1,9 +1,11 @@
 """Blocks of memory. The core manages the host's; every other device's belongs to its back end."""
 
 import contextlib
+import ctypes
+import itertools
 import mmap
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -34,7 +36,11 @@ class Storage:
 
     @staticmethod
     def of(array: Array) -> "Storage":
-        return Storage(HOST, array.ctypes.data, array.nbytes, array)
+        try:
+            address = ctypes.addressof(ctypes.c_char.from_buffer(array))  # several times quicker, where it works
+        except (TypeError, ValueError):
+            address = array.ctypes.data
+        return Storage(HOST, address, array.nbytes, array)
 
 
 class Memory(ABC):
@@ -53,6 +59,10 @@ class Memory(ABC):
     @abstractmethod
     def download(self, storage: Storage) -> Array:
         """The contents of `storage`, as a contiguous array of any shape and dtype."""
+
+    def allocate_together(self, sizes: Sequence[int], device: Device) -> list[Storage]:
+        """Lasting blocks that will be read in this order, and freed together."""
+        return [self.allocate(nbytes, device, lasting=True) for nbytes in sizes]
 
     def copy(self, storage: Storage) -> Storage:
         """The same contents, in new memory."""
@@ -84,6 +94,12 @@ class HostMemory(Memory):
             return Storage.of(self._aligned(nbytes) if lasting else np.empty(nbytes, np.uint8))
         except (MemoryError, OSError):
             raise HidetMemoryError(f"cannot allocate {nbytes:,} bytes on {device}") from None
+
+    def allocate_together(self, sizes: Sequence[int], device: Device) -> list[Storage]:
+        """End to end, so that they share huge pages, and a prefetch that runs past one block reaches the next."""
+        starts = [0, *itertools.accumulate(-(-nbytes // ALIGNMENT) * ALIGNMENT for nbytes in sizes)]
+        block = self.allocate(starts[-1], device, lasting=True).owner
+        return [Storage.of(block[start : start + nbytes]) for start, nbytes in zip(starts, sizes, strict=False)]
 
     @staticmethod
     def _aligned(nbytes: int) -> Array:
@@ -136,7 +152,7 @@ def find_driver(kind: str) -> DeviceDriver:
 
 
 def memory_of(device: Device) -> Memory:
-    return HOST_MEMORY if device == HOST else find_driver(device.kind).memory
+    return HOST_MEMORY if device is HOST or device == HOST else find_driver(device.kind).memory
 
 
 _deferring: ContextVar[bool] = ContextVar("hidet_deferring_uploads", default=False)

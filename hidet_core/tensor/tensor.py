@@ -93,7 +93,7 @@ class Tensor:
 
     def numpy(self) -> Array:
         """An array that shares this tensor's memory."""
-        if self.device != HOST:
+        if self.device is not HOST and self.device != HOST:
             raise HidetValueError(f"this tensor is on {self.device}; call .cpu() before .numpy()")
         return self._download()
 
@@ -170,7 +170,7 @@ class Tensor:
 
     def to(self, dtype: DTypeLike | None = None, device: DeviceLike | None = None) -> Tensor:
         result = self if dtype is None else self.astype(dtype)
-        if device is None:
+        if device is None or device is self.device is HOST:
             return result
         place = as_device(device)
         home, storage = storage_place(place), result.storage
