@@ -1,5 +1,6 @@
 """Tokens per second of greedy decoding: the chat example's app at each precision, or transformers' `generate`."""
 
+import statistics
 import sys
 import tempfile
 from argparse import ArgumentParser
@@ -29,23 +30,27 @@ _PROMPT = "The best way to learn how a compiler works is to write one, and the f
 
 @frozen
 class Rate:
-    """`agreeing` tokens, from the first on, are those of eager transformers. `ratio` is to the first engine's speed."""
+    """`agreeing` tokens, from the first on, are those of eager transformers.
+
+    `ratio` is to the first engine's speed, and `share` to the bound of the same round.
+    """
 
     engine: str
     tokens_per_second: float
     rounds_ms: list[float]
     agreeing: int
     ratio: Ratio
+    share: Ratio
 
 
 @frozen
 class Decoding:
-    """`bound` is the tokens per second at which the float32 weights could just be read."""
+    """`bound` is the tokens per second at which the float32 weights could just be read, in the median round."""
 
     model: str
     tokens: int
     weight_bytes: int
-    gigabytes_per_second: float
+    gigabytes_per_second: list[float]
     bound: float
     rates: list[Rate]
 
@@ -70,24 +75,30 @@ def measure(name: str, folder: Path, precisions: Sequence[str] | None, count: in
         for engine in "float32", COMPILED_GENERATE.name:
             if agreeing.get(engine, count) < count:
                 raise BenchmarkError(f"{engine} and transformers disagree on token {agreeing[engine]} of {case}")
-        probe = Probe(Path(scratch))
-        before = probe.measure(settings.threads)
-        rounds = time_rounds(workers if precisions is None else workers[1:], case.feeds, settings)
-        bandwidth = before.highest(probe.measure(settings.threads)).gigabytes_per_second
+        probe, bandwidths = Probe(Path(scratch)), list[float]()
+        rounds = time_rounds(
+            workers if precisions is None else workers[1:],
+            case.feeds,
+            settings,
+            each_round=lambda: bandwidths.append(probe.measure(settings.threads).gigabytes_per_second),
+        )
     first, size = next(iter(rounds.values())), bytes_per_token(folder)
+    bound_ms = [count * size / 1e6 / bandwidth for bandwidth in bandwidths]
     rates = [
-        Rate(engine, 1e3 * count / ms, rounds[engine], agreeing[engine], Ratio.of(rounds[engine], first))
-        for engine, ms in medians(rounds).items()
+        Rate(engine, 1e3 * count / ms, own, agreeing[engine], Ratio.of(own, first), Ratio.of(own, bound_ms))
+        for (engine, ms), own in zip(medians(rounds).items(), rounds.values(), strict=True)
     ]
-    return Decoding(name, count, size, bandwidth, 1e9 * bandwidth / size, rates)
+    return Decoding(name, count, size, bandwidths, 1e3 * count / statistics.median(bound_ms), rates)
 
 
 def as_text(result: Decoding) -> str:
-    bound = f"{result.gigabytes_per_second:.1f} GB/s allows {result.bound:.1f} tokens/s"
+    bandwidths = result.gigabytes_per_second
+    bandwidth = f"{statistics.median(bandwidths):.1f} GB/s ({min(bandwidths):.1f} to {max(bandwidths):.1f})"
+    bound = f"{bandwidth} allows {result.bound:.1f} tokens/s"
     lines = [f"{result.model}: {result.weight_bytes / 1e6:.0f} MB a token in float32, so {bound}"]
     for rate in result.rates:
         first = result.rates[0]
-        share = f"{rate.tokens_per_second / result.bound:.0%} of the float32 bound"
+        share = f"{rate.share.median:.0%} of the float32 bound"
         against = "" if rate is first else f"   {rate.ratio.median:.2f}x {first.engine} {spread(rate.ratio)}"
         agreeing = f"first {rate.agreeing} of {result.tokens} tokens as eager"
         lines.append(f"  {rate.engine:12}{rate.tokens_per_second:7.1f} tokens/s   {share}   {agreeing}{against}")

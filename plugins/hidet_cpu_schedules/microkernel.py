@@ -28,6 +28,8 @@ _MOST_ROWS = 8
 _FEWEST_ROWS = 6
 # What a load costs beside a multiply-add, given that most loads are hidden behind them.
 _LOAD_COST = 0.3
+# A tile of so few rows is a product's only one, and waits for memory. It prefetches all of `b`, this many bytes ahead.
+_STREAMING_ROWS, _STREAMING_DISTANCE, _CACHE_LINE = 2, 4096, 64
 
 
 @frozen
@@ -75,6 +77,8 @@ def microkernel(
     columns = list(range(vectors or tile.vectors))
     places = [(i, j) for i in range(height) for j in columns]
     scales_rows, scales_columns = (bool(encoding.group) and encoding.is_integer == rows for rows in (True, False))
+    bytes_ahead = range(_STREAMING_DISTANCE, _STREAMING_DISTANCE + line_length * encoding.b.nbytes, _CACHE_LINE)
+    streamed = [offset // encoding.b.nbytes for offset in bytes_ahead if height <= _STREAMING_ROWS]
     word = i32 if encoding.is_integer else f32
 
     @script
@@ -107,7 +111,10 @@ def microkernel(
             factors = [vload(~scales[run * tile.width + j * lanes], lanes) for j in columns if scales_columns]
             for k in range(depth):
                 step = run * depth + k
-                prefetch(~ahead[step * pace])
+                if height > _STREAMING_ROWS:
+                    prefetch(~ahead[step * pace])
+                for offset in streamed:
+                    prefetch(~b[step * line_length + offset], near=True)
                 loaded = load_line(encoding, ~b[step * line_length], len(columns), lanes)
                 panel = [loaded[j] * factors[j] for j in columns] if scales_columns else loaded
                 for i, line in enumerate(lines):

@@ -5,7 +5,7 @@
 | `address(t[i])` | where that element is; nothing is read |
 | `vload(address, n)` | the `n` elements from there in the first lanes, and zeros in the rest |
 | `vstore(address, v, n)` | store the first `n` lanes |
-| `prefetch(address)` | a hint; the address need not be valid |
+| `prefetch(address)`, `prefetch(address, near)` | a hint; the address need not be valid |
 | `fma(a, b, c)` | `a * b + c` on vectors, rounded once or twice, whichever is quicker |
 | `dot_bytes(a, b, c, signed)` | `c` plus the four products of the bytes in each int32 lane of `a` and `b` |
 | `larger(a, b)` | in each lane, `b` if it is greater than `a`, and otherwise `a` |
@@ -52,10 +52,10 @@ def vstore(pointer: Expr, value: Expr, count: Dim | None = None) -> Expr:
     return Call("vstore", (pointer, stored, cast(stored.dtype.lanes if count is None else count, int64)), boolean)
 
 
-def prefetch(pointer: Expr) -> Expr:
-    """Start to bring the memory at `pointer` into the second-level cache."""
+def prefetch(pointer: Expr, *, near: bool = False) -> Expr:
+    """Start to bring the memory at `pointer` into the second-level cache; or into the first, if it is `near`."""
     addressed(pointer)
-    return Call("prefetch", (pointer,), boolean)
+    return Call("prefetch", (pointer, cast(True, boolean)) if near else (pointer,), boolean)
 
 
 def fma(a: ExprLike, b: ExprLike, c: Expr) -> Expr:

@@ -44,6 +44,7 @@ def test_decoding_checks_its_tokens_and_counts_its_bytes(tmp_path):
     result = decoding.measure("tiny", tmp_path, ["float32"], 4, Settings(threads=1, seconds=0))
     assert result.weight_bytes == 4 * (2 * 12 * 32 * 32 + 257 * 32)
     assert [(rate.engine, rate.agreeing, len(rate.rounds_ms)) for rate in result.rates] == [("float32", 4, 15)]
+    assert len(result.gigabytes_per_second) == 15
     assert "first 4 of 4 tokens as eager" in decoding.as_text(result)
 
 

@@ -42,8 +42,8 @@ class Expressions(CWriter):
                 return vectors.load(dtype, self.text(pointer), self._count(count, dtype))
             case Call("vstore", (pointer, value, count)):
                 return vectors.store(value.dtype, self.text(pointer), self.text(value), self._count(count, value.dtype))
-            case Call("prefetch", (pointer,)):
-                return f"__builtin_prefetch({self.text(pointer)}, 0, 2)"
+            case Call("prefetch", (pointer, *near)):
+                return f"__builtin_prefetch({self.text(pointer)}, 0, {3 if near else 2})"
             case Call("fail", (status,)):
                 return f"(({self.type(dtype)})hidet_fail({self.use(CONTEXT)}, {self.text(status)}))"
             case Call("fma", operands):
