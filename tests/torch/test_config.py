@@ -145,10 +145,11 @@ def test_the_search_space_reaches_the_build_and_no_further(monkeypatch):
     assert (spaces, option.get_search_space()) == ([1, 2, 0], 0)
 
 
+@pytest.mark.long
 def test_max_autotune_measures_candidates(tmp_path):
     linear, x = nn.Linear(64, 64), torch.randn(32, 64)
     with option.context():
         option.cache_dir(tmp_path)
         option.tuning_budget(1)
         same(torch.compile(linear, backend="hidet", mode="max-autotune-no-cudagraphs")(x), linear(x))
-    assert list(tmp_path.glob("*/tuning/**/*.json"))
+    assert list(tmp_path.glob("tuning/*.json"))
