@@ -1,5 +1,6 @@
 """Whole models, by way of `torch.export`: nothing falls back to torch here."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -100,7 +101,9 @@ class Exported:
 
     def __init__(self, program: ExportedProgram, wary: ExportedProgram | None = None) -> None:
         self._converters, self._wary = converter_table(), wary
-        self._program = program.run_decompositions(decompositions(self._converters))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch warns of its own use of it
+            self._program = program.run_decompositions(decompositions(self._converters))
         placeholders = self._program.graph.find_nodes(op="placeholder")
         specs = zip(placeholders, self._program.graph_signature.input_specs, strict=True)
         self._targets = {node: spec.target for node, spec in specs if spec.kind != InputKind.USER_INPUT}
