@@ -90,8 +90,8 @@ class DynamoConfig:
         return self._switch("use_fp16", flag)
 
     def use_fp16_reduction(self, flag: bool = True) -> Self:
-        """Keep the sums of float16 products in float16."""
-        return self._switch("use_fp16_reduction", flag, "sums are always kept in float32")
+        """Let the sums of products be kept in float16. It needs that precision."""
+        return self._switch("use_fp16_reduction", flag)
 
     def use_attention(self, flag: bool = False) -> Self:
         """Allow or forbid a fused kernel for attention. It is allowed until this is called."""
@@ -147,6 +147,8 @@ def pass_context(settings: DynamoConfig | None = None) -> PassContext:
         return context
     if precision := "float16" if settings["use_fp16"] else settings["precision"]:
         context.set_precision(precision)
+    if settings["use_fp16_reduction"]:
+        context.set_reduce_precision("float16")
     if not settings["use_attention"]:
         context.set_use_attention(False)
     if settings["parallel_k"] != "default":

@@ -79,13 +79,14 @@ class TestOperatorsThatWeLack:
                 same(run(x), fn(x))
         assert len(regions) >= 2
 
-    def test_control_flow_and_a_long_sort(self):
+    def test_control_flow_is_left_to_torch_and_a_long_sort_is_not(self):
         def fn(x):
             return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x * 2,)).sort().values + 1
 
         x = randn(10_000)
-        with pytest.warns(FallbackWarning, match=r"(?s)cond.*sort.*short axes"):
-            same(compiled(fn, strict=False)(x), fn(x))
+        with pytest.warns(FallbackWarning, match="cond") as caught:
+            same(compiled(fn, strict=False)(x), fn(x), atol=1e-6, rtol=0)
+        assert "sort" not in str(caught[0].message)
 
     def test_a_graph_break(self, regions):
         def fn(x):

@@ -60,7 +60,6 @@ def test_a_mode_goes_over_the_config_and_leaves_it(mode, space, graphs):
         (lambda: settings_for(None, {"use_fp16": True, "precision": "int8"}), HidetValueError, "contradicts"),
         (dynamo_config.use_tensor_core, UnsupportedError, "use_tensor_core"),
         (dynamo_config.use_cuda_graph, UnsupportedError, "use_cuda_graph"),
-        (dynamo_config.use_fp16_reduction, UnsupportedError, "use_fp16_reduction"),
     ],
 )
 def test_mistakes(mistake, kind, message):
@@ -68,10 +67,17 @@ def test_mistakes(mistake, kind, message):
         mistake()
 
 
-@pytest.mark.parametrize("options", [{"use_fp16": True}, {"precision": "bfloat16"}])
-def test_a_precision_that_no_plugin_gives_raises(options):
-    with refused(UnsupportedError, "float16"):
-        compiled(fn, **options)(X)
+@pytest.mark.parametrize("options", [{"use_fp16": True, "use_fp16_reduction": True}, {"precision": "bfloat16"}])
+def test_a_precision_narrows_the_weights_and_keeps_the_outputs_dtype(options):
+    linear, x = nn.Linear(64, 32), torch.randn(4, 64)
+    found = compiled(linear, **options)(x)
+    same(found, linear(x), atol=3e-2, rtol=0)
+    assert not torch.allclose(found, linear(x), atol=1e-5, rtol=0)
+
+
+def test_use_fp16_reduction_needs_float16():
+    with refused(HidetValueError, "float16"):
+        compiled(fn, use_fp16_reduction=True)(X)
 
 
 def test_the_global_config_reaches_the_backend():

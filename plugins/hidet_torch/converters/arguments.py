@@ -1,13 +1,12 @@
 """What several families need to make of their arguments."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 import hidet_ops as ops
-from hidet_core import DataType, Tensor, UnsupportedError, asarray
+from hidet_core import DataType, Tensor, asarray
 from hidet_core.ir import Const, Dim, Expr, ExprLike, accumulator_type, cast, const, float64, int64, is_static
 from hidet_torch.converter import TorchNode
 
@@ -15,9 +14,6 @@ from hidet_torch.converter import TorchNode
 Table: TypeAlias = dict[str, Callable[..., Any]]
 
 TRAINING = "it is in training mode; call .eval() on the module"
-
-_MAX_SEARCH = 1 << 26
-_SHORT = 16
 
 
 def number(value: ExprLike, dtype: DataType) -> ExprLike:
@@ -71,13 +67,3 @@ def narrowed(x: Tensor, axis: int, start: Dim, length: Dim, step: int = 1) -> Te
     shape = [length if each == axis else size for each, size in enumerate(x.shape)]
     origin = [start if each == axis else 0 for each in range(x.ndim)]
     return ops.restride(x, shape, origin, [[(each, step if each == axis else 1)] for each in range(x.ndim)])
-
-
-def require_short_search(places: Dim, count: Dim, rest: Sequence[Dim]) -> None:
-    """Scatters and sorts compare each of `places` with `count` others, for each of `rest`. torch's do not."""
-    known = [size for size in (places, count) if isinstance(size, int)]
-    if not known:
-        raise UnsupportedError("it is compiled only along an axis of fixed size")
-    work = known[0] * known[-1] * math.prod(size for size in rest if isinstance(size, int))
-    if min(known) > _SHORT and work > _MAX_SEARCH:
-        raise UnsupportedError(f"it is compiled only along short axes, and this would take {work:,} comparisons")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import hidet_ops as ops
-from hidet_core import Tensor, UnsupportedError
+from hidet_core import Guards, Tensor, UnsupportedError
 from hidet_core.ir import ExprLike, identity, volume
 from hidet_torch.converter import TorchNode
 from hidet_torch.converters.arguments import (
@@ -12,7 +12,6 @@ from hidet_torch.converters.arguments import (
     along,
     narrowed,
     ranked,
-    require_short_search,
     shaped,
     stretched,
     typed,
@@ -58,12 +57,6 @@ def _index(node: TorchNode, x: Tensor, indices: Sequence[Tensor | None]) -> Tens
     return ops.take(x, given[0], axis) if len(given) == 1 else ops.take_points(_permuted(x, order), given, axis)
 
 
-def _scattered(x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: str | None) -> Tensor:
-    searched = indices if reduction is None else x
-    require_short_search(x.shape[axis], indices.shape[axis], [*searched.shape[:axis], *searched.shape[axis + 1 :]])
-    return ops.scatter(x, indices, updates, axis, reduction)
-
-
 def _index_put(
     node: TorchNode, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool
 ) -> Tensor:
@@ -72,15 +65,10 @@ def _index_put(
         mask = shaped(last.astype("bool"), [*last.shape, *[1] * (x.ndim - len(skipped) - last.ndim)])
         return ops.where(mask, x + shaped(values, []) if accumulate else shaped(values, []), x)
     order, axis, given = _gathered_axes(x, indices)
-    moved, end = _permuted(x, order), axis + len(given)
-    before, sizes, after = moved.shape[:axis], moved.shape[axis:end], moved.shape[end:]
-    places = given[0]
-    if len(given) > 1:  # looking them up checks each index against its own axis
-        places = ops.take_points(ops.arange(volume(sizes), device=node.device).reshape(sizes), given)
-    updates = shaped(stretched(values, [*before, *places.shape, *after]), [*before, places.size, *after])
-    rows = shaped(moved, [*before, volume(sizes), *after])
-    result = _scattered(rows, along(places, axis, rows.ndim), updates, axis, "sum" if accumulate else None)
-    return _permuted(shaped(result, moved.shape), [order.index(each) for each in range(x.ndim)])
+    points = len(Guards().broadcast(*(index.shape for index in given)))
+    updates = shaped(values, values.shape[max(values.ndim - (x.ndim - len(given) + points), 0) :])
+    result = ops.scatter_points(_permuted(x, order), given, updates, axis, "sum" if accumulate else None)
+    return _permuted(result, [order.index(each) for each in range(x.ndim)])
 
 
 def _put(node: TorchNode, x: Tensor, indices: Tensor, values: Tensor, accumulate: bool) -> Tensor:
@@ -109,7 +97,7 @@ def _scatter(
         for each, size in enumerate(indices.shape):
             if each != axis and size != into.shape[each]:
                 return ops.slice_scatter(into, put(narrowed(into, each, 0, size), values, kind), each, 0, size)
-        return _scattered(into, indices, values, axis, kind)
+        return ops.scatter(into, indices, values, axis, kind)
 
     if reduction is None:
         return put(x, updates, None)
@@ -154,8 +142,8 @@ def _embedding_bag(
     owners = ops.where(ops.equal(indices, padding).unsqueeze(1), bags, owners)
     kind = "max" if mode == 2 else "sum"
     start = ops.full([bags + 1, rows.shape[1]], identity(kind, rows.dtype), rows.dtype, node.device)
-    total = _scattered(start, owners, rows, 0, kind)
-    sizes = _scattered(ops.full([bags + 1, 1], 0, device=node.device), owners, typed(node, 1, owners.dtype), 0, "sum")
+    total = ops.scatter(start, owners, rows, 0, kind)
+    sizes = ops.scatter(ops.full([bags + 1, 1], 0, device=node.device), owners, typed(node, 1, owners.dtype), 0, "sum")
     return narrowed(ops.where(sizes > 0, total / sizes if mode == 1 else total, 0), 0, 0, bags)
 
 

@@ -8,7 +8,7 @@ import hidet_ops as ops
 from hidet_core import Tensor, UnsupportedError
 from hidet_core.ir import Dim, as_dim, as_expr, primitives, select
 from hidet_torch.converter import TorchNode
-from hidet_torch.converters.arguments import Table, narrowed, number, ranked, require_short_search, shaped, stretched
+from hidet_torch.converters.arguments import Table, narrowed, number, ranked, shaped, stretched
 from hidet_torch.nodes import example, memory_order, root_of
 
 
@@ -126,7 +126,6 @@ def _as_strided_scatter(
     order, start = _memory(node, x, offset)
     memory = ops.transpose(x, order)
     places = _strided(ops.arange(x.size, device=node.device), shape, strides, start)
-    require_short_search(x.size, places.size, [])
     old, indices, new = (shaped(each, [each.size]) for each in (memory, places, stretched(source, shape)))
     return ops.transpose(
         shaped(ops.scatter(old, indices, new), memory.shape), [order.index(axis) for axis in range(x.ndim)]

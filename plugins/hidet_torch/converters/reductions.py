@@ -4,12 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import hidet_ops as ops
-from hidet_core import Tensor
-from hidet_core.ir import Dim, cast, float64, primitives, volume
+from hidet_core import Tensor, UnsupportedError
+from hidet_core.ir import Dim, as_dim, cast, float64, primitives, provable, volume
 from hidet_torch.converter import TorchNode
-from hidet_torch.converters.arguments import Table, narrowed, ranked, require_short_search, shaped, typed, widened
+from hidet_torch.converters.arguments import Table, narrowed, ranked, shaped, typed, widened
 
 _Reduction: TypeAlias = Callable[[Tensor, Sequence[int], bool], Tensor]
+
+_LONGEST_SEARCH = 1024
 
 
 def _axes(x: Tensor, given: Any) -> list[int]:
@@ -62,20 +64,21 @@ def _running(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]
     return lambda node, x, axis, _: function(ranked(x).astype(node.dtype), axis)
 
 
-def _sorted(x: Tensor, axis: int, descending: bool, start: Dim = 0, count: Dim | None = None) -> list[Tensor]:
-    """`count` of the sorted elements from `start` on, and where they were."""
-    x = ranked(x)
-    length, rest = x.shape[axis], [size for each, size in enumerate(x.shape) if each != axis % x.ndim]
-    require_short_search(length, length, rest)
-    order = narrowed(ops.argsort(x, axis, descending), axis, start, length if count is None else count)
-    return [ops.gather_elements(x, order, axis), order]
+def _sorted(x: Tensor, axis: int, descending: bool) -> list[Tensor]:
+    order = ops.argsort(ranked(x), axis, descending)
+    return [ops.gather_elements(ranked(x), order, axis), order]
+
+
+def _kth(node: TorchNode, x: Tensor, k: Dim, axis: int, keep: bool) -> list[Tensor]:
+    return [narrowed(each, axis, as_dim(k - 1), 1) for each in ops.topk(ranked(x), k, axis, largest=False)]
 
 
 def _search(node: TorchNode, ordered: Tensor, values: Any, narrow: bool, right: bool, *more: Any) -> Tensor:
     """An insertion point is the number of elements that come before it."""
     side, sorter = more or (None, None)
     ordered = ordered if sorter is None else ops.gather_elements(ordered, sorter, -1)
-    require_short_search(ordered.shape[-1], volume(node.shape), [])
+    if not provable(ordered.shape[-1] <= _LONGEST_SEARCH):
+        raise UnsupportedError(f"it is compiled only for rows of up to {_LONGEST_SEARCH} elements")
     row = ordered if ordered.ndim == 1 else ordered.unsqueeze(-2)
     sought = values.unsqueeze(-1) if isinstance(values, Tensor) else values
     return ops.sum(~(row > sought if right or side == "right" else row >= sought), -1)
@@ -103,6 +106,6 @@ CONVERTERS: Table = {
     "cumprod": _running(ops.cumprod),
     "sort": lambda node, x, axis, descending: _sorted(x, axis, descending),
     "sort.stable": lambda node, x, stable, axis, descending: _sorted(x, axis, descending),
-    "topk": lambda node, x, k, axis, largest, _: _sorted(x, axis, largest, 0, k),
-    "kthvalue": lambda node, x, k, axis, _: _sorted(x, axis, False, k - 1, 1),
+    "topk": lambda node, x, k, axis, largest, _: ops.topk(ranked(x), k, axis, largest),
+    "kthvalue": _kth,
 }
