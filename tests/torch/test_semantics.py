@@ -138,3 +138,12 @@ def test_constants_of_the_program():
     for values in [1.0, 2.0, 3.0], [1.0, 2.0, 4.0], [2.0] * 20, [3.0] * 20:
         torch._dynamo.reset()
         same(compiled(scaled(values))(x), scaled(values)(x))
+
+
+def test_bags_of_embeddings_with_padding_and_an_empty_bag():
+    def fn(table, indices, offsets, weights):
+        bag = functional.embedding_bag
+        pooled = [bag(indices, table, offsets, mode=mode, padding_idx=2) for mode in ("sum", "mean", "max")]
+        return *pooled, bag(indices, table, offsets, mode="sum", per_sample_weights=weights)
+
+    check(fn, lambda: (randn(5, 3), torch.tensor([4, 2, 0, 0, 3, 2]), torch.tensor([0, 3, 3, 5]), randn(6)))
