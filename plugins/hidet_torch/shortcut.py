@@ -1,7 +1,7 @@
 """Skip AOTAutograd, whose tracing is most of the time that a restart takes.
 
 Most graphs turn out to be one region that reads some of the inputs and gives all the outputs, with no writes, views or
-symbolic sizes for AOTAutograd to look after. Such a region is also filed under Dynamo's own graph, and called directly.
+symbols for AOTAutograd to look after. Such a region is also filed under Dynamo's own graph, and called directly.
 """
 
 import json
@@ -13,11 +13,13 @@ from typing import Any
 import torch
 from attrs import frozen
 from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
 
 from hidet_core import cached
 from hidet_torch.config import DynamoConfig
 from hidet_torch.program import describe, environment
 from hidet_torch.region import Region, argument_names
+from hidet_torch.sizes import SYMBOLIC
 
 _RECORD = "shortcut.json"
 _TRUSTED_PACKAGES = {"torch", "_operator", "operator", "math", "builtins"}
@@ -56,6 +58,11 @@ def _means_what_it_says(node: Node) -> bool:
     return str(getattr(node.target, "__module__", "")).partition(".")[0] in _TRUSTED_PACKAGES
 
 
+def _is_symbolic(value: Any) -> bool:
+    """Tracing may fix such a number at its present value, and guard that. A shortcut would have no guard."""
+    return value._has_symbolic_sizes_strides if isinstance(value, torch.Tensor) else isinstance(value, SYMBOLIC)
+
+
 def _global_state(inputs: Sequence[torch.Tensor]) -> list[object]:
     """The switches that tracing reads."""
     kinds = sorted({x.device.type for x in inputs if torch.amp.is_autocast_available(x.device.type)} | {"cpu"})
@@ -77,10 +84,9 @@ def remembered(
     trace: Callable[[], tuple[Shortcut, Path] | None],
 ) -> Shortcut | None:
     """The graph's shortcut from the cache. On a miss, `trace` gives it and its region's folder, if it has one."""
-    examples = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+    examples = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
     plain = all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in inputs)
-    fixed = plain and all(x is not None and not x._has_symbolic_sizes_strides for x in examples)
-    if not fixed or not all(map(_means_what_it_says, module.graph.nodes)):
+    if not plain or any(map(_is_symbolic, examples)) or not all(map(_means_what_it_says, module.graph.nodes)):
         return None
 
     traced: list[Shortcut] = []

@@ -154,6 +154,14 @@ class TestRestart:
             assert x.tolist() == [0.125] * 2
         assert (len(builds), len(traces)) == (1, 2)
 
+    def test_a_float_that_tracing_fixes_is_not_remembered(self):
+        def fn(x, amount):
+            return x * amount, x.clamp(min=amount)
+
+        run, x = compiled(fn), randn(3)
+        for amount in 1.5, 4.0, 2.5:  # from the second on, Dynamo's graph is the same
+            same(run(x, amount), fn(x, amount))
+
     def test_autocast_is_part_of_the_key(self):
         x = randn(4, 4)
         for enabled in False, True:
