@@ -14,10 +14,11 @@ _version = operator.attrgetter("_version")
 
 
 def _versions(tensors: Sequence[Any]) -> list[int]:
+    """With each tensor's identity, since another on the same memory may have a counter of its own."""
     try:
-        return list(map(_version, tensors))
+        return [*map(_version, tensors), *map(id, tensors)]
     except RuntimeError:  # a tensor made in inference mode has no counter
-        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+        return [*(0 if tensor.is_inference() else tensor._version for tensor in tensors), *map(id, tensors)]
 
 
 @frozen

@@ -64,6 +64,15 @@ def test_an_update_prepares_again_and_compiles_nothing(update, regions, bindings
     assert (len(regions), len(bindings)) == (1, 2)
 
 
+def test_another_parameter_on_the_same_memory_counts_its_own_updates():
+    model, x = nn.Linear(3, 3), torch.randn(2, 3)
+    run = compiled(model)
+    for _ in range(2):
+        model.weight = nn.Parameter(model.weight.data)
+        model.weight.mul_(2)
+        same(run(x), model(x))
+
+
 @pytest.mark.parametrize("inference_mode", [False, True])
 def test_refresh_shows_an_update_that_torch_does_not_count(inference_mode, regions):
     with torch.inference_mode(inference_mode), torch.no_grad():
