@@ -40,8 +40,10 @@ def _remove_idle_dropout(module: GraphModule) -> None:
 
 
 def _is_weight(node: Node, value: Any) -> bool:
+    """Models write to their buffers, and one that was made in inference mode has no counter to show that."""
     source = getattr(node, "_dynamo_source", None)
-    return isinstance(value, torch.nn.Parameter) or "._buffers[" in getattr(source, "name", "")
+    is_buffer = isinstance(value, torch.Tensor) and "._buffers[" in getattr(source, "name", "")
+    return isinstance(value, torch.nn.Parameter) or (is_buffer and not value.is_inference())
 
 
 class _Tracing:

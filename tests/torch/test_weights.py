@@ -86,6 +86,22 @@ def test_refresh_shows_an_update_that_torch_does_not_count(inference_mode, regio
     assert len(regions) == 1
 
 
+@pytest.mark.parametrize("inference_mode", [False, True])
+def test_a_buffer_that_only_some_calls_write(inference_mode):
+    class Total(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.total = nn.Buffer(torch.zeros(3))
+
+        def forward(self, x, adding):
+            return self.total.add_(x) * 1 if adding else self.total * x
+
+    with torch.inference_mode(inference_mode), torch.no_grad():
+        run, twin, x = compiled(Total()), Total(), torch.randn(3)
+        for adding in False, True, False:
+            same(run(x, adding), twin(x, adding))
+
+
 def test_packed_weights_are_freed_with_their_model(regions):
     first, second = network(), network()
     compiled(first)(X)
