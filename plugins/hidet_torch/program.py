@@ -21,6 +21,7 @@ from hidet_core import HidetError, UnsupportedError, build_fingerprint, cached, 
 from hidet_torch.config import DynamoConfig, FallbackWarning, pass_context
 from hidet_torch.importer import describe_failures
 from hidet_torch.nodes import attribute, example, is_literal
+from hidet_torch.overlap import refusing_overlap
 from hidet_torch.partition import WRITE, Draft, is_negative, partition
 from hidet_torch.region import Region, argument_names
 from hidet_torch.sizes import settled
@@ -114,7 +115,8 @@ class Program:
         self.steps: list[Region | Node] = [
             self.nodes[step] if isinstance(step, str) else Region(step, self.folder) for step in entry["steps"]
         ]
-        self.run: Callable[..., Any] = GraphModule(module, self._link(graph)).forward
+        linked = GraphModule(module, self._link(graph))
+        self.run = refusing_overlap(linked.forward, graph.find_nodes(op="placeholder"), written, weights)
 
     def _link(self, graph: Graph) -> Graph:
         linked = Graph()

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from hidet_core import CompiledGraph
+from hidet_core import CompiledGraph, HidetValueError
 from tests.torch.compiling import check, compiled, same
 
 randn = torch.randn
@@ -34,6 +34,19 @@ def test_a_write_is_seen_through_an_argument_that_overlaps():
         return earlier, right.cumsum(0)
 
     check(fn, lambda: ((rows := randn(6, 2))[:4], rows[2:]))
+
+
+def test_an_overlap_that_the_trace_did_not_see_is_refused():
+    def fn(left, right):
+        left.add_(1)
+        return right * 2
+
+    run, rows = compiled(fn), torch.zeros(6, 4)
+    run(randn(3, 4)[:, :2], randn(3, 4)[:, :2])
+    assert not run(rows[:3, :2], rows[3:, :2]).any()
+    with pytest.raises(HidetValueError, match="overlaps another"):
+        run(rows[:3, :2], rows[1:4, :2])
+    assert rows.sum() == 6
 
 
 def test_writes_to_strided_arguments():
