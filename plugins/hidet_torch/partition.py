@@ -40,8 +40,10 @@ _aten = torch.ops.aten
 WRITE = _aten.copy_.default
 # These only check. They wait for the end of their region, and do not cut it.
 _CHECKS = {_aten._assert_async.default, _aten._assert_async.msg, _aten.sym_constrain_range_for_size.default}
+# This one becomes a guard of the region's build, if there is a build.
+_ASSERT = _aten._assert_scalar.default
 # Leaving these to torch is no fallback, since they compute nothing.
-_BOOKKEEPING = {WRITE, _aten._local_scalar_dense.default, _aten._assert_scalar.default}
+_BOOKKEEPING = {WRITE, _aten._local_scalar_dense.default, _ASSERT}
 
 
 @frozen
@@ -134,9 +136,9 @@ class _Region:
             raise UnsupportedError("the write converts its source")
         self._writes[target] = source
 
-    def _boundary(self) -> tuple[list[Node], list[Node]]:
-        """The members that the build gives, and those that torch does again from them."""
-        leaving = [node for node in self.members if node.target in _CHECKS or node.users.keys() - self.members.keys()]
+    def _boundary(self, checks: Collection[Any]) -> tuple[list[Node], list[Node]]:
+        """The members that the build gives, and those that torch does again from them, which `checks` are among."""
+        leaving = [node for node in self.members if node.target in checks or node.users.keys() - self.members.keys()]
         sharers = Counter(map(root_of, [*leaving, *self._writes.values()]))
 
         def is_whole(view: Node) -> bool:
@@ -149,7 +151,7 @@ class _Region:
         pending = [(node, is_view(node) and is_whole(node)) for node in leaving]
         while pending:
             node, whole = pending.pop()
-            if whole or not (is_view(node) or is_arithmetic(node) or node.target in _CHECKS):
+            if whole or not (is_view(node) or is_arithmetic(node) or node.target in checks):
                 given.add(node)
             elif node not in again:
                 again.add(node)
@@ -157,7 +159,9 @@ class _Region:
         return [n for n in self.members if n in given and n not in again], [n for n in self.members if n in again]
 
     def close(self, file: str) -> list[Draft | Node]:
-        outputs, again = self._boundary()
+        outputs, again = self._boundary(_CHECKS)
+        if not outputs and not self._writes:
+            outputs, again = self._boundary({*_CHECKS, _ASSERT})
         if not outputs and not self._writes:
             return [*again]
         values = self.importer.values

@@ -68,6 +68,18 @@ class TestOperatorsThatWeLack:
             compiled(lambda x: torch.fft.rfft(x.exp().lgamma().digamma()).abs())(randn(4))
         assert not builds
 
+    def test_a_check_between_two_of_them_is_kept(self):
+        def fn(x):
+            found = x.nonzero()
+            torch._check(found.shape[0] == 2)
+            return found.view(2), x.lgamma()
+
+        run, x = compiled(fn, strict=False), torch.tensor([1.0, 0, 3])
+        with pytest.warns(FallbackWarning):
+            same(run(x), fn(x))
+        with pytest.raises(RuntimeError, match="Runtime assertion failed"):
+            run(x + 1)
+
     def test_a_size_that_the_data_decides(self, regions):
         def fn(x):
             kept = x[x > 0]
