@@ -26,6 +26,7 @@ from hidet_torch.stealing import steal
 _DROPOUTS = {
     **dict.fromkeys([functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d], True),
     **dict.fromkeys([functional.alpha_dropout, functional.feature_alpha_dropout], False),
+    **dict.fromkeys([torch.dropout, torch.alpha_dropout, torch.feature_dropout, torch.feature_alpha_dropout], True),
 }
 
 
@@ -33,7 +34,7 @@ def _remove_idle_dropout(module: GraphModule) -> None:
     """In eager it returns its very input, so a later write reaches that too. AOTAutograd would make it a copy."""
     for node in [node for node in module.graph.nodes if node.op == "call_function" and node.target in _DROPOUTS]:
         given = dict(zip(("input", "p", "training"), node.args, strict=False)) | node.kwargs
-        if given.get("training", _DROPOUTS[node.target]) is False or given.get("p") == 0:
+        if given.get("training", given.get("train", _DROPOUTS[node.target])) is False or given.get("p") == 0:
             node.replace_all_uses_with(given["input"])
             module.graph.erase_node(node)
     module.recompile()

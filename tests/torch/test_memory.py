@@ -27,6 +27,10 @@ def test_a_write_reaches_the_input_through_idle_dropout():
     assert x.abs().max() == 1
 
 
+def test_a_write_reaches_the_input_through_the_native_dropout():
+    check(lambda x: torch.dropout(x, 0.5, False).neg_() + torch.dropout(x, 0.5, train=False), lambda: (randn(3),))
+
+
 def test_a_write_is_seen_through_an_argument_that_overlaps():
     def fn(left, right):
         earlier = right * 1
