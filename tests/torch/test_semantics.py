@@ -24,6 +24,11 @@ def test_numbers_and_tensors_of_rank_zero_promote_by_kind():
     check(fn, lambda: (small, brain, flags, wide, torch.tensor([1, 7, 100], dtype=torch.uint8)))
 
 
+def test_a_factor_of_rank_zero_need_not_fit_in_sixteen_bits():
+    small, scale = torch.tensor([0.1, -0.5], dtype=torch.float16), torch.tensor(70000.0)
+    check(lambda x, scale: (x * scale, x * 1000 / scale), lambda: (small, scale))
+
+
 def test_division_of_every_sign_and_narrowing_casts():
     def fn(a, b, x):
         quotients = a // b, a % b, a.div(b, rounding_mode="trunc"), a.fmod(b), a // -2, a % 4, x // 0.75, x % -0.75

@@ -46,6 +46,17 @@ def _scaled(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tenso
     return convert
 
 
+def _by_factor(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """torch reads a factor or divisor of rank 0 as it does a number, without rounding it to 16 bits first."""
+
+    def convert(node: TorchNode, a: Any, b: Any, *how: Any) -> Tensor:
+        is_number = isinstance(b, Tensor) and b.ndim == 0 and node.dtype.is_float()
+        factor = typed(node, b, accumulator_type(node.dtype)) if is_number else _operand(node, b)
+        return function(_operand(node, a), factor, *how)
+
+    return convert
+
+
 def _subtract_from(node: TorchNode, a: Any, b: Any, alpha: Any) -> Tensor:
     return _scaled(ops.subtract)(node, b, a, alpha)
 
@@ -127,8 +138,8 @@ CONVERTERS: Table = {
     "add.Tensor add.Scalar": _scaled(ops.add),
     "sub.Tensor sub.Scalar": _scaled(ops.subtract),
     "rsub.Tensor rsub.Scalar": _subtract_from,
-    "mul.Tensor mul.Scalar": _pointwise(ops.multiply),
-    "div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode": _pointwise(_divide),
+    "mul.Tensor mul.Scalar": _by_factor(ops.multiply),
+    "div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode": _by_factor(_divide),
     "floor_divide floor_divide.Scalar": _pointwise(ops.floor_divide),
     "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": _pointwise(ops.mod),
     "fmod.Tensor fmod.Scalar": _pointwise(ops.fmod),
