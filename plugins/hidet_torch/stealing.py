@@ -5,7 +5,7 @@ its end, so the tensor also takes on a class that refuses them. That happens whi
 writes the guards, which then expect the new class.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -36,13 +36,13 @@ def _refuse(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = 
         return function(*args, **(kwargs or {}))
 
 
-def steal(weights: Iterable[torch.Tensor]) -> None:
+def steal(weights: Collection[torch.Tensor]) -> None:
     """Each call makes classes of its own, so that Dynamo's guards tell one robbed instance from another."""
     members = {
         "__torch_function__": classmethod(_refuse),
         "__repr__": lambda self: f"<a weight of shape {list(self.shape)}, freed by steal_weights>",
     }
-    classes = {base: type(f"Stolen{base.__name__}", (base,), members) for base in (torch.Tensor, torch.nn.Parameter)}
+    classes = {base: type(f"Stolen{base.__name__}", (base,), members) for base in set(map(type, weights))}
     for weight in weights:
         with torch.inference_mode(weight.is_inference()):
             hollow = torch.empty_strided(weight.shape, weight.stride(), dtype=weight.dtype, device=weight.device)

@@ -146,6 +146,17 @@ class TestStealing:
         with pytest.raises(Exception, match="steal_weights has freed"):
             use(model)
 
+    def test_a_subclass_of_parameter(self):
+        class Tagged(nn.Parameter):
+            pass
+
+        model, x = nn.Linear(3, 3), torch.randn(2, 3)
+        model.weight = Tagged(model.weight.data)
+        expected = model(x)
+        same(compiled(model, steal_weights=True)(x), expected)
+        with pytest.raises(hidet.HidetError, match="steal_weights has freed"):
+            model.weight.sum()
+
     def test_a_weight_that_torch_still_reads_is_left(self):
         model = nn.Linear(3, 3)
 
