@@ -53,7 +53,8 @@ def _line(node: Node, weights: Collection[Node]) -> str:
         with torch._subclasses.fake_tensor.unset_fake_temporarily():
             values += [describe(attribute(node)), repr(attribute(node).tolist())]
     negative = node.op == "placeholder" and is_negative(example(node))
-    return f"{node.name} = {node.target}{node.args}{node.kwargs}: {values} {node in weights} {negative}"
+    target = node._pretty_print_target(node.target)  # a Python function would print its address
+    return f"{node.name} = {target}{node.args}{node.kwargs}: {values} {node in weights} {negative}"
 
 
 def _new_folder(parent: Path) -> Path:

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 import hidet
 import hidet_torch.backend
+import hidet_torch.program
 from hidet.torch import FallbackWarning
 from hidet_core import UnsupportedError
 from hidet_torch.converter import CONVERTERS, TorchConverter
@@ -165,6 +166,13 @@ class TestRestart:
             compiled(lambda x: x.add_(0.125) * 3)(x := torch.zeros(2))
             assert x.tolist() == [0.125] * 2
         assert (len(builds), len(traces)) == (1, 2)
+
+    def test_no_key_holds_an_address(self, monkeypatch):
+        lines, cached = [], hidet_torch.program.cached
+        monkeypatch.setattr(hidet_torch.program, "cached", lambda *a: lines.extend(a[1]) or cached(*a))
+        same(compiled(lambda x: x * max(x.shape), dynamic=True)(x := randn(3, 4)), x * 4)
+        assert "sym_max" in str(lines)
+        assert " at 0x" not in str(lines)
 
     def test_a_float_that_tracing_fixes_is_not_remembered(self):
         def fn(x, amount):
