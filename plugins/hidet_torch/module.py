@@ -50,6 +50,8 @@ def _symbols(shapes: Sequence[Sequence[Any]]) -> list[Symbol]:
 
 
 def _export_examples(model: Any, options: ImportOptions) -> Exported:
+    import torch  # noqa: PLC0415
+
     from hidet_torch.exported import export  # noqa: PLC0415
 
     examples = options.example_inputs
@@ -72,13 +74,15 @@ def _export_examples(model: Any, options: ImportOptions) -> Exported:
     free: list[tuple[Any, list[int]]] = []
     sizes: dict[Symbol, int] = {}
     for name, (holder, key) in places.items():
-        if _is(example := holder[key], "torch", "Tensor"):
+        if isinstance(example := holder[key], torch.Tensor):
             shape = as_shape(options.shapes.get(name, example.shape))
             for size, seen in zip(shape, example.shape, strict=False):
                 if isinstance(size, Symbol):
                     sizes.setdefault(size, max(seen, 2))  # at 0 or 1, torch would take a size to be fixed
             holder[key], axes = _stand_in(example, shape, dict.fromkeys(_symbols([shape]), _TRIAL_SIZES[0]) | sizes)
             free += [(holder[key], axes)] if axes else []
+        else:  # torch would take a tensor that is given twice for one input
+            holder[key] = torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.new_empty(x.shape), example)
     return export(model, args, kwargs, free)
 
 

@@ -44,6 +44,14 @@ class TestCompile:
         with pytest.raises(hidet.HidetValueError, match="21"):
             built.run({"ids": ids(1, 21), "weights": randn(1, 21)})
 
+    def test_one_example_may_stand_for_several_inputs(self):
+        class Difference(nn.Module):
+            def forward(self, pair, other):
+                return pair[0] - pair[1] * other
+
+        x, y, z = randn(3, 4)
+        same(hidet.compile(Difference(), ([x, x], x))(x, y, z).torch(), x - y * z)
+
     def test_a_branch_on_a_size_becomes_a_guard(self):
         class Branch(nn.Module):
             def forward(self, x):
