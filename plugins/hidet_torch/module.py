@@ -116,6 +116,7 @@ class Interpreter(Module):
         named = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
         shared = {id(tensor): asarray(tensor) for _, tensor in named}
         self._weights = {name: shared[id(tensor)] for name, tensor in named}
+        self._copies = [(shared[id(tensor)], tensor.detach()) for _, tensor in named if not tensor.is_contiguous()]
         self._traces: dict[tuple[Any, ...], Conversion] = {}
         self._traced_weights = list(self.parameters())
 
@@ -129,6 +130,8 @@ class Interpreter(Module):
         leaves, layout = pytree.tree_flatten(self._arranged(args, kwargs))
         leaves = [asarray(leaf) if _is(leaf, "torch", "Tensor") else leaf for leaf in leaves]
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        for copy, strided in self._copies:  # these cannot share memory, and must not lag behind those that do
+            copy.torch().copy_(strided)
         if (weights := list(self.parameters())) != self._traced_weights:
             self._traces, self._traced_weights = {}, weights
         kinds = [(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else (type(x), x) for x in leaves]

@@ -112,6 +112,13 @@ class TestInterpreter:
         interpreter.load_state_dict(other.state_dict() | {"positions": other.positions})
         same(tensors(interpreter(hidet.from_torch(x))), other(x, True))
 
+    def test_it_follows_the_torch_modules_weights_in_any_layout(self):
+        model, x = nn.Conv2d(2, 3, 3).to(memory_format=torch.channels_last), randn(1, 2, 4, 4)
+        interpreter = from_torch(model)
+        for _ in range(2):
+            same(interpreter(x).torch(), model(x))
+            model.load_state_dict(nn.Conv2d(2, 3, 3).state_dict())
+
     def test_it_traces_on_symbols_and_keeps_composite_operators_whole(self):
         model, symbol = Tagger().eval(), hidet.symbol(["batch", "tokens"], "int64")
         graph = hidet.trace_from(from_torch(model)(symbol)["tags"], [symbol])
