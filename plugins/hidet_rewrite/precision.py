@@ -11,11 +11,11 @@ from functools import cache
 
 import hidet_ops as ops
 from hidet_core import DataType, FlowGraph, Operator, PassContext, Tensor, data_type, recording, subgraph_rewrite_pass
-from hidet_core.ir import Expr, Failure, fail, float16, float32, if_then_else, primitives
+from hidet_core.ir import float16, float32
 from hidet_ops.attention import AttentionOp
 from hidet_ops.conv import ConvOp, ConvTransposeOp
 from hidet_ops.einsum import EinsumOp
-from hidet_ops.elementwise import UnaryOp
+from hidet_ops.levels import FitsFloat16Op
 from hidet_ops.matmul import MatmulOp
 from hidet_ops.quant import PrecisionCastOp, QuantizedMatmulOp
 from hidet_ops.transform import TakeOp, TransposeOp
@@ -24,17 +24,6 @@ from hidet_rewrite.tables import TableOp, mark_tables
 
 # How many of the first inputs are operands. Those that follow are a mask, or levels and scales.
 _PRODUCTS = {MatmulOp: 2, ConvOp: 2, ConvTransposeOp: 2, EinsumOp: 2, AttentionOp: 3, QuantizedMatmulOp: 1}
-# The least magnitude that rounds to infinity.
-_FLOAT16_OVERFLOW = 65520.0
-
-
-class FitsFloat16Op(UnaryOp):
-    """The identity, which raises on a finite number that float16 cannot hold."""
-
-    @staticmethod
-    def formula(x: Expr) -> Expr:
-        overflows = (abs(x) >= _FLOAT16_OVERFLOW) & primitives.isfinite(x)
-        return if_then_else(overflows, fail(Failure.WEIGHT_OVERFLOW, x.dtype), x)
 
 
 def _rebuilt(op: Operator, inputs: list[Tensor], **changes: DataType) -> list[Tensor]:

@@ -10,10 +10,10 @@ import hidet_ops as ops
 from hidet_core import HidetValueError, SubgraphRewriteRule, Tensor
 from hidet_core.ir import float32, int8, int32, uint8
 from hidet_ops.affine import RangeOp
+from hidet_ops.levels import QuantizeGroupsOp, QuantizeTableOp
 from hidet_ops.matmul import MatmulOp
 from hidet_ops.quant import GroupedIntegerMatmulOp, QuantizedMatmulOp
 from hidet_ops.transform import TakeOp, TransposeOp
-from hidet_rewrite.levels import QuantizeGroupsOp, QuantizeTableOp
 from hidet_rewrite.rule import Rule, apply
 from hidet_rewrite.tables import TableOp, is_weight_matrix
 

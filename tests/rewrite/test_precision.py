@@ -16,8 +16,8 @@ from hidet_core import (
     trace_from,
 )
 from hidet_core.ir import bfloat16, float16, float32, int8
+from hidet_ops.levels import QuantizeGroupsOp, QuantizeTableOp
 from hidet_ops.quant import PrecisionCastOp
-from hidet_rewrite.levels import QuantizeGroupsOp, QuantizeTableOp
 from tests.support.graphs import names, trace, weight
 
 VOCABULARY, WIDTH = 40, 32

@@ -8,10 +8,14 @@ import numpy as np
 
 import hidet_ops as ops
 from hidet_core import Guard, Operator, asarray, recording, symbol, trace_from
+from hidet_ops.affine import DequantizeOp, QuantizeOp, RangeOp
 from hidet_ops.bits import BitcastOp
 from hidet_ops.create import assume, from_values
 from hidet_ops.elementwise import BinaryOp, UnaryOp
 from hidet_ops.layout import ChannelsLastOp
+from hidet_ops.levels import QuantizeGroupsOp, QuantizeTableOp
+from hidet_ops.pool import adaptive_max_pool_indices, max_pool_indices
+from hidet_ops.quant import GroupedIntegerMatmulOp, PrecisionCastOp, QuantizedMatmulOp
 from hidet_ops.random import RandomOp
 from hidet_ops.reduce import ReduceOp
 from hidet_ops.resampling import AntialiasOp, FoldOp
@@ -19,6 +23,7 @@ from hidet_ops.sampling import DeformedPatchesOp, GridSampleOp, MaxRoiPoolOp, Ro
 from hidet_ops.selection import GatherPositionsOp
 from hidet_ops.sorting import ArgsortRowsOp
 from hidet_ops.transform.slicing import gather_elements
+from hidet_ops.transform.striding import restride
 
 
 def bundled_classes():
@@ -58,6 +63,16 @@ def _sampling(x, whole, image):
     yield from BitcastOp(x, "int32").outputs
 
 
+def _narrowing(x, weight):
+    """Those that quantise, and that compute on levels."""
+    matrix, step, zero = weight.reshape([4, 9]), asarray(np.float32(0.01)), asarray(np.int8(-3))
+    (levels, scales), (rounded,) = QuantizeGroupsOp(matrix, 2).outputs, QuantizeOp(x, step, zero).outputs
+    yield from (*QuantizeTableOp(matrix).outputs, *RangeOp(x).outputs, *PrecisionCastOp(x, "bfloat16").outputs)
+    yield from DequantizeOp(rounded, step, zero).outputs
+    yield from QuantizedMatmulOp(x, levels, scales, bits=4).outputs
+    yield from GroupedIntegerMatmulOp(rounded, x[:, :2], levels).outputs
+
+
 def every_operator():
     """The graph, and inputs for it."""
     x, whole, image = symbol(["n", 4]), symbol(["n", 4], "int64"), symbol(["n", 2, 4, 4])
@@ -68,6 +83,10 @@ def every_operator():
             *_by_family(x, whole),
             *_placing(x, whole),
             *_sampling(x, whole, image),
+            *_narrowing(x, weight),
+            *(ops.cumprod(x, 1, True, True), ops.take_points(image, [whole[0] % 2, whole[0]], 1)),
+            restride(x, [n, 2], [0, 3], [[(0, 1)], [(1, -2)]]),
+            *(max_pool_indices(image, [2, 2], 1, 1, True, 2), adaptive_max_pool_indices(image, [3, 2])),
             *(ops.where(x > 1, x, 0.0), ops.leaky_relu(x, 0.1), ops.gelu(x, True), ops.softmax(x), ops.logsoftmax(x)),
             *(ops.argmax(x, 1), ops.argmin(x, 1, True), ops.cumsum(x, 1, True, True), ops.layer_norm(x, 1, 1e-3)),
             *(ops.batch_norm_infer(image, vector, vector), ops.matmul(image, image), ops.einsum("ij,kj->ik", [x, x])),

@@ -44,6 +44,11 @@ def test_every_bundled_operator_comes_back(path):
     assert b"hidet_ops" not in members(path)["manifest.json"]
 
 
+def test_a_process_that_has_used_no_operator_knows_them_all(path):
+    every_operator()[0].save(path)
+    Sandbox(path.parent).script(f"import hidet; hidet.FlowGraph.load({str(path)!r})")
+
+
 def test_all_but_the_operators_comes_back_too(path):
     x, z, w = hidet.symbol(["n", 16]), hidet.symbol(["m", 16]), hidet.randn([16, 16])
     with recording(["the layer"]):

@@ -1,12 +1,15 @@
-"""How weights are rounded to levels. These are operators, so the work is compiled, and waits for late parameters."""
+"""How weights are narrowed. These are operators, so the work is compiled, and waits for late parameters."""
 
 from typing import Any
 
 from hidet_core import Operator, Task, Tensor, arg_reduce, compute, input_like, reduce
-from hidet_core.ir import Expr, ExprLike, cast, float32, int8, int32, primitives, select
+from hidet_core.ir import Expr, ExprLike, Failure, cast, fail, float32, if_then_else, int8, int32, primitives, select
+from hidet_ops.elementwise import UnaryOp
 
 # A group's extreme is put at each of the levels -7, -7.5 ... -9 in turn, where -9 clips it to -8.
 _FIRST_REACH, _REACH_STEP, _REACHES = 7.0, 0.5, 5
+# The least magnitude that rounds to infinity.
+_FLOAT16_OVERFLOW = 65520.0
 
 
 def _inverse(x: Expr) -> Expr:
@@ -19,6 +22,15 @@ def _nearest(x: Expr, lowest: int, highest: int) -> Expr:
 
 def _level(x: Expr) -> Expr:
     return cast(cast(x, int32), int8)
+
+
+class FitsFloat16Op(UnaryOp):
+    """The identity, which raises on a finite number that float16 cannot hold."""
+
+    @staticmethod
+    def formula(x: Expr) -> Expr:
+        overflows = (abs(x) >= _FLOAT16_OVERFLOW) & primitives.isfinite(x)
+        return if_then_else(overflows, fail(Failure.WEIGHT_OVERFLOW, x.dtype), x)
 
 
 class QuantizeTableOp(Operator):
