@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from hidet_core import DataType, HidetTypeError, HidetValueError, Tensor, TensorNode, input_like
+from hidet_core import DataType, HidetIndexError, HidetTypeError, HidetValueError, Tensor, TensorNode, input_like
 from hidet_core.ir import Const, Dim, Expr, ExprLike, as_dim, promote, simplify
 
 Axes: TypeAlias = int | Sequence[int]
@@ -45,11 +45,22 @@ def listed(values: Any) -> list[Any]:
     return list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
 
 
+class AxisError(HidetIndexError, HidetValueError):
+    """An axis is both a setting of an operator and an index into a shape, so callers catch either."""
+
+
+class AxisTypeError(AxisError, HidetTypeError):
+    """It is not even an integer."""
+
+
 def axis_of(axis: int, ndim: int) -> int:
     """`axis` counted from the front."""
-    position = integer(axis, "an axis")
+    try:
+        position = integer(axis, "an axis")
+    except HidetTypeError as error:
+        raise AxisTypeError(*error.args) from None
     if not -ndim <= position < ndim:
-        raise HidetValueError(f"the axis {position} is out of range for a tensor of rank {ndim}")
+        raise AxisError(f"the axis {position} is out of range for a tensor of rank {ndim}")
     return position % ndim
 
 

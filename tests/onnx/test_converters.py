@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from hidet_core import symbol, trace_from
+from hidet_core import HidetIndexError, symbol, trace_from
 from hidet_onnx import from_onnx
 from tests.support.onnx_models import (
     assert_compiles_like_reference,
@@ -357,3 +357,9 @@ def test_images_of_any_size():
     """
     model = make_model("float[n,2,h,w] x", body, w=randn(2, 2, 3, 3), twice=floats(1, 1, 2, 2))
     assert_compiles_like_reference(model, {"x": randn(1, 2, 5, 8)}, {"x": randn(2, 2, 6, 3)})
+
+
+@pytest.mark.parametrize("node", ["y = Softmax <axis=2> (x)", "y = CumSum (x, half)"])
+def test_a_bad_axis_is_an_index_error(node):
+    with pytest.raises(HidetIndexError, match=r"the node .* axis"):
+        from_onnx(make_model("float[2,3] x", node, half=np.float32(0.5)))(symbol([2, 3]))

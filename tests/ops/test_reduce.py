@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import hidet_ops as ops
-from hidet_core import HidetValueError, asarray, symbol
+from hidet_core import HidetIndexError, HidetTypeError, HidetValueError, asarray, symbol
 from tests.support.operators import built, check_operator, family, randn
 
 
@@ -78,6 +78,13 @@ def test_cumsum():
 
 def test_dims_are_sorted_and_not_negative():
     assert ops.sum(symbol([2, 3, 4]), [-1, 0]).op.attrs == {"dims": (0, 2), "keep_dim": False}
+
+
+@pytest.mark.parametrize(("axis", "kind"), [(-3, HidetValueError), (0.5, HidetTypeError)])
+def test_a_bad_axis_is_an_index_error_too(axis, kind):
+    with pytest.raises(kind) as caught:
+        ops.sum(symbol([2, 3]), axis)
+    assert isinstance(caught.value, HidetIndexError)
 
 
 def test_errors():
