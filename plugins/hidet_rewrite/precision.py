@@ -13,6 +13,7 @@ import hidet_ops as ops
 from hidet_core import DataType, FlowGraph, Operator, PassContext, Tensor, data_type, recording, subgraph_rewrite_pass
 from hidet_core.ir import float16, float32
 from hidet_ops.attention import AttentionOp
+from hidet_ops.bits import BitcastOp
 from hidet_ops.conv import ConvOp, ConvTransposeOp
 from hidet_ops.einsum import EinsumOp
 from hidet_ops.levels import FitsFloat16Op
@@ -46,7 +47,8 @@ def _in_float32(graph: FlowGraph) -> FlowGraph:
     for op in graph.nodes:
         inputs = [new.get(x, x) for x in op.inputs]
         with recording(op.sources):
-            if op.task is None:  # with no definition, it may be bound to the types that it was given
+            # One with no definition may be bound to the types that it was given, as a bitcast is.
+            if op.task is None or isinstance(op, BitcastOp):
                 outputs = op.with_inputs(
                     [x.astype(old.dtype) for x, old in zip(inputs, op.inputs, strict=True)]
                 ).outputs

@@ -16,6 +16,7 @@ from hidet_core import (
     trace_from,
 )
 from hidet_core.ir import bfloat16, float16, float32, int8
+from hidet_ops.bits import BitcastOp
 from hidet_ops.levels import QuantizeGroupsOp, QuantizeTableOp
 from hidet_ops.quant import PrecisionCastOp
 from tests.support.graphs import names, trace, weight
@@ -92,6 +93,13 @@ def test_a_mask_that_is_read_by_index_is_no_embedding(precision):
     x, rows = symbol([2, 6]), symbol([2], "int64")
     graph = trace_from(ops.softmax(x + ops.take(table, rows), -1), [x, rows])
     assert str(optimised(graph, precision)) == str(optimize(graph))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "int16"])
+def test_a_bitcast_keeps_its_types_in_float32(dtype):
+    x, given = symbol([3], "float16"), np.float16([1, -2, 0.25])
+    (y,) = optimised(trace_from(BitcastOp(x + x, dtype).outputs, [x]), "float32").forward([asarray(given)])
+    assert y.numpy().tobytes() == (given + given).tobytes()
 
 
 def test_a_weight_too_large_for_float16_raises():
