@@ -37,6 +37,7 @@ class QuantizeTableOp(Operator):
     """`table` [V, D] is about int8 `levels` [V, D] times a scale for each row [V] times one for each column [D].
 
     A few columns of an embedding are far larger than the rest, and would set the scale of every row on their own.
+    A NaN or an infinity spoils its own row, which may never be read, and no other.
     """
 
     def __init__(self, table: Tensor) -> None:
@@ -46,7 +47,10 @@ class QuantizeTableOp(Operator):
         def value(v: Expr, d: Expr) -> Expr:
             return cast(node[v, d], float32)
 
-        columns = compute("columns", [width], lambda d: reduce([count], lambda v: abs(value(v, d)), "max"))
+        def magnitude(v: Expr, d: Expr) -> Expr:
+            return select(primitives.isfinite(value(v, d)), abs(value(v, d)), 0)
+
+        columns = compute("columns", [width], lambda d: reduce([count], lambda v: magnitude(v, d), "max"))
         inverse = compute("inverse", [width], lambda d: _inverse(columns[d]))
         rows = compute("rows", [count], lambda v: reduce([width], lambda d: abs(value(v, d)) * inverse[d], "max") / 127)
         levels = compute(

@@ -102,6 +102,14 @@ def test_a_bitcast_keeps_its_types_in_float32(dtype):
     assert y.numpy().tobytes() == (given + given).tobytes()
 
 
+def test_a_row_that_is_not_finite_spoils_no_other():
+    values = weight(10, 4).numpy().copy()
+    values[8, 1], values[9, 2] = np.nan, -np.inf
+    levels, rows, columns = (y.numpy() for y in QuantizeTableOp(asarray(values)).outputs)
+    np.testing.assert_allclose(levels[:8] * rows[:8, None] * columns, values[:8], atol=columns.max() / 250)
+    assert not np.isfinite(rows[8:]).any()
+
+
 def test_a_weight_too_large_for_float16_raises():
     values = np.ones((4, 4), np.float32)
     values[1, 2] = -65520
