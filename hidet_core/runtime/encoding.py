@@ -1,9 +1,11 @@
 """Sizes, signatures and plans as JSON."""
 
+from collections.abc import Container
 from typing import Any, get_args
 
 from attrs import asdict, fields
 
+from hidet_core.errors import UnsupportedError
 from hidet_core.ir.dtypes import data_type
 from hidet_core.ir.expr import Call, Const, Dim, Expr, Symbol
 from hidet_core.ir.guards import Guard
@@ -97,6 +99,13 @@ class Encoder:
         }
 
 
+def _check_kind(record: dict[str, Any], known: Container[str], what: str) -> None:
+    if record["kind"] not in known:
+        raise UnsupportedError(
+            f"the saved plan has {what} of the kind {record['kind']!r}, which this hidet-core does not know; upgrade it"
+        )
+
+
 class Decoder:
     """The inverse of `Encoder`, given its table."""
 
@@ -131,6 +140,7 @@ class Decoder:
 
     def step(self, record: dict[str, Any], positions: list[int]) -> Step:
         """`positions` has the place in the new plan of each of the saved plan's symbols."""
+        _check_kind(record, ["kernel"], "a step")
         return Step(
             record["name"],
             record["provider"],
@@ -157,8 +167,10 @@ class Decoder:
                 return self._rows[value["row"]]
             return {"guard": self.guard, "inputs": self.spec, "outputs": self.spec}.get(name, self.instruction)(value)
 
-        operands = {name: decoded(name, value) for name, value in record.items() if name != "kind"}
-        instruction: program.Instruction = _INSTRUCTIONS[record["kind"]](**operands)
+        _check_kind(record, _INSTRUCTIONS, "an instruction")
+        kind = _INSTRUCTIONS[record["kind"]]
+        operands = {field.name: decoded(field.name, record[field.name]) for field in fields(kind)}
+        instruction: program.Instruction = kind(**operands)
         return instruction
 
     def plan(self, record: dict[str, Any]) -> Plan:
