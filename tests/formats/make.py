@@ -37,6 +37,18 @@ def _graph():
     return hidet.compile(graph, arch=ARCH)
 
 
+def program_graph():
+    """It has an `in_place` step, and every instruction but a host call."""
+    x, trips = hidet.symbol(["n"]), hidet.symbol([], "int64")
+
+    def step(index, value, log):
+        doubled = hidet.ops.cond(hidet.ops.sum(value, 0) < 10, lambda: value * 2, lambda: value + 1)[0]
+        at = hidet.ops.full([1], index, "int64")
+        return [doubled, hidet.ops.scatter(log, at, doubled[:1]), hidet.ops.topk(value, hidet.ops.size_from(trips))[0]]
+
+    return hidet.trace_from(hidet.ops.loop(step, [x, x], trips), [x, trips])
+
+
 def _module():
     with hidet.script_module() as module:
 
@@ -69,7 +81,8 @@ def main():
     replace = parser.parse_args().replace
     graph, module = _graph(), _module()
     task = hidet.drivers.build_task(hidet.ops.cumsum(hidet.symbol(["n"]), 0).op.task, "cpu", arch=ARCH)
-    parts = {"layer": graph}, {"scale": module, "cumsum": task}, {"weight": hidet.asarray(WEIGHT)}, {"eos": [1, 2]}
+    graphs = {"layer": graph, "program": hidet.compile(program_graph(), arch=ARCH)}
+    parts = graphs, {"scale": module, "cumsum": task}, {"weight": hidet.asarray(WEIGHT)}, {"eos": [1, 2]}
     savers = {
         GRAPH_FILE: graph.save,
         MODULE_FILE: lambda path: _save_from_folder(module, path),

@@ -9,10 +9,12 @@ import pytest
 
 import hidet
 from hidet import runtime
+from hidet_core.runtime.compiled_app import APP_FILE
+from hidet_core.runtime.compiled_graph import GRAPH_FILE
 from hidet_cpu import architectures
 from tests.formats.make import ARCH, KINDS, WEIGHT, file_of
 from tests.support.archives import edit_manifest, members
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, Sandbox
 
 X = np.float32([[1, 2, 3], [3, 0, 1]])
 
@@ -43,6 +45,8 @@ def check_task(task):
 
 def check_app(app):
     check_graph(app.graphs["layer"])
+    value, log, rows = (y.tolist() for y in app.graphs["program"](X[0], np.array(2)))
+    assert (value, log, rows) == ([3, 5, 7], [2, 3, 3], [[3, 2], [6, 4]])
     check_module(app.modules["scale"])
     check_task(app.modules["cumsum"])
     assert (app.name, app.attributes, app.tensors["weight"].tolist()) == ("sample", {"eos": [1, 2]}, WEIGHT.tolist())
@@ -147,6 +151,30 @@ def test_a_field_that_a_later_release_adds_is_ignored(kind, tmp_path):
     else:
         load, check = COMPILED[kind.name]
         check(load(path))
+
+
+@pytest.mark.parametrize("known", ["kernel", "swap"])
+def test_a_step_or_an_instruction_that_a_later_release_adds_is_refused(known, tmp_path):
+    def rename(manifest):
+        manifest["content"]["graphs"].pop("layer")  # the other is then read before any machine is refused
+        next(record for record in records(manifest) if record.get("kind") == known)["kind"] = "later"
+
+    edit_manifest(path := copied(APP_FILE, 1, tmp_path), rename)
+    with pytest.raises(hidet.UnsupportedError, match="of the kind 'later', which this hidet-core does not know"):
+        runtime.load_compiled_app(path)
+
+
+@pytest.mark.skipif(
+    bool(architectures.lacking(["linux", "x86_64", *architectures.ARCHITECTURES[ARCH].features])),
+    reason="the saved code is for another machine",
+)
+def test_new_code_runs_in_a_process_that_has_the_oldest_runtime(tmp_path):
+    source = f"""
+        import hidet
+        hidet.runtime.load_compiled_graph({str(file_of(GRAPH_FILE, 1))!r})
+        print(hidet.compile(hidet.trace_from(hidet.ops.nonzero(hidet.symbol([2]))))(hidet.ones([2])).tolist())
+    """
+    assert Sandbox(tmp_path).script(source).stdout == "[[0, 1]]\n"
 
 
 def test_the_docs_list_every_architecture():
