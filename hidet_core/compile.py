@@ -111,11 +111,10 @@ def compile(
 
     def built(options: ImportOptions) -> CompiledGraph:
         with deferring_uploads():
-            graph = import_model(model, options)
+            graph = options.with_values(import_model(model, options))
         _check_freed(graph, shapes or {})
         with context:
-            # Passes may fold in an input's known values, and the graph alone does not show them.
-            if space or typical_sizes or options.knows_values or not all(map(backend.can_run, targets)):
+            if space or typical_sizes or not all(map(backend.can_run, targets)):
                 return optimize_and_build(graph)
             return build_or_reuse(graph, place, (targets, dict(donate or {})), optimize_and_build)
 

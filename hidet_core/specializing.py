@@ -2,15 +2,16 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 from hidet_core.errors import UnsupportedError
 from hidet_core.graph.frontend import ImportOptions
 from hidet_core.graph.literals import ValuesNeeded
 from hidet_core.ir.semantics import Array
+from hidet_core.runtime.arguments import listed
 from hidet_core.runtime.compiled_graph import CompiledGraph
 from hidet_core.runtime.plan import Plan
-from hidet_core.runtime.signature import Signature, TensorSpec
+from hidet_core.runtime.signature import Signature
 from hidet_core.tensor.tensor import Tensor
 
 # Imports the model under these options, and builds it.
@@ -33,39 +34,34 @@ class SpecializingGraph(CompiledGraph):
         self._builds: dict[object, CompiledGraph] = {}
         self._lock = threading.Lock()
 
-    def __getattr__(self, name: str) -> Any:
-        if name in ("_plan", "_variant", "_variants", "_executor", "graph_string"):
-            raise UnsupportedError(
-                f"this graph is built anew for each value of {', '.join(map(repr, self.deciding))} ({self._reason}); "
-                "make that a constant of the model, or take the build for one value from `specialized(feeds)`"
-            )
-        raise AttributeError(name)
+    def _lacking(self) -> NoReturn:
+        raise UnsupportedError(
+            f"this graph is built anew for each value of {', '.join(map(repr, self.deciding))} ({self._reason}); "
+            "make that a constant of the model, or take the build for one value from `specialized(feeds)`"
+        )
+
+    # What only one build has.
+    _plan = _variant = _variants = _executor = _outline = _threads = graph_string = property(_lacking)  # type: ignore[assignment]
 
     def __repr__(self) -> str:
         return f"CompiledGraph({', '.join(map(str, self.inputs))}), built for each value of {', '.join(self.deciding)}"
 
-    @property
-    def inputs(self) -> list[TensorSpec]:
-        return list(self._entry.signature.inputs)
-
     def specialized(self, feeds: Mapping[str, Any]) -> CompiledGraph:
-        """The build for these inputs. The values of `deciding` are part of it, whatever a call then gives for them."""
-        return self._for(self._checker()._ordered(feeds))
+        """The build for these inputs. Those of `deciding` are constants in it, so it takes only the others."""
+        return self._for(self._ordered(feeds))
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
-        return self.specialized(feeds).run(feeds)
+        build = self.specialized(feeds)
+        return build.run({name: feeds[name] for name in build.input_names})
 
     def run_async(self, inputs: Sequence[Any], output_to_torch_tensor: bool = False) -> list[Any]:
-        return self._for(self._checker()._tensors(inputs)).run_async(inputs, output_to_torch_tensor)
+        inputs = listed(inputs, "run_async")
+        build, given = self._for(self._tensors(inputs)), dict(zip(self._input_names, inputs, strict=True))
+        return build.run_async([given[name] for name in build.input_names], output_to_torch_tensor)
 
     def time_kernels(self, feeds: Mapping[str, Any], repeat: int = 20) -> list[float]:
-        return self.specialized(feeds).time_kernels(feeds, repeat)
-
-    def _checker(self) -> CompiledGraph:
-        """As much of a graph as it takes to check and convert inputs."""
-        checker = object.__new__(CompiledGraph)
-        checker._plan, checker._input_names, checker._device = self._entry, self._input_names, self._device
-        return checker
+        build = self.specialized(feeds)
+        return build.time_kernels({name: feeds[name] for name in build.input_names}, repeat)
 
     def _for(self, inputs: Sequence[Tensor]) -> CompiledGraph:
         self._entry.signature.check_types(inputs)

@@ -31,9 +31,16 @@ class ImportOptions:
     def knowing(self, values: Mapping[str, Tensor]) -> "ImportOptions":
         return evolve(self, values=values)
 
-    @property
-    def knows_values(self) -> bool:
-        return bool(self._values)
+    def with_values(self, graph: FlowGraph) -> FlowGraph:
+        """`graph` with constants in place of the inputs that it was traced for, so that no run can contradict them."""
+        if not self._values:
+            return graph
+        new = {self._made[name]: x.to(device=self.device) for name, x in self._values.items()}
+        kept = [(name, x) for name, x in zip(graph.input_names, graph.inputs, strict=True) if x not in new]
+        nodes = [op.retrace(new) for op in graph.nodes]
+        result = graph.reshaped([new.get(y, y) for y in graph.outputs], [x for _, x in kept], nodes)
+        result.input_names = [name for name, _ in kept]
+        return result
 
     def made_inputs(self) -> tuple[TensorSpec, ...]:
         return tuple(TensorSpec(name, x.dtype, x.shape) for name, x in self._made.items())

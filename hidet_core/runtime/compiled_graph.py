@@ -50,7 +50,7 @@ class CompiledGraph:
         self._variants, self._device, self._threads, self.graph_string = list(variants), device, threads, graph_string
         ranked = sorted(variants, key=lambda each: -each.binary().rank) if len(variants) > 1 else variants
         self._variant = next((each for each in ranked if each.lacking is None), ranked[-1])
-        self._plan = self._variant.plan
+        self._plan = self._entry = self._variant.plan  # only `_entry` is needed to take inputs
         self._input_names = [spec.name for spec in self._plan.signature.inputs]
         self._executor: Executor | None = None
         if self._variant.lacking is None and self._variant.weights is not None:
@@ -75,7 +75,7 @@ class CompiledGraph:
     @property
     def inputs(self) -> list[TensorSpec]:
         """The `name`, `dtype` and `shape` of each input."""
-        return list(self._plan.signature.inputs)
+        return list(self._entry.signature.inputs)
 
     @property
     def outputs(self) -> list[TensorSpec]:
@@ -238,16 +238,16 @@ class CompiledGraph:
 
     def _tensors(self, values: Sequence[Any]) -> list[Tensor]:
         if len(values) != len(self._input_names):
-            self._plan.signature.check_types(values)
+            self._entry.signature.check_types(values)
         return [value if type(value) is Tensor else self._convert(value, i) for i, value in enumerate(values)]
 
     def _convert(self, value: Any, position: int) -> Tensor:
-        spec = self._plan.signature.inputs[position]
+        spec = self._entry.signature.inputs[position]
         try:
             tensor = from_numpy(value) if type(value) is np.ndarray else asarray(value)
         except (HidetTypeError, HidetValueError) as error:
             raise type(error)(f"the input {spec.name!r} must be an array of {spec.dtype}: {error}") from None
-        if position in self._plan.donated.values() and not _shares(tensor, value) and tensor.size:
+        if position in self._entry.donated.values() and not _shares(tensor, value) and tensor.size:
             raise HidetValueError(f"the input {spec.name!r} is donated, so it must be a contiguous array")
         return tensor
 

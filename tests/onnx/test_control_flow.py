@@ -1,10 +1,12 @@
 """If, Loop, Scan, the recurrent layers and sequences, against onnxruntime."""
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
 
 import hidet_core
-from hidet_core import HidetIndexError, UnsupportedError
+from hidet_core import HidetIndexError, HidetValueError, UnsupportedError
 from tests.support.onnx_models import assert_compiles_like_reference, floats, ints, make_model, randn
 
 
@@ -49,6 +51,15 @@ def test_an_input_that_decides_a_rank_gets_a_build_for_each_value(tmp_path):
     assert compiled.specialized(feeds[0]) is compiled.specialized(feeds[0] | {"x": randn(1, 3)})
     with pytest.raises(UnsupportedError, match=r"built anew for each value of 'flag'.*rank 1 and the other"):
         compiled.save(tmp_path / "model")
+    for name in dir(hidet_core.CompiledGraph):
+        with suppress(UnsupportedError):
+            getattr(compiled, name)
+
+    compiled.specialized(feeds[1]).save(tmp_path / "model")
+    negating = hidet_core.load_compiled_graph(tmp_path / "model")
+    np.testing.assert_array_equal(negating.run({"x": x})["y"], -x, strict=True)
+    with pytest.raises(HidetValueError, match="has no input 'flag'"):
+        negating.run(feeds[0])
 
     on_data = "_top = ReduceMax <keepdims=0> (z)  flag = Cast <to=9> (_top)" + _SQUEEZE
     with pytest.raises(UnsupportedError, match=r"rank 1 and the other.*only a run can tell"):
