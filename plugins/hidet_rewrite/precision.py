@@ -21,7 +21,7 @@ from hidet_ops.matmul import MatmulOp
 from hidet_ops.quant import PrecisionCastOp, QuantizedMatmulOp
 from hidet_ops.transform import TakeOp, TransposeOp
 from hidet_rewrite.quantize import default_patterns
-from hidet_rewrite.tables import TableOp, mark_tables
+from hidet_rewrite.tables import TableOp, is_derived, mark_tables
 
 # How many of the first inputs are operands. Those that follow are a mask, or levels and scales.
 _PRODUCTS = {MatmulOp: 2, ConvOp: 2, ConvTransposeOp: 2, EinsumOp: 2, AttentionOp: 3, QuantizedMatmulOp: 1}
@@ -68,7 +68,7 @@ def _operand_count(op: Operator) -> int:
     outer = isinstance(op, MatmulOp) and op.inputs[0].shape[-1] == 1
     if isinstance(op, EinsumOp):
         outer = len(op.terms) != 2 or not (set(op.terms[0]) & set(op.terms[1])) - set(op.result)
-    return 0 if outer else count
+    return 0 if outer or any(map(is_derived, op.inputs[:count])) else count
 
 
 def _in_16_bits(graph: FlowGraph, narrow: DataType | None, either: bool) -> FlowGraph:

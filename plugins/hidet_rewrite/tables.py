@@ -18,9 +18,24 @@ class TableOp(Operator):
         super().__init__([table], {}, Task("table", [node], [compute("y", node.shape, lambda *i: node[i])]))
 
 
+def is_derived(x: Tensor) -> bool:
+    """Whether `x` is a constant that formulas make from no weight, as the matrix of a Fourier transform is."""
+    if not x.is_const or x.op is None:
+        return False
+    pending, seen = [x], {x}
+    while pending:
+        if (y := pending.pop()).op is not None:
+            pending += set(y.op.inputs) - seen
+            seen.update(y.op.inputs)
+        elif known_values(y) is None:
+            return False
+    return True
+
+
 def is_weight_matrix(w: Tensor) -> bool:
     """Whether `w` is a matrix of floats that is worth narrowing."""
-    return w.is_const and w.ndim == 2 and w.dtype.is_float() and w.size != 0 and known_values(w) is None
+    is_matrix = w.is_const and w.ndim == 2 and w.dtype.is_float() and w.size != 0
+    return is_matrix and known_values(w) is None and not is_derived(w)
 
 
 def _towards_scores(graph: FlowGraph) -> set[Tensor]:

@@ -7,7 +7,15 @@ import pytest
 
 import hidet_core
 from hidet_core import HidetIndexError, HidetValueError, UnsupportedError
-from tests.support.onnx_models import assert_compiles_like_reference, floats, ints, make_model, randn
+from tests.support.onnx_models import (
+    assert_compiles_like_reference,
+    assert_same_outputs,
+    floats,
+    ints,
+    make_model,
+    randn,
+    run_reference,
+)
 
 
 def test_branches_see_outer_values_and_may_reuse_names():
@@ -164,3 +172,26 @@ def test_sequences_are_resolved_while_importing():
     counted = "_s = Shape <end=1> (x)  count = Squeeze (_s)" + _COLLECT
     with pytest.raises(UnsupportedError, match=r"carries a sequence.*trip count"):
         hidet_core.compile(make_model("float[n,3] x, int64 which", counted, **constants))
+
+
+@pytest.mark.parametrize(("precision", "stored", "limit"), [("int8", "int8", 0.05), ("float16", "float16", 0.005)])
+def test_precision_reaches_into_branches_and_loops(precision, stored, limit):
+    model = make_model(
+        "float[n,32] x, int64 trips, bool flag",
+        """
+        y = Loop (trips, "", x) <body = b (int64 i, bool c, float[n,32] s0) => (bool more, float[n,32] s1) {
+            more = Identity (c)
+            mixed = MatMul (s0, w)
+            s1 = Tanh (mixed)
+        }>
+        z = If (flag) <
+            then_branch = t () => (float[n,32] r) { r = MatMul (y, w) },
+            else_branch = e () => (float[n,32] r) { r = Neg (y) }>
+        """,
+        w=randn(32, 32) / 8,
+    )
+    compiled = hidet_core.compile(model, precision=precision)
+    assert {weight.dtype.name for weight in compiled.weights if weight.size >= 32 * 32} == {stored}
+    for rows, trips, flag in (3, 2, True), (1, 0, False):
+        feeds = {"x": randn(rows, 32), "trips": np.array(trips), "flag": np.array(flag)}
+        assert_same_outputs(compiled.run(feeds), run_reference(model, feeds), atol=limit)

@@ -136,3 +136,11 @@ def test_the_log_of_a_near_certain_class_is_not_rounded_to_zero():
     exact = -np.logaddexp(0, x[:, ::-1].astype(np.float64) - x)
     for rows, columns in from_onnx(model)(x), hidet_core.compile(model)(asarray(x)):
         np.testing.assert_allclose([rows.numpy(), columns.numpy().T], [exact, exact], rtol=1e-5)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
+def test_a_fourier_transform_keeps_its_weak_frequencies_at_any_precision(precision):
+    tones = np.sin(np.arange(64)[:, None] * [3, 20] * (2 * np.pi / 64)) @ [1, 1e-4]
+    compiled = hidet_core.compile(make_model("float[1,64,1] x", "y = DFT (x)"), precision=precision)
+    found = compiled.run({"x": np.float32(tones).reshape(1, 64, 1)})["y"]
+    np.testing.assert_allclose(found[0] @ [1, 1j], np.fft.fft(tones), atol=1e-5)
