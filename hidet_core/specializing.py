@@ -41,7 +41,7 @@ class SpecializingGraph(CompiledGraph):
         )
 
     # What only one build has.
-    _plan = _variant = _variants = _executor = _outline = _threads = graph_string = property(_lacking)  # type: ignore[assignment]
+    _plan = _variant = _variants = _executor = _outline = _threads = graph_string = property(_lacking)
 
     def __repr__(self) -> str:
         return f"CompiledGraph({', '.join(map(str, self.inputs))}), built for each value of {', '.join(self.deciding)}"

@@ -15,7 +15,7 @@ class RestrideOp(Operator):
         if len(origin) != x.ndim or len(moves) != x.ndim:
             raise HidetValueError(f"restride needs an origin and moves for each axis of {data.signature()}")
         moves = tuple(
-            tuple((axis_of(axis, len(sizes)), *amounts_of(step, "a step")) for axis, step in m) for m in moves
+            tuple((axis_of(axis, len(sizes)), amounts_of([step], "a step")[0]) for axis, step in m) for m in moves
         )
         empty = as_expr(volume(sizes)) <= 0
         for size, start, line in zip(x.shape, origin, moves, strict=True):
