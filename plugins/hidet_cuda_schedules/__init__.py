@@ -14,9 +14,9 @@ def register_pass() -> list[GraphPass]:
 
 @hookimpl
 def register_resolve_rule() -> list[tuple[type[Operator], ResolveRule]]:
-    from hidet_cuda_schedules import attention, matmul
+    from hidet_cuda_schedules import attention, matmul, quantized
 
-    return [attention.RULE, matmul.RULE]
+    return [attention.RULE, matmul.RULE, quantized.RULE]
 
 
 @hookimpl

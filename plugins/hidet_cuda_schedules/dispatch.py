@@ -87,7 +87,7 @@ class _Chooser:
     def _deepened(self, tiling: Tiling) -> Tiling:
         """With a fourth slot, if two blocks still share a multiprocessor."""
         deeper = evolve(tiling, slots=tiling.slots + 1)
-        return deeper if 2 * deeper.shared_bytes(self.product.dtype) < self.target.caches[0] else tiling
+        return deeper if 2 * deeper.shared_bytes(self.product.kept(1)) < self.target.caches[0] else tiling
 
     def choices(self, space: int = 0) -> Iterator[_Choice]:
         cores = self.settings.tensor_cores
@@ -98,7 +98,7 @@ class _Chooser:
             tilings = [evolve(tiling, slots=slots) for tiling in tilings for slots in (2, 3, 4, 5)]
         for tiling in tilings:
             for parts in [self.settings.parts] if self.settings.parts else _PARTS:
-                if tiling.shared_bytes(self.product.dtype if parts == 1 else float32) <= self.target.caches[0]:
+                if tiling.shared_bytes(self.product.kept(parts)) <= self.target.caches[0]:
                     yield _Choice(tiling, parts)
 
     def best(self, sizes: _Sizes) -> _Choice:

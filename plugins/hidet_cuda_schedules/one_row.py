@@ -24,14 +24,14 @@ def _is_below(size: Dim, bound: int) -> bool:
 
 def few_rows(product: Product, rows: int) -> Script:
     """The kernel, for a product that has `rows` and whose `b` is transposed."""
-    depth, dtype, count = product.depth, product.dtype, volume([product.batches, product.columns])
+    depth, dtype, count = product.depth, product.b_stored, volume([product.batches, product.columns])
     lanes = lanes_dividing(depth, dtype)
     is_long = not _is_below(depth, 2 * _BLOCK * CHUNK // dtype.nbytes)
     threads = _BLOCK if is_long and _is_below(count, _PLENTY_OF_COLUMNS) else WARP
     loads = _LOADS_IN_FLIGHT
     if isinstance(depth, int):
         loads = max(1, min(loads, -(-depth // (threads * lanes))))
-    stride = loads * threads * lanes
+    stride, loaded = loads * threads * lanes, product.b(0, 0, 0).dtype
 
     @script
     def one_row() -> None:
@@ -41,7 +41,7 @@ def few_rows(product: Product, rows: int) -> Script:
         number, member = blockIdx.x * (_BLOCK // threads) + threadIdx.x // threads, threadIdx.x % threads
         if number < count:  # the same for all of a group
             batch, column = unravel(number, [product.batches, product.columns])
-            sums, right = register_tensor(float32, [rows]), register_tensor(dtype, [loads, lanes])
+            sums, right = register_tensor(float32, [rows]), register_tensor(loaded, [loads, lanes])
             for i in grid(rows, attrs="u"):
                 sums[i] = 0.0
             for step in range(ceil_div(depth, stride)):  # type: ignore[arg-type]

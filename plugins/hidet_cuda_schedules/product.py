@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from attrs import frozen
+from attrs import Factory, frozen
 
 from hidet_core import DataType, Operator, Target, Task, TensorNode
 from hidet_core.ir import Dim, Expr, bfloat16, float16, float32
@@ -13,7 +13,8 @@ from hidet_core.ir import Dim, Expr, bfloat16, float16, float32
 class Product:
     """`c[place(batch, row, column)]` is the sum over k of `a(batch, row, k) * b(batch, column, k)`.
 
-    Memory runs along k for `a`; for `b` too if it is `transposed`, and otherwise along the columns.
+    Memory runs along k for `a`; for `b` too if it is `transposed`, and otherwise along the columns. `a` has
+    the type `dtype`, to which the tiled kernels convert `b`. In memory `b` is `b_stored`, which may be narrower.
     """
 
     batches: Dim
@@ -25,10 +26,12 @@ class Product:
     transposed: bool
     c: TensorNode
     place: Callable[[Any, Any, Any], Sequence[Dim]]
+    dtype: DataType = Factory(lambda self: self.c.dtype, takes_self=True)
+    b_stored: DataType = Factory(lambda self: self.dtype, takes_self=True)
 
-    @property
-    def dtype(self) -> DataType:
-        return self.c.dtype
+    def kept(self, parts: int) -> DataType:
+        """The type in which a block's sums leave its registers."""
+        return self.c.dtype if parts == 1 else float32
 
 
 @frozen

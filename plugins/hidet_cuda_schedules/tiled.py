@@ -93,7 +93,7 @@ def tiled_product(product: Product, tiling: Tiling, tensor_cores: bool, partial:
     parts = 1 if partial is None else int(partial.shape[0])  # type: ignore[arg-type]
     down, across = ceil_div(product.rows, tiling.rows), ceil_div(product.columns, tiling.columns)
     steps = ceil_div(product.depth, depth)
-    share, kept = ceil_div(steps, parts), dtype if partial is None else float32
+    share, kept = ceil_div(steps, parts), product.kept(parts)
     warp_shape = tiling.rows // tiling.warps_down, tiling.columns // tiling.warps_across
     b_shape = (tiling.columns, depth) if product.transposed else (depth, tiling.columns)
     make_engine: Callable[..., Engine] = TensorCores if tensor_cores else CudaCores

@@ -6,7 +6,6 @@ import pytest
 import hidet
 from benchmarks.models import SUITE
 from benchmarks.race import relative_error
-from benchmarks.small_transformer import small_transformer
 from hidet import ops
 from hidet_core import recording
 from tests.support.gpus import machine_code, on_gpu, spilled_bytes
@@ -94,15 +93,6 @@ def test_a_small_model_is_saved_loaded_and_replayed(model, dtype, tolerance, tmp
         (found,) = loaded.run({"input_0": x}).values()
         assert relative_error({"y": found.astype(float)}, {"y": reference(x).numpy().astype(float)}) <= tolerance
         np.testing.assert_array_equal(y.cpu().numpy(), found)
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("precision", ["float16", "int8"])
-def test_an_onnx_model_at_a_lower_precision(precision):
-    model, ids = small_transformer(1, WIDTH, HEADS), np.random.randint(0, WORDS, (2, 21))
-    feeds = {"input_ids": ids, "attention_mask": np.int64(ids > 9), "token_type_ids": ids % 2}
-    expected = hidet.compile(model, precision=precision).run(feeds)
-    assert relative_error(hidet.compile(model, device="cuda", precision=precision).run(feeds), expected) <= 1e-2
 
 
 @pytest.mark.long

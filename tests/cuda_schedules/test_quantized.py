@@ -1,0 +1,91 @@
+"""Narrow weights: the product on int8 levels, and a whole model at each precision."""
+
+import numpy as np
+import pytest
+
+import hidet
+from benchmarks.race import relative_error
+from benchmarks.small_transformer import small_transformer
+from hidet_core import PassContext
+from hidet_ops.quant import QuantizedMatmulOp
+from tests.support.gpus import compile_for_gpu, machine_code, settings, source, spilled_bytes
+from tests.support.operators import TOLERANCES, randn
+
+long = pytest.mark.long
+
+
+def product(levels, scales):
+    def fn(a):
+        return QuantizedMatmulOp(a, *(hidet.asarray(x, device="vcuda") for x in (levels, scales))).outputs[0]
+
+    return fn
+
+
+def weights(depth, width, groups=1):
+    return np.random.randint(-128, 128, (depth, width), np.int8), abs(randn(groups, width)) / 128
+
+
+def check(compiled, a, levels, scales):
+    expected = a.astype(float) @ (levels * np.repeat(scales.astype(float), len(levels) // len(scales), 0))
+    found = compiled.run({"input_0": a})["output_0"]
+    assert found.dtype == a.dtype
+    slack = TOLERANCES[a.dtype.name] * abs(expected).max(initial=0)
+    np.testing.assert_allclose(found.astype(float), expected, 0, slack, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "depth", "width", "groups"),
+    [
+        ("float16", 80, 72, 1),
+        ("float32", 96, 19, 3),
+        pytest.param("bfloat16", 67, 35, 1, marks=long),
+        pytest.param("float16", 66, 24, 11, marks=long),
+    ],
+)
+def test_the_levels_stay_narrow_for_any_number_of_rows(dtype, depth, width, groups):
+    levels, scales = weights(depth, width, groups)
+    compiled = compile_for_gpu(product(levels, scales), [["m", depth]], dtype)
+    assert [kernel.provider for kernel in compiled.kernels] == ["cuda_schedules"]
+    assert sum(x.nbytes for x in compiled.weights) == levels.nbytes + scales.nbytes
+    assert ("hidet_mma" in source(compiled)) == (dtype != "float32")
+    for rows in 1, 0, 37:
+        check(compiled, randn(rows, depth, dtype=dtype), levels, scales)
+
+
+@pytest.mark.parametrize(("rows", "parts"), [((), None), ((2, 9), 1), ((2, 9), 2)], ids=str)
+def test_a_sum_of_levels_beyond_float16_is_scaled_first(rows, parts):
+    levels, scales = np.full((64, 16), 127, np.int8), np.full((1, 16), 1e-3, np.float32)
+    with settings(parts=parts):
+        compiled = compile_for_gpu(product(levels, scales), [[*rows, 64]], "float16")
+    check(compiled, np.full((*rows, 64), 100, np.float16), levels, scales)
+
+
+def test_the_machine_code_of_a_large_product():
+    compiled = compile_for_gpu(product(*weights(1024, 1024)), [["m", 1024]], "float16", arch="sm_80")
+    one_row, *_ = launches = machine_code(compiled, "matmul")
+    assert "LDG.E.128.CONSTANT" in one_row
+    assert any("HMMA.16816.F32" in opcodes for opcodes in launches)
+    assert not any(opcode.startswith(("LDG.E.S8", "LDG.E.U8")) for opcodes in launches for opcode in opcodes)
+    assert not any(spilled_bytes(compiled).values())
+
+
+def test_sums_stay_in_float32_when_float16_is_permitted():
+    a, ones = np.float16([[2048] + [1] * 14 + [-2048]] * 8), np.ones((16, 8), np.float16)
+    with PassContext().set_precision("float16").set_reduce_precision("float16"):
+        compiled = compile_for_gpu(lambda a, b: a @ b, [a.shape, ones.shape], "float16")
+    assert (compiled.run({"input_0": a, "input_1": ones})["output_0"] == 14).all()
+
+
+@long
+@pytest.mark.parametrize(("precision", "tolerance"), [("float16", 1e-2), ("bfloat16", 3e-2), ("int8", 1e-2)])
+def test_a_transformer_at_each_precision(precision, tolerance):
+    model, ids = small_transformer(1, 64, 2), np.random.randint(0, 101, (2, 21))
+    feeds = {"input_ids": ids, "attention_mask": np.int64(ids > 9), "token_type_ids": ids % 2}
+    compiled = hidet.compile(model, device="cuda", precision=precision)
+    assert relative_error(compiled.run(feeds), hidet.compile(model, precision=precision).run(feeds)) <= tolerance
+    positions = 512, 64  # that table is sliced, not looked up, and the precision leaves it alone
+    assert {x.dtype.name for x in compiled.weights if x.size >= 64 * 64 and x.shape != positions} == {precision}
+    products = [step for step in compiled.kernels if "matmul" in step.name or "attention" in step.name]
+    assert len(products) >= 5
+    for step in products:
+        assert any(opcode.startswith("HMMA") for each in machine_code(compiled, step.name) for opcode in each)
