@@ -1,5 +1,7 @@
 """Sorts, graphs whose course or sizes the data decides, and tuned ones."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,7 @@ import hidet
 from hidet import ops
 from hidet_ops.bits import BitcastOp
 from tests.cuda_rig import gpu
-from tests.support.gpus import compile_for_gpu
+from tests.support.gpus import compile_for_gpu, source
 from tests.support.operators import built, randn
 
 
@@ -19,6 +21,15 @@ def test_a_sort_is_stable_at_any_length(descending):
         x[0, ::7] = np.nan
         keys = np.nan_to_num(x, nan=99)
         np.testing.assert_array_equal(run(x)[0], np.argsort(-keys if descending else keys, 1, kind="stable"))
+
+
+def test_memory_that_threads_share_across_a_barrier_is_not_restricted():
+    def restricted(fn):
+        (parameters,) = re.findall(r"kernel_\w+\((.*)\)", source(compile_for_gpu(fn, [[70]])))
+        return ["__restrict__" in parameter for parameter in parameters.split(",")]
+
+    assert restricted(ops.exp) == [True, True]
+    assert restricted(ops.argsort) == [True, False, False]
 
 
 def test_a_size_that_the_data_decides_runs_but_cannot_be_captured():

@@ -37,6 +37,7 @@ from hidet_lang.ir import (
 )
 
 _SETTINGS = {CUDA + name for name in ("grid_dim", "block_dim", "dynamic_smem_bytes", "min_blocks")}
+_BARRIERS = {CUDA + "syncthreads", CUDA + "syncwarp"}
 _MOST_ARGUMENTS = 4096 // 8
 
 
@@ -103,8 +104,25 @@ def _kernels(block: Block, before: Block, chosen: Expr) -> Iterator[_Kernel]:
                 )
 
 
+def _is_barrier(statement: Statement) -> bool:
+    return isinstance(statement, Evaluate) and isinstance(statement.value, Call) and statement.value.op in _BARRIERS
+
+
+def _restricted(kernel: _Kernel, params: Sequence[Var | TensorNode], inputs: int) -> set[int]:
+    """The positions of the tensors that are declared `__restrict__`, so that loads may be made early, and cached.
+
+    The arguments of a hand-written kernel may overlap in any way. Otherwise only a donated input is also an output,
+    and then each element is read before the one store that depends on it. But the promise also lets the compiler move
+    accesses across a barrier, so it is not made for memory through which threads may be passing values.
+    """
+    statements = list(all_statements(kernel.body))
+    if any(isinstance(s, Bind) and s.buffer.scope == "parameter" for s in statements):
+        return set()
+    return set(range(inputs if any(map(_is_barrier, statements)) else len(params)))
+
+
 def _write(
-    kernel: _Kernel, params: Sequence[Var | TensorNode], sizes: dict[Symbol, int], target: Target, alias: str
+    kernel: _Kernel, params: Sequence[Var | TensorNode], sizes: dict[Symbol, int], target: Target, restricted: set[int]
 ) -> Launch:
     """Numbers in `sizes` any symbol that it needs."""
 
@@ -119,7 +137,9 @@ def _write(
     tensors = [param for param in params if isinstance(param, TensorNode)]
     buffers = [i for i, tensor in enumerate(tensors) if tensor in writer.body.free]
     scalars = [thing for thing in writer.body.free if isinstance(thing, Expr) and not isinstance(thing, Coordinate)]
-    arguments = [writer.declaration(tensors[i]).replace("*", f"*{alias}") for i in buffers]
+    arguments = [
+        writer.declaration(tensors[i]).replace("*", "*" + "__restrict__ " * (i in restricted)) for i in buffers
+    ]
     arguments += [*map(writer.declaration, scalars), *(["int32_t *status", "int64_t tag"] if writer.fails else [])]
     if len(arguments) > _MOST_ARGUMENTS:
         raise UnsupportedError(f"a CUDA kernel takes at most {_MOST_ARGUMENTS} tensors and sizes, not {len(arguments)}")
@@ -150,11 +170,9 @@ def generate(fusion: Fusion, function: Function, target: Target) -> KernelCode:
     if isinstance(function, Function):
         function = evolve(function, body=inline_calls(function.body))
     lowered, workspace_bytes = lower(fusion, function, None)
-    # The arguments of a hand-written kernel may overlap. Otherwise loads can go through the read-only cache.
-    by_hand = any(isinstance(s, Bind) and s.buffer.scope == "parameter" for s in all_statements(lowered.body))
     sizes: dict[Symbol, int] = {}
     launches = [
-        _write(kernel, lowered.params, sizes, target, "" if by_hand else "__restrict__ ")
+        _write(kernel, lowered.params, sizes, target, _restricted(kernel, lowered.params, len(fusion.inputs)))
         for kernel in _kernels(lowered.body, (), as_expr(True))
     ]
     return KernelCode(launches, tuple(sizes), workspace_bytes)
