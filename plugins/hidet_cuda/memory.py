@@ -43,7 +43,8 @@ class CudaMemory(Memory):
 
     def upload(self, array: Any, device: Device) -> Storage:
         storage = self.allocate(array.nbytes, device)
-        self._transfer("cuMemcpyHtoDAsync", storage, storage.address, array.ctypes.data)
+        if array.nbytes:  # an empty one only carries sizes, and must not make each call wait
+            self._transfer("cuMemcpyHtoDAsync", storage, storage.address, array.ctypes.data)
         return storage
 
     def download(self, storage: Storage) -> Any:

@@ -47,6 +47,12 @@ def test_there_and_back(shape, dtype):
         np.testing.assert_array_equal(y.cpu().numpy(), array, strict=True)
 
 
+def test_an_empty_upload_does_not_wait():
+    with mock.patch.object(cuda.Stream, "synchronize") as wait:
+        on_gpu(np.empty([0, 5], bool))
+    assert not wait.called
+
+
 def test_devices():
     assert cuda.available()
     assert hidet.Device("cuda") == hidet.Device("cuda", 0) != hidet.Device("cuda", 1)
