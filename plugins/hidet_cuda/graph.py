@@ -14,7 +14,7 @@ from hidet_cuda.driver import bindings, call
 from hidet_cuda.gpu import Gpu, find_gpu
 from hidet_cuda.library import diverted
 from hidet_cuda.memory import copy_into
-from hidet_cuda.streams import Stream, as_stream, stream_on
+from hidet_cuda.streams import Stream, as_stream, stream_on, stream_to_run_on
 
 _REMEMBERED_SHAPES = 16
 
@@ -56,9 +56,9 @@ class _Capture:
         finally:
             call("cuGraphDestroy", graph)
 
-    def replay(self, gpu: Gpu) -> None:
+    def replay(self, gpu: Gpu, stream: Stream) -> None:
         if self._executable is not None:  # or the plan has no steps
-            allocator_of(gpu).claim(self._addresses, stream := stream_on(gpu))
+            allocator_of(gpu).claim(self._addresses, stream)
             call("cuGraphLaunch", self._executable, stream.handle)
 
 
@@ -138,8 +138,9 @@ class CudaGraph:
             self._gpu.check()
             tensors = self.inputs if inputs is None else self._tensors(inputs)
             with self._gpu.current():
+                queue = stream_to_run_on(self._gpu)
                 capture = self._load(tensors)
-                capture.replay(self._gpu)
+                capture.replay(self._gpu, queue)
                 return [y if i in self._donated else y.copy() for i, y in enumerate(capture.outputs)]
 
     def run(self, inputs: Sequence[Any] | None = None) -> list[Tensor]:

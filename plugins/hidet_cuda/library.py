@@ -20,7 +20,7 @@ from hidet_cuda.architectures import lacking
 from hidet_cuda.driver import bindings, call, failure
 from hidet_cuda.gpu import Gpu, failure_tag
 from hidet_cuda.sizes import evaluate
-from hidet_cuda.streams import Event, Stream, stream_on
+from hidet_cuda.streams import Event, Stream, stream_to_run_on
 
 # The version of `details`, and of the arguments that kernels take.
 ABI = 1
@@ -170,7 +170,7 @@ class Launcher:
 
             if (recorder := _recorder.get()) and seconds is None:  # a timed run is the tuner's rehearsal
                 return recorder(gpu, list(addresses), enqueue)
-            allocator_of(gpu).claim(addresses, stream := stream_on(gpu))
+            allocator_of(gpu).claim(addresses, stream := stream_to_run_on(gpu))
             enqueue(stream)
         if seconds is not None:
             seconds[:] = [end.elapsed_time(start) / 1e3 for start, end in itertools.pairwise(marks)]

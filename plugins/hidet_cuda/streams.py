@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from functools import cache
 from typing import Self
 
-from hidet_core import Device, HidetTypeError, HidetValueError
+from hidet_core import Device, HidetTypeError, HidetValueError, UnsupportedError
 from hidet_cuda.driver import call
 from hidet_cuda.gpu import Gpu, GpuLike, find_gpu
 
@@ -110,6 +110,16 @@ def stream_on(gpu: Gpu) -> Stream:
     torch_cuda = getattr(sys.modules.get("torch"), "cuda", None)
     shared = torch_cuda is not None and torch_cuda.is_initialized()
     return _borrowed(gpu, torch_cuda.current_stream(gpu.index).cuda_stream if torch_cuda and shared else 0)
+
+
+def stream_to_run_on(gpu: Gpu) -> Stream:
+    """Another library's capture would keep the addresses of blocks that our allocator goes on to reuse."""
+    if (stream := stream_on(gpu)).handle and int(call("cuStreamIsCapturing", stream.handle)):
+        raise UnsupportedError(
+            "the current stream is being captured, as by torch.cuda.graph, and that capture would not own our memory; "
+            "use cuda_graph, or use_cuda_graph under torch.compile"
+        )
+    return stream
 
 
 def current_stream(device: GpuLike = None) -> Stream:

@@ -7,6 +7,8 @@ import pytest
 import hidet
 from hidet import cuda, ops
 from hidet_cuda import graph as graphs
+from hidet_cuda.driver import bindings, call
+from hidet_cuda.gpu import find_gpu
 from tests.support.gpus import compile_for_gpu
 from tests.support.operators import randn
 
@@ -92,6 +94,20 @@ def test_a_kernels_error_is_raised_by_the_run():
     with pytest.raises(hidet.HidetIndexError):
         graph.run([randn(4), np.int64([4])])
     assert graph.run([np.float32([1, 2, 3, 4]), np.int64([3])])[0].tolist() == [4]
+
+
+def test_a_run_inside_another_librarys_capture_is_refused(compiled):
+    x, graph = hidet.asarray(array := randn(2, 8), device="cuda"), compiled.cuda_graph()
+    relaxed = bindings("driver").CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    with cuda.Stream() as stream, find_gpu().entered():
+        call("cuStreamBeginCapture", stream.handle, relaxed)
+        try:
+            for runner in compiled, graph:
+                with pytest.raises(hidet.UnsupportedError, match="is being captured"):
+                    runner.run_async([x])
+        finally:
+            call("cuGraphDestroy", call("cuStreamEndCapture", stream.handle))
+        check(graph.run([x]), array)
 
 
 def test_mistakes(compiled):
