@@ -67,6 +67,9 @@ class Importer:
 
     def _view(self, node: Node, needed: set[int]) -> TorchNode:
         results = tree_leaves(example(node)) if example(node) is not None else []
+        # What a GPU's attention keeps for its backward pass ends in sizes, None, and seeds that are on another device.
+        while len(results) > 1 + max(needed, default=0) and len({getattr(x, "device", None) for x in results}) > 1:
+            results.pop()
         if not all(isinstance(result, torch.Tensor) for result in results):
             raise UnsupportedError("it gives something that is not a tensor")
         tensors = [x for x in (*results, *map(example, node.all_input_nodes)) if isinstance(x, torch.Tensor)]
