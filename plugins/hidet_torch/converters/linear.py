@@ -49,6 +49,18 @@ def _attention(
     return stretched(y, node.shape) if y.ndim == 4 else y.reshape(node.shape)
 
 
+def _flash_attention(node: TorchNode, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
+    dropout, causal, _, scale = options
+    if causal and q.shape[-2] != k.shape[-2]:  # only `causal_lower_right` asks for this
+        raise UnsupportedError("its causal mask is aligned with the last key, and ours with the first")
+    return _attention(node, q, k, v, dropout, causal, None, scale)
+
+
+def _biased_attention(node: TorchNode, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    _, dropout, causal, *_, scale = options
+    return _attention(node, q, k, v, dropout, causal, bias, scale)
+
+
 def _norm(differences: Tensor, p: float) -> Tensor:
     sizes = ops.abs(widened(differences))
     if p == 0:
@@ -68,6 +80,8 @@ CONVERTERS: Table = {
     "addmm addmv baddbmm": _plus_bias(ops.matmul),
     "addbmm": _plus_bias(lambda a, b: ops.sum(a @ b, 0)),
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
+    "_scaled_dot_product_flash_attention": _flash_attention,
+    "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention": _biased_attention,
     "_cdist_forward": lambda node, a, b, p, _: _norm(a.unsqueeze(-2) - b.unsqueeze(-3), p),
     "_pdist_forward": _pairwise_distances,
 }
