@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-from hidet_core import HidetTypeError, HidetValueError, PassContext, UnsupportedError
+from hidet_core import HidetTypeError, HidetValueError, PassContext
 
 _DEFAULTS: dict[str, Any] = {
     "search_space": 0,
@@ -57,11 +57,9 @@ class DynamoConfig:
         self._values[name] = value
         return self
 
-    def _switch(self, name: str, flag: bool, lacking: str | None = None) -> Self:
+    def _switch(self, name: str, flag: bool) -> Self:
         if flag not in (True, False):
             raise HidetTypeError(f"{name} takes True or False, not {flag!r}")
-        if flag and lacking:
-            raise UnsupportedError(f"{name} cannot be turned on: {lacking}")
         return self._set(name, bool(flag))
 
     def reset(self) -> Self:
@@ -74,12 +72,12 @@ class DynamoConfig:
         return self._set("search_space", int(_chosen("search_space", level, (0, 1, 2))))
 
     def use_tensor_core(self, flag: bool = True) -> Self:
-        """Use tensor cores for float32 too."""
-        return self._switch("use_tensor_core", flag, "no back end takes that setting")
+        """Use tensor cores for float32 too, which rounds its operands to TF32."""
+        return self._switch("use_tensor_core", flag)
 
     def use_cuda_graph(self, flag: bool = True) -> Self:
-        """Replay each run as a CUDA graph."""
-        return self._switch("use_cuda_graph", flag, "no back end takes that setting")
+        """On a GPU, replay the runs whose shapes recur as CUDA graphs."""
+        return self._switch("use_cuda_graph", flag)
 
     def parallel_k(self, strategy: str = "default") -> Self:
         """Split the long sums of matrix products among threads: by a heuristic, never ("disabled"), or by "search"."""
@@ -90,7 +88,7 @@ class DynamoConfig:
         return self._switch("use_fp16", flag)
 
     def use_fp16_reduction(self, flag: bool = True) -> Self:
-        """Let the sums of products be kept in float16. It needs that precision."""
+        """Permit float16 sums in float16 products; see `PassContext.set_reduce_precision`."""
         return self._switch("use_fp16_reduction", flag)
 
     def use_attention(self, flag: bool = False) -> Self:
@@ -149,6 +147,8 @@ def pass_context(settings: DynamoConfig | None = None) -> PassContext:
         context.set_precision(precision)
     if settings["use_fp16_reduction"]:
         context.set_reduce_precision("float16")
+    if settings["use_tensor_core"]:
+        context.set_mma("mma")
     if not settings["use_attention"]:
         context.set_use_attention(False)
     if settings["parallel_k"] != "default":

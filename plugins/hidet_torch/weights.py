@@ -2,12 +2,14 @@
 
 import operator
 import weakref
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeAlias
 
 from attrs import frozen
 
-from hidet_core import CompiledGraph
+from hidet_core import CompiledGraph, Tensor
+
+Run: TypeAlias = Callable[[Sequence[Tensor]], list[Tensor]]
 
 _address = operator.methodcaller("data_ptr")
 _version = operator.attrgetter("_version")
@@ -23,7 +25,7 @@ def _versions(tensors: Sequence[Any]) -> list[int]:
 
 @frozen
 class _Binding:
-    compiled: CompiledGraph
+    run: Run
     versions: list[int]
     watchers: list[object]
 
@@ -32,28 +34,29 @@ class Weights:
     """One binding of a build for each set of tensors that it meets, such as each instance of a class.
 
     A set is known by its addresses. Its binding ends when any of its memory is freed, so that an address cannot be
-    mistaken for an earlier owner's, and the packed copy does not outlive the model.
+    mistaken for an earlier owner's, and the packed copy does not outlive the model. `runner` says how a binding is run.
     """
 
-    def __init__(self, build: CompiledGraph, names: Sequence[str]) -> None:
-        self._build, self._names = build, names
+    def __init__(self, build: CompiledGraph, names: Sequence[str], runner: Callable[[CompiledGraph], Run]) -> None:
+        self._build, self._names, self._runner = build, names, runner
         self._bindings: dict[tuple[int, ...], _Binding] = {}
         self._watched: list[int] | None = None
         _everywhere.add(self)
 
-    def bound(self, tensors: Sequence[Any]) -> CompiledGraph:
-        """The build with the present values of `tensors`."""
+    def bound(self, tensors: Sequence[Any]) -> Run:
+        """What runs the build with the present values of `tensors`."""
         watched = tensors if self._watched is None else [tensors[position] for position in self._watched]
         key = tuple(map(_address, watched))
         binding = self._bindings.get(key)
         if binding is not None and binding.versions == _versions(watched):
-            return binding.compiled
+            return binding.run
         del binding
         self._bindings.pop(key, None)  # the old copy goes before the new one is made
         versions = _versions(watched)
-        return self._remember(watched, versions, self._build.bind(dict(zip(self._names, tensors, strict=True))))
+        compiled = self._build.bind(dict(zip(self._names, tensors, strict=True)))
+        return self._remember(watched, versions, self._runner(compiled))
 
-    def _remember(self, watched: Sequence[Any], versions: list[int], compiled: CompiledGraph) -> CompiledGraph:
+    def _remember(self, watched: Sequence[Any], versions: list[int], run: Run) -> Run:
         key, owner = tuple(map(_address, watched)), weakref.ref(self)
 
         def forget(_: object) -> None:
@@ -61,16 +64,16 @@ class Weights:
                 weights._bindings.pop(key, None)
 
         watchers: list[object] = [weakref.ref(tensor.untyped_storage(), forget) for tensor in watched]
-        self._bindings[key] = _Binding(compiled, versions, watchers)
-        return compiled
+        self._bindings[key] = _Binding(run, versions, watchers)
+        return run
 
     def pin(self, tensors: Sequence[Any], leaving: Collection[int]) -> None:
         """Bind for good: the tensors whose `id` is in `leaving` are about to lose their values."""
-        compiled = self.bound(tensors)
+        run = self.bound(tensors)
         self._watched = [position for position, tensor in enumerate(tensors) if id(tensor) not in leaving]
         staying = [tensors[position] for position in self._watched]
         self._bindings.clear()
-        self._remember(staying, _versions(staying), compiled)
+        self._remember(staying, _versions(staying), run)
         if len(staying) < len(tensors):
             _everywhere.discard(self)
 

@@ -1,0 +1,195 @@
+"""The PyTorch frontend on a GPU, as far as a torch without CUDA can show: graphs are traced on fake CUDA tensors."""
+
+import itertools
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from torch._functorch.aot_autograd import aot_function, make_boxed_func
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn import functional
+
+import hidet
+from hidet_cuda import graph as graphs
+from hidet_torch.config import pass_context, settings_for
+from hidet_torch.converter import converter_table
+from hidet_torch.decompositions import decompositions
+from hidet_torch.program import Program
+from hidet_torch.region import Region
+from tests.cuda.test_memory import Foreign, part_of
+from tests.support.operators import randn
+
+aten = torch.ops.aten
+
+
+class OnGpu(Foreign):
+    """What a region asks of a contiguous torch tensor."""
+
+    _version = 0
+
+    def __array__(self, *_, **__):
+        return self.tensor.cpu().numpy()
+
+    def data_ptr(self):
+        return self.tensor.storage.address
+
+    def numel(self):
+        return self.tensor.size
+
+    def copy_(self, source):
+        graphs.copy_into(self.tensor.storage, source.tensor.storage)
+
+    def permute(self, order):
+        return np.transpose(np.asarray(self), order)
+
+    contiguous = detach = untyped_storage = lambda self: self
+
+
+def on_gpu(array):
+    return OnGpu(hidet.asarray(array, device="cuda"))
+
+
+@pytest.fixture(autouse=True)
+def results_stand_in_too(monkeypatch):
+    monkeypatch.setattr(hidet.Tensor, "torch", lambda tensor: OnGpu(tensor))
+
+
+@pytest.fixture
+def captures():
+    with mock.patch.object(graphs, "_Capture", wraps=graphs._Capture) as capture:
+        yield capture
+
+
+@pytest.fixture
+def replays():
+    with mock.patch.object(graphs.CudaGraph, "run_async", autospec=True, side_effect=graphs.CudaGraph.run_async) as run:
+        yield run
+
+
+def program(fn, arrays, weights=(), mode=None, **options):
+    """`fn` on CUDA tensors like `arrays`. `weights` are positions among them."""
+    keep, table = mock.Mock(side_effect=lambda module, _: module), decompositions(converter_table())
+    with FakeTensorMode(), torch.no_grad():
+        inputs = [torch.empty(x.shape, dtype=getattr(torch, x.dtype.name), device="cuda:0") for x in arrays]
+        aot_function(
+            fn, lambda *args: make_boxed_func(keep(*args)), decompositions=table, keep_inference_input_mutations=True
+        )(*inputs)
+    module, _ = keep.call_args.args
+    placeholders, settings = module.graph.find_nodes(op="placeholder"), settings_for(mode, {"strict": True} | options)
+    with pass_context(settings):
+        return Program(module, [placeholders[position] for position in weights], settings)
+
+
+def close(outputs, expected, tolerance=1e-5):
+    (found,) = outputs
+    np.testing.assert_allclose(np.asarray(found), expected, tolerance, tolerance, strict=True)
+
+
+ATTENTIONS = {
+    "flash": lambda q, k, v, bias, **options: aten._scaled_dot_product_flash_attention(q, k, v, **options),
+    "efficient": lambda *tensors, **options: aten._scaled_dot_product_efficient_attention(*tensors, False, **options),
+    "cudnn": lambda *tensors, **options: aten._scaled_dot_product_cudnn_attention(*tensors, False, **options),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "groups", "biased", "options"),
+    [
+        ("flash", 2, False, {"is_causal": True, "scale": 0.5}),
+        ("efficient", 4, True, {"scale": 0.125}),
+        ("cudnn", 4, False, {"is_causal": True}),
+    ],
+)
+def test_each_attention_of_a_gpu(kind, groups, biased, options):
+    keys = 7 if kind == "flash" else 9
+    shapes = [(1, 4, 7, 16), (1, groups, keys, 16), (1, groups, keys, 16), (1, 4, 7, keys)]
+    arrays = [randn(*shape, dtype="float16") for shape in shapes]
+    built = program(lambda q, k, v, b: ATTENTIONS[kind](q, k, v, b if biased else None, **options)[0], arrays)
+    (region,) = built.steps
+    assert any("attention" in kernel.name and kernel.provider == "cuda_schedules" for kernel in region.build.kernels)
+    q, k, v, bias = (torch.from_numpy(x).float() for x in arrays)
+    expected = functional.scaled_dot_product_attention(q, k, v, bias if biased else None, enable_gqa=True, **options)
+    close(built.run(*map(on_gpu, arrays)), expected.half().numpy(), 4e-3)
+
+
+@pytest.mark.parametrize(
+    ("result", "options", "reason"),
+    [(0, {"is_causal": True}, "aligned with the last key"), (0, {"dropout_p": 0.5}, "eval"), (1, {}, "give result 1")],
+)
+def test_the_attention_that_is_left_to_torch(result, options, reason):
+    arrays = [randn(1, 2, length, 16, dtype="float16") for length in (3, 5)]
+    with pytest.raises(hidet.UnsupportedError, match=reason):
+        program(lambda q, k: ATTENTIONS["flash"](q, k, k, None, **options)[result], arrays)
+
+
+def test_the_convolution_and_the_norms_of_a_gpu():
+    def fn(x, w, scale, variance):
+        y = aten.convolution(x, w, None, [1, 1], [1, 1], [1, 1], False, [0, 0], 1)
+        y = aten.cudnn_batch_norm(y, scale, scale, scale, variance, False, 0.1, 1e-5)[0]
+        return aten._fused_rms_norm(y, [5], None, 1e-5)[0]
+
+    arrays = [randn(1, 4, 5, 5), randn(8, 4, 3, 3), randn(8), 1 + abs(randn(8))]
+    x, w, scale, variance = map(torch.from_numpy, arrays)
+    y = functional.batch_norm(functional.conv2d(x, w, padding=1), scale, variance, scale, scale)
+    found = program(fn, arrays, weights=[1, 2, 3]).run(*map(on_gpu, arrays))
+    close(found, functional.rms_norm(y, [5], eps=1e-5).numpy(), 1e-4)
+
+
+def test_use_tensor_core():
+    a, eye = np.full((8, 8), 1 + 2.0**-12, np.float32), np.eye(8, dtype=np.float32)
+    for flag, expected in (False, a), (True, np.ones_like(a)):
+        close(program(aten.mm, [a, eye], use_tensor_core=flag).run(on_gpu(a), on_gpu(eye)), expected, 0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "replayed"),
+    [
+        ({}, True),
+        ({"use_cuda_graph": False}, False),
+        ({"mode": "max-autotune-no-cudagraphs", "search_space": 0}, False),
+    ],
+    ids=str,
+)
+def test_each_binding_replays_its_own_graph_from_the_second_call(captures, replays, settings, replayed):
+    run = program(lambda x, w: aten.mul(x, w), [randn(6)] * 2, weights=[1], **settings).run
+    calls = list(itertools.product([on_gpu(randn(6)) for _ in range(3)], [on_gpu(randn(6)) for _ in range(2)]))
+    for y, (x, w) in zip([run(*call) for call in calls], calls, strict=True):
+        close(y, np.asarray(x) * np.asarray(w))
+    assert (captures.call_count, replays.call_count) == ((2, 4) if replayed else (0, 0))
+
+    calls[0][1].copy_(on_gpu(np.zeros(6, np.float32)))
+    calls[0][1]._version += 1
+    for _ in range(2):
+        close(run(*calls[0]), np.zeros(6, np.float32))
+
+
+def increment(state):
+    aten.add_(state, 1)
+    return ()
+
+
+def test_a_write_is_replayed_only_at_an_address_that_recurs(captures):
+    run, states = program(increment, [randn(4)]).run, [on_gpu(np.zeros(4, np.float32)) for _ in range(3)]
+    for state in *states, states[0], states[0]:
+        run(state)
+    assert [np.asarray(state)[0] for state in states] == [3, 1, 1]
+    assert captures.call_count == 1
+
+
+def test_a_write_reaches_a_misaligned_tensor():
+    whole, run = hidet.zeros([5], device="cuda"), program(increment, [randn(4)]).run
+    for _ in range(3):
+        run(OnGpu(part_of(whole, 1)))
+    assert whole.tolist() == [0, 3, 3, 3, 3]
+
+
+def test_a_region_with_a_program_runs_as_it_is(captures, tmp_path):
+    x = hidet.symbol([4], device="cuda")
+    hidet.compile(hidet.trace_from(hidet.ops.nonzero(x), x), device="cuda").save(tmp_path / "0.hidet")
+    record = {"file": "0.hidet", "inputs": [("x", None)], "outputs": [("y", None)]}
+    region = Region(record | {"sizes": [], "weights": [], "donated": []}, tmp_path, use_cuda_graph=True)
+    for count in 1, 3, 2:
+        (y,) = region(on_gpu(np.float32(np.arange(4) < count)))
+        assert np.asarray(y).ravel().tolist() == list(range(count))
+    assert not captures.called
