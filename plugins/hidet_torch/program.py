@@ -114,7 +114,8 @@ class Program:
             warnings.warn(f"these operators run in eager torch:\n{entry['fallbacks']}", FallbackWarning, stacklevel=1)
         self.nodes = {node.name: node for node in graph.nodes}
         self.steps: list[Region | Node] = [
-            self.nodes[step] if isinstance(step, str) else Region(step, self.folder) for step in entry["steps"]
+            self.nodes[step] if isinstance(step, str) else Region(step, self.folder, settings["use_cuda_graph"])
+            for step in entry["steps"]
         ]
         linked = GraphModule(module, self._link(graph))
         self.run = refusing_overlap(linked.forward, graph.find_nodes(op="placeholder"), written, weights)

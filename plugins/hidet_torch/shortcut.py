@@ -109,5 +109,7 @@ def remembered(
     folder = cached("torch-shortcut", key, fill)
     match json.loads((folder / _RECORD).read_text()):
         case [record, arguments, results]:
-            return traced[0] if traced else Shortcut(Region(record, folder), arguments, results)
+            if traced:
+                return traced[0]
+            return Shortcut(Region(record, folder, settings["use_cuda_graph"]), arguments, results)
     return None

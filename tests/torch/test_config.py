@@ -58,8 +58,6 @@ def test_a_mode_goes_over_the_config_and_leaves_it(mode, space, graphs):
         (lambda: settings_for("fastest", None), HidetValueError, "mode must be one of"),
         (lambda: settings_for(None, {"reset": True}), HidetValueError, "an option must be one of"),
         (lambda: settings_for(None, {"use_fp16": True, "precision": "int8"}), HidetValueError, "contradicts"),
-        (dynamo_config.use_tensor_core, UnsupportedError, "use_tensor_core"),
-        (dynamo_config.use_cuda_graph, UnsupportedError, "use_cuda_graph"),
     ],
 )
 def test_mistakes(mistake, kind, message):
@@ -77,6 +75,16 @@ def test_a_precision_narrows_the_weights_and_keeps_the_outputs_dtype(options):
 
 def test_use_fp16_reduction_needs_float16():
     with refused(HidetValueError, "float16"):
+        compiled(fn, use_fp16_reduction=True)(X)
+
+
+def test_a_cpu_accepts_the_settings_for_a_gpu():
+    same(compiled(fn, use_cuda_graph=True, use_tensor_core=True)(X), fn(X))
+
+
+def test_a_float16_reduction_needs_float16():
+    same(compiled(fn, use_fp16=True, use_fp16_reduction=True)(X), fn(X))
+    with refused(HidetValueError, "float16 reduction needs the precision"):
         compiled(fn, use_fp16_reduction=True)(X)
 
 
