@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 from hidet_core import HidetMemoryError
 from hidet_cuda.driver import call
 from hidet_cuda.gpu import Gpu, GpuLike, find_gpu
-from hidet_cuda.streams import Stream
+from hidet_cuda.streams import Stream, torch_cuda
 
 _SMALLEST = 512
 
@@ -71,6 +71,8 @@ class Allocator:
             return int(call("cuMemAlloc", size))
         except HidetMemoryError:
             self.release()
+            if theirs := torch_cuda():  # its cache has whatever a model has freed, such as stolen weights
+                theirs.empty_cache()
         try:
             return int(call("cuMemAlloc", size))
         except HidetMemoryError:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from contextvars import ContextVar
 from functools import cache
-from typing import Self
+from typing import Any, Self
 
 from hidet_core import Device, HidetTypeError, HidetValueError, UnsupportedError
 from hidet_cuda.driver import call
@@ -103,13 +103,17 @@ def _borrowed(gpu: Gpu, handle: int) -> Stream:
     return stream
 
 
+def torch_cuda() -> Any:
+    """The module `torch.cuda` once torch has started CUDA, and until then None."""
+    module = getattr(sys.modules.get("torch"), "cuda", None)
+    return module if module is not None and module.is_initialized() else None
+
+
 def stream_on(gpu: Gpu) -> Stream:
     for stream in reversed(_chosen.get()):
         if stream._gpu is gpu:
             return stream
-    torch_cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    shared = torch_cuda is not None and torch_cuda.is_initialized()
-    return _borrowed(gpu, torch_cuda.current_stream(gpu.index).cuda_stream if torch_cuda and shared else 0)
+    return _borrowed(gpu, theirs.current_stream(gpu.index).cuda_stream if (theirs := torch_cuda()) else 0)
 
 
 def stream_to_run_on(gpu: Gpu) -> Stream:

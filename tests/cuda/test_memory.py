@@ -96,13 +96,26 @@ def test_a_warm_run_asks_the_driver_for_no_memory():
             compiled(x)
 
 
+def a_megabyte_free():
+    return gpu.configured(memory=gpu.settings.memory - CudaMemory().free_bytes(hidet.Device("cuda")) + 10**6)
+
+
 @needs_simulator
 def test_when_memory_runs_out_the_cache_is_given_back_first():
-    with gpu.configured(memory=gpu.settings.memory - CudaMemory().free_bytes(hidet.Device("cuda")) + 10**6):
+    with a_megabyte_free():
         hidet.empty([700_000], "uint8", "cuda")
         kept = hidet.empty([800_000], "uint8", "cuda")
         with pytest.raises(hidet.HidetMemoryError, match="cannot allocate 800,000 bytes on cuda"):
             hidet.empty_like(kept)
+
+
+@needs_simulator
+def test_when_memory_runs_out_torchs_cache_is_given_back_too():
+    with a_megabyte_free(), find_gpu().entered():
+        cached = call("cuMemAlloc", size := 700_000)
+        theirs = mock.Mock(empty_cache=lambda: call("cuMemFree", cached))
+        with mock.patch.object(allocator, "torch_cuda", lambda: theirs):
+            assert hidet.empty([size], "uint8", "cuda").size == size
 
 
 def test_a_tensor_moves_between_streams_in_order():
