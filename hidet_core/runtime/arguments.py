@@ -26,6 +26,7 @@ from hidet_core.ir.expr import Expr, Symbol, cast, const, select
 from hidet_core.runtime.signature import TensorSpec
 from hidet_core.tensor.creation import asarray, from_numpy
 from hidet_core.tensor.device import HOST, Device
+from hidet_core.tensor.dlpack import source_address
 from hidet_core.tensor.storage import Storage
 from hidet_core.tensor.tensor import Tensor
 
@@ -102,8 +103,11 @@ def _memory(parameter: Parameter, value: Any) -> Tensor:
     if parameter.written and tensor.storage is not None and tensor.size:
         is_torch = hasattr(value, "data_ptr")
         own = value.data_ptr() if is_torch else value.ctypes.data if isinstance(value, np.ndarray) else None
+        if tensor.device != HOST and tensor is not value:
+            own = source_address(value)
         if own not in (None, tensor.storage.address):  # the results would go to a copy
-            raise HidetValueError(f"the argument {parameter.name!r} is written, so it must be contiguous")
+            needs = "contiguous" if tensor.device == HOST else "contiguous and aligned"
+            raise HidetValueError(f"the argument {parameter.name!r} is written, so it must be {needs}")
         if tensor.device == HOST and not is_torch and not tensor.numpy().flags.writeable:
             raise HidetValueError(f"the argument {parameter.name!r} is written, but its memory is read-only")
     return tensor

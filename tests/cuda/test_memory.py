@@ -227,6 +227,8 @@ def test_a_misaligned_import_is_copied_and_so_cannot_be_donated():
     compiled = compile_for_gpu(lambda x: x + 1, [["n"]], donate={"input_0": "output_0"})
     with pytest.raises(hidet.HidetValueError, match="is donated, so it must be"):
         compiled(Foreign(part_of(x, 1)))
+    with pytest.raises(hidet.HidetValueError, match="is written, so it must be contiguous and aligned"):
+        compiled.graph_module(Foreign(part_of(x, 1)))
     compiled(Foreign(part_of(x, 4)))
     cuda.synchronize()
     assert x.tolist() == [0, 1, 2, 3, 5, 6, 7, 8, 9]
