@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch._functorch.aot_autograd import aot_function, make_boxed_func
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 import hidet
@@ -67,15 +68,22 @@ def replays():
         yield run
 
 
-def program(fn, arrays, weights=(), mode=None, **options):
+def through_aot(fn, inputs):
+    modules = []
+
+    def keep(module, _):
+        modules.append(module)
+        return make_boxed_func(module)
+
+    aot_function(fn, keep, decompositions=decompositions(converter_table()))(*inputs)
+    return modules[0]
+
+
+def program(fn, arrays, weights=(), mode=None, trace=through_aot, **options):
     """`fn` on CUDA tensors like `arrays`. `weights` are positions among them."""
-    keep, table = mock.Mock(side_effect=lambda module, _: module), decompositions(converter_table())
     with FakeTensorMode(), torch.no_grad():
         inputs = [torch.empty(x.shape, dtype=getattr(torch, x.dtype.name), device="cuda:0") for x in arrays]
-        aot_function(
-            fn, lambda *args: make_boxed_func(keep(*args)), decompositions=table, keep_inference_input_mutations=True
-        )(*inputs)
-    module, _ = keep.call_args.args
+        module = trace(fn, inputs)
     placeholders, settings = module.graph.find_nodes(op="placeholder"), settings_for(mode, {"strict": True} | options)
     with pass_context(settings):
         return Program(module, [placeholders[position] for position in weights], settings)
@@ -164,13 +172,18 @@ def test_each_binding_replays_its_own_graph_from_the_second_call(captures, repla
         close(run(*calls[0]), np.zeros(6, np.float32))
 
 
-def increment(state):
-    aten.add_(state, 1)
-    return ()
+def increment():
+    """Written as AOTAutograd would leave it, which without CUDA cannot trace the write."""
+
+    def fn(state):
+        aten.copy_(state, aten.add(state, 1))
+        return ()
+
+    return program(fn, [randn(4)], trace=lambda fn, inputs: make_fx(fn)(*inputs)).run
 
 
 def test_a_write_is_replayed_only_at_an_address_that_recurs(captures):
-    run, states = program(increment, [randn(4)]).run, [on_gpu(np.zeros(4, np.float32)) for _ in range(3)]
+    run, states = increment(), [on_gpu(np.zeros(4, np.float32)) for _ in range(3)]
     for state in *states, states[0], states[0]:
         run(state)
     assert [np.asarray(state)[0] for state in states] == [3, 1, 1]
@@ -178,7 +191,7 @@ def test_a_write_is_replayed_only_at_an_address_that_recurs(captures):
 
 
 def test_a_write_reaches_a_misaligned_tensor():
-    whole, run = hidet.zeros([5], device="cuda"), program(increment, [randn(4)]).run
+    whole, run = hidet.zeros([5], device="cuda"), increment()
     for _ in range(3):
         run(OnGpu(part_of(whole, 1)))
     assert whole.tolist() == [0, 3, 3, 3, 3]
