@@ -88,7 +88,7 @@ class DynamoConfig:
         return self._switch("use_fp16", flag)
 
     def use_fp16_reduction(self, flag: bool = True) -> Self:
-        """Permit float16 sums in float16 products; see `PassContext.set_reduce_precision`."""
+        """Let the sums of products be kept in float16. It needs that precision."""
         return self._switch("use_fp16_reduction", flag)
 
     def use_attention(self, flag: bool = False) -> Self:
