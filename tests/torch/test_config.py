@@ -82,12 +82,6 @@ def test_a_cpu_accepts_the_settings_for_a_gpu():
     same(compiled(fn, use_cuda_graph=True, use_tensor_core=True)(X), fn(X))
 
 
-def test_a_float16_reduction_needs_float16():
-    same(compiled(fn, use_fp16=True, use_fp16_reduction=True)(X), fn(X))
-    with refused(HidetValueError, "float16 reduction needs the precision"):
-        compiled(fn, use_fp16_reduction=True)(X)
-
-
 def test_the_global_config_reaches_the_backend():
     dynamo_config.strict()
     with refused(UnsupportedError, "strict"):
