@@ -39,7 +39,8 @@ class _Capture:
             self.outputs: list[Tensor] = compiled.run_async(inputs)
 
     def _record(self, gpu: Gpu, addresses: Sequence[int], enqueue: Callable[[Stream], None]) -> None:
-        self._addresses, self._kept = addresses, (blocks_at(addresses), enqueue)
+        given = {_storage(tensor).address for tensor in self.inputs}  # those last only as their tensors make them
+        self._addresses, self._kept = addresses, (blocks_at(set(addresses) - given), enqueue)
         stream, driver = _capture_stream(gpu), bindings("driver")
         # In this mode other threads may go on allocating, which the default would turn into errors.
         call("cuStreamBeginCapture", stream.handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)

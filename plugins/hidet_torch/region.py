@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from hidet_core import CompiledGraph, Tensor, UnsupportedError, asarray, load_compiled_graph
+from hidet_core import CompiledGraph, Storage, Tensor, UnsupportedError, asarray, load_compiled_graph
 from hidet_torch.weights import Run, Weights
 
 # No more than the captures that a CUDA graph keeps.
@@ -34,9 +34,15 @@ def argument_names(record: RegionRecord) -> list[str]:
     return [*(name for name, _ in record["inputs"]), *(name for name, _ in record["sizes"]), *record["weights"]]
 
 
-def _address(tensor: Tensor) -> int:
+def _storage(tensor: Tensor) -> Storage:
     assert tensor.storage is not None
-    return tensor.storage.address
+    return tensor.storage
+
+
+def _unowned(tensor: Tensor) -> Tensor:
+    """If a capture kept a temporary alive, the next would be at a new address, and be captured in its turn."""
+    held = _storage(tensor)
+    return Tensor(tensor.shape, tensor.dtype, tensor.device, Storage(held.device, held.address, held.nbytes, None))
 
 
 class _Replay:
@@ -52,10 +58,11 @@ class _Replay:
         self._replay: Run | None = None
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        key = [x.shape for x in inputs], [_address(inputs[position]) for position in self._donated]
+        key = [x.shape for x in inputs], [_storage(inputs[position]).address for position in self._donated]
         if key not in self._recent:
             self._recent.append(key)
             return self._compiled.run_async(inputs)
+        inputs = [_unowned(x) if position in self._donated else x for position, x in enumerate(inputs)]
         if self._replay is None:
             try:
                 self._replay = self._compiled.cuda_graph(*inputs).run_async
@@ -91,6 +98,6 @@ class Region:
         results = zip(run(inputs), record["outputs"], strict=False)  # the donated ones come last
         outputs = [y.torch() if order is None else y.torch().permute(order) for y, (_, order) in results]
         for position, x in written.items():
-            if _address(inputs[position]) != x.data_ptr() and x.numel():  # it is strided, or misaligned for its device
+            if _storage(inputs[position]).address != x.data_ptr() and x.numel():  # it is strided or misaligned
                 x.detach().copy_(inputs[position].torch())
         return outputs

@@ -190,11 +190,12 @@ def test_a_write_is_replayed_only_at_an_address_that_recurs(captures):
     assert captures.call_count == 1
 
 
-def test_a_write_reaches_a_misaligned_tensor():
+def test_a_write_reaches_a_misaligned_tensor_through_a_copy_that_no_capture_keeps(captures):
     whole, run = hidet.zeros([5], device="cuda"), increment()
-    for _ in range(3):
+    for _ in range(8):
         run(OnGpu(part_of(whole, 1)))
-    assert whole.tolist() == [0, 3, 3, 3, 3]
+    assert whole.tolist() == [0, 8, 8, 8, 8]
+    assert captures.call_count == 1
 
 
 def test_a_region_with_a_program_runs_as_it_is(captures, tmp_path):
