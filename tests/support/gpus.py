@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from importlib import metadata
 from unittest import mock
 
-from hidet_core import FlowGraph, PassContext, asarray, compile, recording, symbol, trace_from
+from hidet_core import FlowGraph, PassContext, asarray, optimize, recording, symbol, trace_from
+from hidet_core.passes.pipeline import build
 from hidet_cuda import allocator
 from tests.cuda_rig import gpu
 
@@ -56,12 +57,12 @@ def settings(mma=None, parts=None):
 
 
 def compile_for_gpu(fn, shapes, dtype="float32", **options):
-    """`fn` of symbols. A list of dtypes gives one to each."""
+    """`fn` of symbols. A list of dtypes gives one to each. `compile` might reuse a build made under other mocks."""
     dtypes = dtype if isinstance(dtype, list) else [dtype] * len(shapes)
     inputs = [symbol(shape, each, "cuda") for shape, each in zip(shapes, dtypes, strict=True)]
     with recording():
         graph = trace_from(fn(*inputs), inputs)
-    return compile(graph, device="cuda", **options)
+    return build(optimize(graph), **options)
 
 
 def source(compiled):
