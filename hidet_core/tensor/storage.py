@@ -37,7 +37,7 @@ class Storage:
     @staticmethod
     def of(array: Array) -> "Storage":
         try:
-            address = ctypes.addressof(ctypes.c_char.from_buffer(array))  # several times quicker, where it works
+            address = ctypes.addressof(ctypes.c_char.from_buffer(array.data))  # quicker, where it works
         except (TypeError, ValueError):
             address = array.ctypes.data
         return Storage(HOST, address, array.nbytes, array)
