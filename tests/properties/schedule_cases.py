@@ -1,0 +1,237 @@
+"""For each CPU schedule, a random program that leads to it."""
+
+import math
+
+import numpy as np
+
+import hidet_ops as ops
+from hidet_core import asarray, data_type, symbol
+from hidet_core.ir import Symbol
+from hidet_ops.affine import RangeOp
+from hidet_ops.quant import GroupedIntegerMatmulOp, QuantizedMatmulOp
+
+FLOATS = ["float32"] * 4 + ["float16", "bfloat16"]
+
+
+class Draw:
+    """Makes a program's sizes and operands, and later the inputs of each of its runs."""
+
+    def __init__(self, rng):
+        self.rng, self.inputs, self.pick = rng, [], rng.choice
+        self._numbers = np.random.default_rng(rng.getrandbits(32))
+        self._ranges, self._equals, self._fills = {}, {}, []
+
+    def chance(self, probability):
+        return self.rng.random() < probability
+
+    def number(self, low, high):
+        """The ends of the range, where faults gather, are likelier than the rest."""
+        return self.pick([low, min(low + 1, high), *(self.rng.randint(low, high) for _ in range(6))])
+
+    def size(self, low, high):
+        if self.chance(0.5):
+            return self.number(max(low, 1) if self.chance(0.8) else low, high)
+        self._ranges[size := Symbol(f"n{len(self._ranges)}")] = low, high
+        return size
+
+    def amount(self, low, high):
+        """A number; or now and then a size, which an input is there to give."""
+        return self.input([self.size(low, high)]).shape[0] if self.chance(0.2) else self.number(low, high)
+
+    def twin(self, size):
+        """`size`; or now and then a symbol that only a guard makes equal to it."""
+        if size == 1 or self.chance(0.85):
+            return size
+        self._equals[twin := Symbol(f"same{len(self._equals)}")] = size
+        return twin
+
+    def stretched(self, shape):
+        """A shape that broadcasts to `shape`."""
+        return [1 if self.chance(0.3) else self.twin(size) for size in shape][self.pick([0, 0, 0, 1]) :]
+
+    def values(self, shape, dtype, scale=1.0, bounds=None):
+        kind = data_type(dtype)
+        if kind.is_float():
+            return np.asarray(scale * self._numbers.standard_normal(shape)).astype(kind.numpy)
+        if kind.is_boolean():  # the last keys are often all hidden, as padding is
+            return (self._numbers.random(shape) < 0.8) & (np.indices(shape or [1])[-1] < self.number(0, 150))
+        low, high = bounds or (max(kind.lowest, -1000), min(kind.highest, 1000))
+        return np.asarray(self._numbers.integers(low, high, shape, endpoint=True)).astype(kind.numpy)
+
+    def input(self, shape, dtype="float32", **fill):
+        self.inputs.append(symbol(shape, dtype))
+        self._fills.append(fill)
+        return self.inputs[-1]
+
+    def weight(self, shape, dtype="float32", **fill):
+        return asarray(self.values(shape, dtype, **fill))
+
+    def operand(self, shape, dtype="float32", **fill):
+        """A weight, or else a weight that is an input."""
+        fixed = all(isinstance(size, int) for size in shape) and self.chance(0.7)
+        return (self.weight if fixed else self.input)(shape, dtype, **fill)
+
+    def arrays(self):
+        sizes = {size: self.number(*bounds) for size, bounds in self._ranges.items()}
+        sizes |= {twin: sizes.get(size, size) for twin, size in self._equals.items()}
+        shapes = [[sizes.get(size, size) for size in x.shape] for x in self.inputs]
+        return [self.values(s, x.dtype, **fill) for s, x, fill in zip(shapes, self.inputs, self._fills, strict=True)]
+
+
+def _epilogue(draw, y):
+    return draw.pick([lambda y: y, lambda y: y, ops.relu, lambda y: y + y, ops.transpose])(y)
+
+
+def _float_matmul(draw):
+    batch, dtype = [draw.size(0, 3) for _ in range(draw.number(0, 2))], draw.pick(FLOATS)
+    rows, depth, columns = draw.size(0, 60), draw.size(0, 200), draw.size(2, 140)
+    a = draw.input([*draw.stretched(batch), rows, draw.twin(depth)] if draw.chance(0.9) else [depth], dtype)
+    outer, stored = draw.stretched(batch) if draw.chance(0.5) else [], draw.pick([dtype, dtype, "float16", "int8"])
+    if draw.chance(0.3):
+        return a @ draw.operand([*outer, columns, depth], stored).transpose(-1, -2)
+    return a @ draw.operand([*outer, depth, columns], stored).astype(dtype)
+
+
+def _integer_matmul(draw):
+    batch, depth = [draw.size(0, 3) for _ in range(draw.number(0, 1))], draw.size(0, 300)
+    a = draw.input([*batch, draw.size(0, 40), draw.twin(depth)], draw.pick(["int8", "uint8"]))
+    b = draw.operand([*draw.stretched(batch), depth, draw.size(2, 100)], "int8")
+    return a.astype("int32") @ b.astype("int32")
+
+
+def _quantized_matmul(draw):
+    groups, group, columns = draw.number(1, 5), draw.pick([1, 3, 4, 32, 100]), draw.size(1, 100)
+    rows, depth, bits = [draw.size(0, 9) for _ in range(draw.number(0, 2))], groups * group, draw.pick([4, 8])
+    levels = draw.operand([depth, columns], "int8", bounds=(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1))
+    if draw.chance(0.4):
+        a, scales = draw.input([*rows, draw.twin(depth)], "int8"), draw.input([*map(draw.twin, rows), groups])
+        return GroupedIntegerMatmulOp(a, scales, levels).outputs[0]
+    a, scales = draw.input([*rows, draw.twin(depth)], draw.pick(FLOATS)), draw.operand([groups, draw.twin(columns)])
+    return QuantizedMatmulOp(a, levels, scales, bits).outputs[0]
+
+
+def _tied_table(draw):
+    words, width, dtype = draw.number(20, 150), draw.number(15, 40), draw.pick(FLOATS)
+    table, axis = draw.weight([words, width], dtype), draw.pick([0, 0, 1])
+    ids = draw.input([draw.size(0, 9)], "int64", bounds=(-table.shape[axis], table.shape[axis] - 1))
+    return [ops.take(table, ids, axis), draw.input([draw.size(0, 9), width], dtype) @ table.transpose()]
+
+
+def _convolution(draw, groups, members, filters, dtype, *, transposed=False):
+    rank = draw.pick([1, 2, 2, 2, 3])
+    kernel = [draw.number(1, [9, 4, 2][rank - 1]) for _ in range(rank)]
+    stride, dilations = ([draw.pick([1, 1, 2, 3]) for _ in kernel] for _ in range(2))
+    padding = [draw.amount(0, 3) for _ in range(2 * rank)]
+    longest = [40, 12, 4][rank - 1]
+    if transposed:
+        dilations = [dilation if step == 1 else 1 for step, dilation in zip(stride, dilations, strict=True)]
+        x = draw.input([draw.size(0, 2), groups * members, *(draw.size(0, longest // 2) for _ in kernel)], dtype)
+        extra = [draw.amount(0, step) for step in stride]
+        w = draw.operand([groups * members, filters, *kernel], dtype)
+        return ops.conv_transpose(x, w, stride, padding, groups, extra, dilations)
+    spans = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
+    sides = [draw.size(max(0, span - 3), span + longest) for span in spans]
+    x = draw.input([draw.size(0, 2), groups * members, *sides], dtype)
+    w = draw.operand([groups * filters, members, *kernel], "int8" if x.dtype.is_integer() else dtype)
+    x, w = (x.astype("int32"), w.astype("int32")) if x.dtype.is_integer() else (x, w)
+    return ops.conv(x, w, stride, dilations, groups, padding)
+
+
+def _dense_convolution(draw):
+    groups, members = draw.pick([1, 1, 2, 3]), draw.pick([1, 3, 3, 5, 8, 20])
+    return _convolution(draw, groups, members, draw.number(1, 70 // groups), draw.pick([*FLOATS, "int8", "uint8"]))
+
+
+def _transposed_convolution(draw):
+    groups, members = draw.pick([1, 1, 2, 3]), draw.pick([1, 3, 5, 16])
+    return _convolution(draw, groups, members, draw.number(1, 12), draw.pick(FLOATS), transposed=True)
+
+
+def _depthwise(draw):
+    members = draw.pick([1, 1, 1, 2, 4])
+    filters = draw.pick([1, 1, 3]) if members == 1 else members
+    return _convolution(draw, draw.number(2, 40 // members), members, filters, draw.pick([*FLOATS, "uint8"]))
+
+
+def _winograd(draw):
+    channels, dtype = draw.pick([16, 32]), draw.pick(FLOATS)
+    x = draw.input([draw.size(0, 2), channels, draw.size(0, 14), draw.size(1, 14)], dtype)
+    padding = [draw.amount(0, 3) for _ in range(4)]
+    return ops.conv(x, draw.weight([draw.number(1, 80), channels, 3, 3], dtype), padding=padding)
+
+
+def _attention(draw):
+    batch, dtype = [draw.size(0, 3) for _ in range(draw.number(0, 2))], draw.pick(FLOATS)
+    queries, keys, depth, columns = draw.size(0, 50), draw.size(0, 170), draw.number(1, 40), draw.number(1, 80)
+    q = draw.input([*draw.stretched(batch), queries, depth], dtype, scale=1 / math.sqrt(depth))
+    k = draw.operand([*draw.stretched(batch), draw.twin(depth), keys], dtype)
+    v = draw.operand([*draw.stretched(batch), draw.twin(keys), columns], dtype)
+    kind = draw.pick([None, "bool", "bool", dtype])
+    mask = kind and draw.operand(draw.stretched([*batch, queries, keys]), kind)
+    return ops.attention(q, k, v, mask, draw.chance(0.4), zero_rows=draw.pick([None, "masked", "nan"]))
+
+
+def _merged_projections(draw):
+    depth, head, dtype = draw.number(9, 40), draw.number(1, 20), "float32"
+    x = draw.input([draw.size(0, 2), draw.size(0, 30), depth], dtype)
+    parts = [x @ draw.weight([depth, n], dtype, scale=0.5 / math.sqrt(depth)) for n in (head, head, draw.number(1, 30))]
+    q, k, v = (y + draw.weight(y.shape[-1:], dtype) if draw.chance(0.6) else y for y in parts)
+    return [ops.attention(q, k.transpose(-1, -2), v), draw.pick([*parts, q, v])]
+
+
+def _rows(draw):
+    x = draw.input([*(draw.size(0, 4) for _ in range(draw.number(0, 2))), draw.size(1, 70)], draw.pick(FLOATS))
+    return draw.pick([x, -x, x[..., ::-1], ops.concat([x, x], -1), ops.pad(x, [3, 1])])
+
+
+def _pooling(draw):
+    x = draw.input([draw.size(1, 4), draw.size(1, 9), draw.number(32, 150)], draw.pick([*FLOATS, "int32"]))
+    return draw.pick([ops.max, ops.min, ops.sum])(x, draw.pick([[0], [1], [0, 1]]))
+
+
+def _transpose(draw):
+    x = draw.input([draw.size(8, 150), draw.size(0, 3), draw.size(8, 40)], draw.pick(FLOATS))
+    return ops.transpose(draw.pick([x, ops.tanh(x), x[1:]]), draw.pick([[2, 1, 0], [1, 2, 0]]))
+
+
+def _formula(draw):
+    shape = [*(draw.size(0, 5) for _ in range(draw.number(0, 2))), draw.size(0, 70)]
+    dtype = draw.pick([*FLOATS, "float64", "int8", "uint8", "int16", "int64"])
+    x, other = draw.input(shape, dtype), draw.input(draw.stretched(shape), dtype)
+    pads = [draw.number(0, 18) for _ in range(2)]
+    return [
+        ops.where(x > other, x * other, ops.round(x) if x.dtype.is_float() else x),
+        ops.concat([ops.pad(x, pads), x[..., :: draw.pick([-1, 2, 3])]], -1),
+        ops.cast(ops.abs(x), draw.pick(["bool", "int32", "float32", "float16", "bfloat16"])),
+    ]
+
+
+def _generic(draw):
+    x = draw.input([draw.size(0, 20), draw.size(1, 70)], draw.pick(["float32", "float64", "int32"]))
+    return [ops.cumsum(x, draw.number(0, 1)), ops.argmax(x, 1), ops.sum(x, [1])]
+
+
+def _followed(make):
+    return lambda draw: _epilogue(draw, make(draw))
+
+
+# By the schedule's name, and a word to tell its cases apart.
+CASES = {
+    ("packed_matmul", "float"): _followed(_float_matmul),
+    ("packed_matmul", "integer"): _followed(_integer_matmul),
+    ("packed_matmul", "quantized"): _followed(_quantized_matmul),
+    ("packed_matmul", "tied"): _tied_table,
+    ("packed_conv", "dense"): _followed(_dense_convolution),
+    ("packed_conv", "transposed"): _followed(_transposed_convolution),
+    ("depthwise_conv", ""): _followed(_depthwise),
+    ("winograd", ""): _followed(_winograd),
+    ("attention", "given"): _followed(_attention),
+    ("attention", "projected"): _merged_projections,
+    ("softmax", ""): lambda draw: draw.pick([ops.softmax, ops.logsoftmax])(_rows(draw), -1),
+    ("normalize", ""): lambda draw: ops.layer_norm(x := _rows(draw), draw.number(1, x.ndim)),
+    ("range", ""): lambda draw: RangeOp(_rows(draw)).outputs,
+    ("pooling", ""): _followed(_pooling),
+    ("transpose", ""): _transpose,
+    ("elementwise", ""): _formula,
+    ("generic", ""): _generic,
+}
