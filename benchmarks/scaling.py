@@ -15,7 +15,7 @@ from onnx import helper, numpy_helper
 
 from benchmarks.errors import BenchmarkError
 from benchmarks.program import at_least, run_program
-from hidet_core import ImportOptions, optimize
+from hidet_core import Device, ImportOptions, optimize
 from hidet_core.build.backend import find_backend
 from hidet_core.compile import import_model
 from hidet_core.graph.prepare import split_weights
@@ -103,7 +103,7 @@ def make_model(shape: str, nodes: int) -> onnx.ModelProto:
 def stages(model: onnx.ModelProto) -> Iterator[object]:
     """Does one of `STAGES` at each step."""
     target = find_backend("cpu").target(None)
-    yield (graph := import_model(model, ImportOptions()))
+    yield (graph := import_model(model, ImportOptions(device=Device("cpu"))))
     yield (graph := optimize(graph))
     yield (split := split_weights(specialize(graph, target)))
     yield fuse(split.main, target), fuse(split.prepare, target)
