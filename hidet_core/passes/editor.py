@@ -1,7 +1,7 @@
 """A private, mutable copy of a graph, in which replacing a tensor costs only as much as it has users."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from hidet_core.graph.flow_graph import FlowGraph, operators_behind
 from hidet_core.graph.operator import Operator
@@ -13,7 +13,9 @@ class GraphEditor:
 
     def __init__(self, graph: FlowGraph) -> None:
         self._graph = graph
-        self._users: defaultdict[Tensor, dict[Operator, None]] = defaultdict(dict)
+        # Where each tensor stands among the inputs of each of its users, and among the outputs.
+        self._users: defaultdict[Tensor, dict[Operator, list[int]]] = defaultdict(dict)
+        self._positions: dict[Tensor, list[int]] = {}
         self._alive: set[Operator] = set()
         # An input may be the result of operators outside the graph, which no rule should see.
         copies = {x: Tensor(x.shape, x.dtype, x.device) for x in graph.inputs}
@@ -22,7 +24,8 @@ class GraphEditor:
         for op in graph.nodes:
             self._adopt(op.retrace(copies))
         self._outputs = [copies.get(y, y) for y in graph.outputs]
-        self._output_set = set(self._outputs)
+        for position, y in enumerate(self._outputs):
+            self._positions.setdefault(y, []).append(position)
 
     def operators(self) -> list[Operator]:
         """The live operators, each after those it reads."""
@@ -31,27 +34,29 @@ class GraphEditor:
     def is_alive(self, op: Operator) -> bool:
         return op in self._alive
 
-    def users(self, tensor: Tensor) -> list[Operator]:
-        return list(self._users.get(tensor, ()))
+    def users(self, tensor: Tensor) -> Collection[Operator]:
+        """A view, good until the next `replace`."""
+        return self._users.get(tensor, {}).keys()
 
     def is_output(self, tensor: Tensor) -> bool:
-        return tensor in self._output_set
+        return tensor in self._positions
 
     def replace(self, old: Sequence[Tensor], new: Sequence[Tensor]) -> list[Operator]:
         """Make the users of each old tensor read the new one. Returns the operators that joined the graph."""
         moves = {a: b for a, b in zip(old, new, strict=True) if a is not b}
-        # The new operators may themselves read an old tensor, and must go on doing so.
-        users = dict.fromkeys(user for a in moves for user in self._users.pop(a, ()))
+        # All are taken out first: a new operator may read an old tensor, and one old tensor may replace another.
+        uses = [(b, self._users.pop(a, {}), self._positions.pop(a, [])) for a, b in moves.items()]
         added = operators_behind(new, self._defined)
         for op in added:
             self._adopt(op)
-        # All at once, since what replaces one tensor may be another of the old ones.
-        for user in users:
-            user.inputs = [moves.get(x, x) for x in user.inputs]
-            self._adopt(user)
-        if not self._output_set.isdisjoint(moves):
-            self._outputs = [moves.get(y, y) for y in self._outputs]
-            self._output_set = set(self._outputs)
+        for tensor, users, positions in uses:
+            for user, places in users.items():
+                for place in places:
+                    user.inputs[place] = tensor
+                self._users[tensor].setdefault(user, []).extend(places)
+            for position in positions:
+                self._outputs[position] = tensor
+                self._positions.setdefault(tensor, []).append(position)
         self._drop_unused([*old, *new])
         return added
 
@@ -65,13 +70,13 @@ class GraphEditor:
     def _adopt(self, op: Operator) -> None:
         self._alive.add(op)
         self._defined.update(op.outputs)
-        for x in op.inputs:
-            self._users[x][op] = None
+        for place, x in enumerate(op.inputs):
+            self._users[x].setdefault(op, []).append(place)
 
     def _drop_unused(self, suspects: list[Tensor]) -> None:
         while suspects:
             op = suspects.pop().op
-            if op in self._alive and not any(self._users.get(y) or y in self._output_set for y in op.outputs):
+            if op in self._alive and not any(self._users.get(y) or self.is_output(y) for y in op.outputs):
                 self._alive.remove(op)
                 self._defined.difference_update(op.outputs)
                 for x in op.inputs:

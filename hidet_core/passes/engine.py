@@ -16,6 +16,8 @@ from hidet_core.tensor.tensor import Tensor
 
 # Sound rules rewrite each operator a few times. Far more than that means that some undo each other.
 _REWRITES_PER_OPERATOR = 50
+# A rewrite hands on the names of all the nodes behind it, which along a chain would take quadratic time.
+_MOST_SOURCES = 256
 
 
 @frozen
@@ -43,7 +45,7 @@ def _is_needed_outside(proposal: Proposal, editor: GraphEditor) -> bool:
     """Whether a value inside the match would still have to be computed. Work on weights is free, and exempt."""
     inside = set(proposal.operators)
     return any(
-        editor.is_output(y) or not inside.issuperset(editor.users(y))
+        editor.is_output(y) or any(user not in inside for user in editor.users(y))
         for op in inside
         for y in op.outputs
         if y not in proposal.old and not y.is_const
@@ -66,6 +68,8 @@ def _attempt(rule: Rule, proposal: Proposal, editor: GraphEditor) -> list[Tensor
     if _is_needed_outside(proposal, editor) or _would_close_cycle(proposal):
         return None
     sources = tuple(dict.fromkeys(source for op in proposal.operators for source in op.sources))
+    if len(sources) > _MOST_SOURCES:
+        sources = sources[: _MOST_SOURCES // 2] + sources[-_MOST_SOURCES // 2 :]
     where = name_sources(sources, proposal.operators[-1].name)
     try:
         with recording(sources):
