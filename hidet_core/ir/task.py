@@ -61,13 +61,14 @@ class Task:
         """
         stages: dict[Readable, Computed] = {}
         inlined: dict[Readable, Computed] = {}
+        given = set(self.inputs)
 
         def read(load: Load) -> Expr | None:
             return inlined[load.tensor].at(load.indices) if load.tensor in inlined else None
 
         def visit(node: Readable) -> None:
             if not isinstance(node, Computed):
-                if node not in self.inputs:
+                if node not in given:
                     raise HidetValueError(f"the task {self.name!r} reads {node.name!r}, which is not among its inputs")
             elif isinstance(node, PrimitiveCompute) and node is not self.primitive:
                 raise HidetValueError(

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 
 from attrs import evolve, frozen
 
@@ -74,12 +75,24 @@ class Nodes:
         return replace_loads(_formula(op).at(indices), read)
 
 
-@frozen
+@frozen(slots=False)
 class _Term:
-    """An expression that is evaluated once at each point of `axes`."""
+    """An expression that is evaluated once at each point of `axes`. It is walked once, however many tensors it reads."""
 
     value: Expr
     axes: tuple[Var, ...]
+
+    @cached_property
+    def height(self) -> int:
+        return height(self.value)
+
+    @cached_property
+    def sites(self) -> dict[Readable, list[Load]]:
+        """For each tensor that it reads, the distinct places at which it does."""
+        found: dict[Readable, list[Load]] = {node: [] for node in tensors_read(self.value)}
+        for load in loads(simplify(self.value)):
+            found[load.tensor].append(load)
+        return found
 
     def repeats(self, site: Load) -> bool:
         """Whether `site` reads elements many times over, as a broadcast, an upsampling or a gather may."""
@@ -113,15 +126,15 @@ class Cluster(ABC):
     def can_inline(self, op: Operator) -> bool:
         """Whether `op` can be computed where it is read, with no element computed twice unless that is free."""
         result = op.outputs[0]
-        node, values = self.nodes[result], [term.value for term in self.terms.values()]
+        node, terms = self.nodes[result], self.terms.values()
         if result in self.pinned or result is self.base or len(self.operators) >= _MAX_OPERATORS:
             return False
-        if height(*values) + height(_formula(op).value) > _MAX_HEIGHT:
+        if max((term.height for term in terms), default=0) + height(_formula(op).value) > _MAX_HEIGHT:
             return False
         if is_trivial(op):
             return True
-        sites = {load for load in loads(*map(simplify, values)) if load.tensor is node}
-        readers = [term for term in self.terms.values() if node in tensors_read(term.value)]
+        readers = [term for term in terms if node in term.sites]
+        sites = {load for term in readers for load in term.sites[node]}
         return len(sites) <= 1 and not any(term.repeats(site) for term in readers for site in sites)
 
     def inline(self, op: Operator) -> None:

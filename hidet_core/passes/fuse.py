@@ -85,19 +85,19 @@ def fuse(graph: FlowGraph, target: Target) -> list[Part]:
         if op in taken:
             continue
         result = op.outputs[0]
-        hosts = [host for host in readers[result] if isinstance(host, Cluster) and host.can_inline(op)]
+        shareable = result not in outputs and (len(readers[result]) <= 1 or is_trivial(op))
+        hosts = [host for host in readers[result] if shareable and isinstance(host, Cluster) and host.can_inline(op)]
         new_readers: list[Cluster | View] = []
-        if result not in outputs and len(hosts) == len(readers[result]) and (len(hosts) <= 1 or is_trivial(op)):
+        if shareable and len(hosts) == len(readers[result]):
             for host in hosts:
                 host.inline(op)
             new_readers += hosts
         else:
             parts[op] = View(op.inputs[0], result) if task_of(op).is_view else FormulaCluster(op, nodes)
             new_readers.append(parts[op])
-        for x in op.inputs:
-            for reader in new_readers:
-                if isinstance(reader, View) or x in reader.reads():
-                    readers[x][reader] = None
+        for reader in new_readers:
+            for x in op.inputs if isinstance(reader, View) else set(op.inputs).intersection(reader.reads()):
+                readers[x][reader] = None
 
     position = {op: i for i, op in enumerate(graph.nodes)}
     deciders = deciders_in(controls)
