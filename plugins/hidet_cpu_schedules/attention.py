@@ -43,6 +43,9 @@ from hidet_lang import (
 from hidet_lang.types import f32, i64
 from hidet_ops.attention import AttentionTask
 
+# A vector's worth of keys is turned on the stack, and the loops along a head are unrolled.
+_LONGEST_HEAD = 2048
+
 
 class FusedAttentionTask(AttentionTask):
     """Its keys are rows."""
@@ -60,7 +63,7 @@ class FuseAttention(ResolveRule):
 
     def resolve(self, op: Operator) -> list[Tensor] | None:
         (q, k, v, *mask), (y,) = op.inputs, op.outputs
-        sized = all(isinstance(size, int) and size > 0 for size in (q.shape[-1], v.shape[-1]))
+        sized = all(isinstance(size, int) and 0 < size <= _LONGEST_HEAD for size in (q.shape[-1], v.shape[-1]))
         stretched = q.shape[-2] == 1 != y.shape[-2] or k.shape[-1] == 1 != v.shape[-2]  # by the mask
         if not self.get_config("use_attention", True) or y.dtype.nbytes > f32.nbytes or not sized or stretched:
             return None

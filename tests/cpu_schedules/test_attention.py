@@ -62,3 +62,11 @@ def test_fusing_can_be_turned_off():
     assert [kernel.schedule for kernel in build().kernels] == ["attention"]
     with PassContext().set_use_attention(False):
         assert "softmax" in [kernel.schedule for kernel in build().kernels]
+
+
+def test_a_head_too_long_for_the_stack_is_not_fused():
+    """Attention between channels has a head as long as the image has pixels."""
+    x, array = symbol([3, 1 << 20]), np.random.randn(3, 1 << 20).astype(np.float32) / 1024
+    compiled = trace_from(ops.attention(x, x.transpose(), x[:, :4]), x).build()
+    weights = np.exp(array.astype(float) @ array.T)
+    np.testing.assert_allclose(compiled(array).numpy(), weights @ array[:, :4] / weights.sum(1)[:, None], atol=1e-6)
