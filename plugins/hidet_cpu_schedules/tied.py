@@ -1,11 +1,13 @@
 """A table that is both looked up and multiplied, as a tied embedding is, is kept once: lookups read its panels."""
 
 from hidet_core import FlowGraph, GraphPass, Operator, PassContext, Task, Tensor, compute, input_like, recording
-from hidet_core.ir import Expr, Load, cast, replace_loads
+from hidet_core.ir import Expr, Load, cast, float32, replace_loads
 from hidet_cpu_schedules.encoding import Encoding
 from hidet_cpu_schedules.matmul import PackedMatmulOp
 from hidet_cpu_schedules.matmul_rules import pack_product, transposed_from
 from hidet_cpu_schedules.microkernel import RegisterTile
+from hidet_ops.matmul import MatmulOp
+from hidet_ops.quant import QuantizedMatmulOp
 from hidet_ops.transform import TakeOp
 
 
@@ -30,13 +32,19 @@ def _is_lookup(op: Operator) -> bool:
     return isinstance(op, TakeOp) and op.inputs[0].is_const and op.inputs[0].ndim == 2 and not op.outputs[0].is_const
 
 
+def _packed_table(op: Operator) -> Tensor | None:
+    """The tensor whose transpose `op` would pack into panels, if those would keep its every value."""
+    table = transposed_from(op.inputs[1]) if isinstance(op, MatmulOp | QuantizedMatmulOp) else None
+    return table if table is not None and (table.dtype is float32 or table.dtype.nbytes < float32.nbytes) else None
+
+
 def _share_tables(graph: FlowGraph, context: PassContext) -> FlowGraph:
     target, tables = context.configs["target"], {op.inputs[0] for op in graph.nodes if _is_lookup(op)}
     # Packing a product once shows how its table will be kept, which the lookups before it must know.
     packed: dict[Tensor, PackedMatmulOp] = {}
     products: dict[Operator, Tensor] = {}
     for op in graph.nodes:
-        if len(op.inputs) > 1 and (table := transposed_from(op.inputs[1])) in tables and table not in packed:
+        if (table := _packed_table(op)) in tables and table not in packed:
             with recording(op.sources) as made:
                 pack_product(op, target)
             if product := next((each for each in made.operators if isinstance(each, PackedMatmulOp)), None):

@@ -141,3 +141,15 @@ def test_a_tied_table_is_kept_once(dtype):
     np.testing.assert_array_equal(compiled(ids).numpy(), array[ids].astype(float) @ array.T)
     with pytest.raises(IndexError):
         compiled(ids + 1)
+
+
+def test_a_lookup_does_not_read_panels_that_round_its_table_or_hold_another():
+    whole, scales, ids = np.arange(2**24, 2**24 + 400).reshape(20, 20), randn(5, 2), np.array([1, 3])
+
+    def untied(ids):
+        x, table, factors = ids.astype("float32").reshape([-1, 1]) + ops.full([20], 0.0), *map(asarray, [whole, scales])
+        product = GroupedIntegerMatmulOp(x[:2].astype("int8"), factors.transpose(), asarray(levels(20, 9)))
+        return [ops.take(table, ids), ops.take(factors, ids), x @ table.transpose(), *product.outputs]
+
+    found = build(untied, ids)(ids)
+    assert (found[0].tolist(), found[1].tolist()) == (whole[ids].tolist(), scales[ids].tolist())
