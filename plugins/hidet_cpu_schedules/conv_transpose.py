@@ -9,12 +9,14 @@ shuffle that interleaves them fuses into the store:
 
 import itertools
 import operator
+from typing import Any
 
 import hidet_ops as ops
 from hidet_core import Operator, ResolveRule, Task, Tensor, compute, input_like
 from hidet_core.ir import Shape, volume
 from hidet_cpu_schedules.geometry import fixed
 from hidet_cpu_schedules.layout import has_fast_form
+from hidet_ops.conv import ConvOp
 
 
 class CropOp(Operator):
@@ -24,6 +26,15 @@ class CropOp(Operator):
         x = input_like(image, "image")
         y = compute("y", [x.shape[0], *sizes, x.shape[-1]], lambda *i: x[list(map(operator.add, i, (0, *starts, 0)))])
         super().__init__([image], {"starts": starts, "sizes": sizes}, Task("crop", [x], [y]))
+
+
+class PhasesOp(ConvOp):
+    """A convolution that may have no window at all, as a transposed one may have no output."""
+
+    def __init__(self, *arguments: Any, **attributes: Any) -> None:
+        super().__init__(*arguments, **attributes)
+        assert self.task is not None
+        self.task.guards = ()
 
 
 def _phase_weights(w: Tensor, stride: tuple[int, ...], groups: int) -> Tensor:
@@ -47,8 +58,9 @@ class TransposedAsConv(ResolveRule):
         mixed = any(step > 1 and dilation > 1 for step, dilation in zip(stride, dilations, strict=True))
         if (
             mixed
+            or 0 in y.shape
             or not (y.dtype.is_float() and has_fast_form(op))
-            or not all(isinstance(amount, int) and amount >= 0 for amount in padding)
+            or not all(isinstance(amount, int) and amount >= 0 for amount in (*padding, *op.attrs["output_padding"]))
         ):
             return None
         weights, rank = _phase_weights(w, stride, groups), len(stride)
@@ -61,7 +73,7 @@ class TransposedAsConv(ResolveRule):
             starts.append(padding[axis] - (reach - leading[-1]) * step)
             last_tap = (w.shape[axis + 2] - 1) * dilation + extra - padding[rank + axis]
             trailing.append(max(0, last_tap // step))
-        phases = ops.conv(x, weights, 1, dilations, groups, [*leading, *trailing])
+        phases = PhasesOp(x, weights, 1, dilations, groups, [*leading, *trailing]).outputs[0]
 
         batch, _, *lengths = phases.shape
         split = phases.reshape([batch, groups, *stride, w.shape[1], *lengths])

@@ -78,6 +78,17 @@ def test_transposed_convolutions_take_the_fast_path(against_generic):
     assert {kernel.provider for kernel in compiled.kernels} == {"cpu_schedules"}
 
 
+def test_transposed_convolutions_with_no_output_or_a_free_output_padding(against_generic):
+    def convolutions(x, wave):
+        return [
+            ops.conv_transpose(x, weight(3, 2, 2), stride=2),
+            ops.conv_transpose(x, weight(3, 2, 2), stride=2, output_padding=x.shape[0]),
+            ops.conv_transpose(wave, weight(3, 2, 2), stride=2, padding=(2, 0)),
+        ]
+
+    against_generic(convolutions, [["n", 3, "w"], [1, 3, 1]], [{"n": 1, "w": 0}, {"n": 1, "w": 4}])
+
+
 def test_the_layout_passes_through_any_operator(against_generic):
     def network(x, side):
         y = ops.relu(ops.conv(x, weight(32, 3, 3, 3), padding=1) + weight(32, 1, 1))
