@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import time
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,6 +16,7 @@ from hidet_core.tensor.device import DeviceLike, as_device
 
 # The first prints as the passes run, and the second holds rules whose code may be anywhere.
 _UNREPEATABLE = ("verbose", "quantize_patterns")
+_IMPORTED_AT = time.time_ns()
 
 
 @cache
@@ -34,23 +36,32 @@ def _own_packages() -> set[str]:
     return {"hidet_core", *(module.name for module in iter_modules() if module.name.startswith("hidet_"))}
 
 
+def _code_stamps() -> list[tuple[str, int, int]]:
+    return [stamp for package in sorted({*registry().packages().values(), *_own_packages()}) for stamp in _stamps(package)]
+
+
 def is_repeatable() -> bool:
-    """Whether a build may be skipped: no rule has been given by a direct call, and nobody watches the passes."""
-    context = PassContext.current()
-    return not (registry().is_altered or context.instruments or any(map(context.configs.get, _UNREPEATABLE)))
+    """Whether a build may be skipped: no rule has been given by a direct call, and nobody watches the passes.
+
+    Nor may a file be newer than this process, which would then keep the old code's build under the new code's key.
+    """
+    context, now = PassContext.current(), time.time_ns()
+    if registry().is_altered or context.instruments or any(map(context.configs.get, _UNREPEATABLE)):
+        return False
+    return not any(_IMPORTED_AT < modified <= now for _, _, modified in _code_stamps())
 
 
 def build_fingerprint(device: DeviceLike = "cpu") -> str:
     """Text that changes with the hardware, the settings, and the code of the core and of every active plugin.
 
-    Where a rule has been given by a direct call, or the passes are being watched, it is new every time.
+    It is new every time where a rule has been given by a direct call, the passes are being watched, or the code
+    has changed on disk since it was imported.
     """
     if not is_repeatable():
         return os.urandom(32).hex()
-    packages = registry().packages()
     parts = [
-        sorted(packages.items()),
-        [_stamps(package) for package in sorted({*packages.values(), *_own_packages()})],
+        sorted(registry().packages().items()),
+        _code_stamps(),
         find_backend(as_device(device).kind).target(None),
         sorted(PassContext.current().configs.items()),
         get_cc(),

@@ -10,6 +10,7 @@ from hidet_core.passes import pipeline, reuse
 from hidet_core.tensor.device import as_device
 from hidet_ops.arithmetic import TanhOp
 from tests.support.operators import randn
+from tests.support.processes import Sandbox
 
 X = randn(3, 10)
 
@@ -64,3 +65,16 @@ def test_a_graph_with_anothers_operator_is_always_built():
         pass
 
     assert all(is_built(activation=lambda x: MineOp(x).outputs[0]) for _ in range(2))
+
+
+def test_a_process_whose_code_was_upgraded_under_it_keeps_no_build(tmp_path):
+    sandbox = Sandbox(tmp_path)
+    sandbox.install("mine", "")
+    script = """
+        import os, time, hidet_core, mine_module
+        if {upgraded}:
+            os.utime(mine_module.__file__, ns=(time.time_ns(),) * 2)
+        print(hidet_core.build_fingerprint())
+    """
+    during, after, later = (sandbox.script(script.format(upgraded=flag)).stdout for flag in (True, False, False))
+    assert during != after == later
