@@ -228,6 +228,6 @@ def reading(path: PathLike, kind: Kind) -> Iterator[ArchiveReader]:
             yield ArchiveReader(given, file, kind)
         except HidetError:
             raise
-        except (*_SIGNS_OF_DAMAGE, ValueError, LookupError, TypeError) as error:
+        except (*_SIGNS_OF_DAMAGE, ValueError, LookupError, TypeError, AttributeError) as error:
             reason = error if type(error) is ValueError else f"{type(error).__name__}: {error}"
             raise HidetValueError(f"{given} is damaged or has been altered: {reason}") from error
