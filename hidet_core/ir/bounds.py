@@ -3,22 +3,21 @@
 from collections.abc import Sequence
 
 from hidet_core.errors import HidetIndexError
-from hidet_core.ir.expr import Expr, Failure, Load, Reduce, Var, as_expr, fail, if_then_else, logical_and
+from hidet_core.ir.expr import Expr, Failure, Load, Reduce, Var, fail, if_then_else, logical_and
 from hidet_core.ir.simplifier import provable
 from hidet_core.ir.traverse import always_evaluated, is_arithmetic, loads, replace_loads, substitute, variables, walk
 
 
-def _check_corners(name: str, load: Load) -> None:
-    """Refuse a load that is certain to stray when its indices are all at their first value, or all at their last."""
+def _strays(load: Load) -> bool:
+    """Whether a load is certain to stray when its indices are all at their first value, or all at their last."""
     for index, size in zip(load.indices, load.tensor.shape, strict=True):
         if isinstance(index, Var) or size == 0 or not is_arithmetic(index):
             continue
         last = {axis: axis.extent - 1 for axis in variables(index) if axis.extent is not None}
         for corner in substitute(index, dict.fromkeys(last, 0)), substitute(index, last):
             if provable(corner < 0) or provable(corner >= size):
-                raise HidetIndexError(
-                    f"the definition of {name!r} reads {load}, outside {load.tensor!r}; guard it with if_then_else"
-                )
+                return True
+    return False
 
 
 def _guard_gather(load: Load) -> Expr | None:
@@ -30,9 +29,10 @@ def _guard_gather(load: Load) -> Expr | None:
 def bounded(name: str, value: Expr, axes: Sequence[Var]) -> Expr:
     """`value`, with a check at run time on each index that comes from data."""
     loops = [*axes, *(axis for node in walk(value) if isinstance(node, Reduce) for axis in node.axes)]
-    if not any(axis.extent is as_expr(0) for axis in loops):
-        certain = always_evaluated(value)
-        for load in loads(value):
-            if load in certain:
-                _check_corners(name, load)
+    certain = always_evaluated(value)
+    stray = next((load for load in loads(value) if load in certain and _strays(load)), None)
+    if stray is not None and not any(axis.extent is not None and provable(axis.extent <= 0) for axis in loops):
+        raise HidetIndexError(
+            f"the definition of {name!r} reads {stray}, outside {stray.tensor!r}; guard it with if_then_else"
+        )
     return replace_loads(value, _guard_gather)

@@ -197,3 +197,10 @@ def test_broadcasting():
     assert [str(guard.condition) for guard in guards] == ["n == m"]
     with pytest.raises(HidetValueError, match=r"\[2\] and \[3\] must broadcast"):
         guards.broadcast([2], [3])
+
+
+def test_a_load_in_a_loop_that_never_runs_does_not_stray():
+    x, n = tensor_input("x", "float32", [2]), Symbol("n")
+    assert compute("y", [-n], lambda i: x[i + 2]).ndim == 1
+    with pytest.raises(IndexError, match="outside"):
+        compute("y", [1 - n], lambda i: x[i + 2])
