@@ -15,6 +15,7 @@ from hidet_core.ir.expr import Call, Dim
 from hidet_core.ir.shapes import as_shape
 from hidet_core.ir.simplifier import polynomial
 from hidet_core.ir.traverse import symbols_in
+from hidet_core.passes.collector import no_full_collections
 from hidet_core.passes.context import derived_context
 from hidet_core.passes.manager import optimize
 from hidet_core.passes.pipeline import Archs, build, find_targets
@@ -44,6 +45,7 @@ def _adapt(graph: FlowGraph, options: ImportOptions) -> FlowGraph:
         return graph.with_inputs(inputs)
 
 
+@no_full_collections()
 def import_model(model: Any, options: ImportOptions) -> FlowGraph:
     if isinstance(model, FlowGraph):
         return _adapt(model, options)

@@ -20,6 +20,7 @@ from hidet_core.graph.lowering import Control, Part, View
 from hidet_core.graph.operator import ControlOp, Operator
 from hidet_core.graph.order import deciders_in
 from hidet_core.passes.cluster import AnchorCluster, Cluster, FormulaCluster, Nodes, is_trivial, task_of
+from hidet_core.passes.collector import no_full_collections
 from hidet_core.passes.handwritten import HandwrittenTask
 from hidet_core.tensor.tensor import Tensor
 
@@ -60,6 +61,7 @@ def _in_order(reads: Mapping[Part, Sequence[Tensor]]) -> list[Part]:
     return list(done)
 
 
+@no_full_collections()
 def fuse(graph: FlowGraph, target: Target) -> list[Part]:
     """The graph's kernels and views, in an order in which they can run."""
     nodes = Nodes()
