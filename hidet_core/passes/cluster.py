@@ -77,7 +77,7 @@ class Nodes:
 
 @frozen(slots=False)
 class _Term:
-    """An expression that is evaluated once at each point of `axes`. It is walked once, however many tensors it reads."""
+    """An expression that is evaluated once at each point of `axes`. What is asked of it is found once."""
 
     value: Expr
     axes: tuple[Var, ...]

@@ -37,7 +37,9 @@ def _own_packages() -> set[str]:
 
 
 def _code_stamps() -> list[tuple[str, int, int]]:
-    return [stamp for package in sorted({*registry().packages().values(), *_own_packages()}) for stamp in _stamps(package)]
+    return [
+        stamp for package in sorted({*registry().packages().values(), *_own_packages()}) for stamp in _stamps(package)
+    ]
 
 
 def is_repeatable() -> bool:
