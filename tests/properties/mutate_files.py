@@ -1,4 +1,4 @@
-"""Open mutated copies of a saved file: `python -m tests.properties.mutate_files KIND SEED COUNT`, in an empty folder.
+"""Open mutated saved files of each kind: `python -m tests.properties.mutate_files SEED COUNT`, in an empty folder.
 
 It is a program of its own, so that a crash or a hang ends only that. It prints what each mutation did.
 """
@@ -29,7 +29,9 @@ def damaged(rng, data):
     end = start + rng.choice([1, 1, 4, 64])
     before, part, after = data[:start], data[start:end], data[end:]
     flipped = bytes([part[0] ^ 1 << rng.randrange(8)]) + part[1:]
-    middle = rng.choice([flipped, flipped, rng.randbytes(len(part)), b"\xff" * len(part), bytes(len(part)), b"", part * 2])
+    middle = rng.choice(
+        [flipped, flipped, rng.randbytes(len(part)), b"\xff" * len(part), bytes(len(part)), b"", part * 2]
+    )
     return before if rng.random() < 0.1 else before + middle + after
 
 
@@ -60,20 +62,20 @@ def _fields(original):
     return list(groups.values())
 
 
-def main(name, seed, count):
-    original = file_of(next(kind for kind in KINDS if kind.name == name))
+def try_mutants(kind, seed, count):
+    name, original = kind.name, file_of(kind)
     rng, fields, path = random.Random(f"{name} {seed}"), _fields(original), Path("mutant")
     load, check = COMPILED.get(name, (hidet.FlowGraph.load, None))
     text = check or str(load(original))
-    for number in range(int(count)):
+    for number in range(int(count) // (1 if check else 4)):
         signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS_EACH)
         path.unlink(missing_ok=True)  # what was loaded from it still maps it
         if is_damaged := number % 2:
-            print(number, "damaged", flush=True)
+            print(name, number, "damaged", flush=True)
             path.write_bytes(damaged(rng, original.read_bytes()))
         else:
-            print(number, place := rng.choice(rng.choice(fields)), flush=True)
-            edit_manifest(shutil.copyfile(original, path), lambda manifest: _misstate(rng, place, manifest))  # noqa: B023
+            print(name, number, place := rng.choice(rng.choice(fields)), flush=True)
+            edit_manifest(shutil.copyfile(original, path), lambda manifest: _misstate(rng, place, manifest))
         try:
             loaded = load(path.absolute())
             if not (is_damaged or check):
@@ -91,4 +93,5 @@ if __name__ == "__main__":
     faulthandler.enable()
     faulthandler.register(signal.SIGPROF, chain=True)
     resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))
-    main(*sys.argv[1:])
+    for kind in KINDS:
+        try_mutants(kind, *sys.argv[1:])

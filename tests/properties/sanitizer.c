@@ -1,6 +1,6 @@
 /* Runs one kernel after another, each on buffers of its own of exactly their size. sanitizer.py is the other end.
  *
- *     request    kernel, inputs, outputs, sizes;  each size;  each buffer's bytes;  each input
+ *     request    kernel, inputs, outputs, sizes, given;  each size;  each buffer's bytes;  the first `given` buffers
  *     reply      status;  each output
  */
 #include <stdio.h>
@@ -21,7 +21,7 @@ static void in_turn(hidet_context *cx, hidet_part part, const void *frame, int64
 
 int main(void) {
     for (;;) {
-        struct { int64_t kernel, inputs, outputs, sizes; } head;
+        struct { int64_t kernel, inputs, outputs, sizes, given; } head;
         receive(&head, sizeof head);
         int64_t count = head.inputs + head.outputs, sizes[head.sizes], bytes[count];
         receive(sizes, sizeof sizes);
@@ -29,7 +29,7 @@ int main(void) {
         char *buffers[count];
         for (int64_t i = 0; i < count; i++) {
             buffers[i] = (char *)malloc(bytes[i]) + !bytes[i]; /* an empty allocation is given one byte */
-            if (i < head.inputs) receive(buffers[i], bytes[i]);
+            if (i < head.given) receive(buffers[i], bytes[i]);
         }
         hidet_context cx = {in_turn, sizes[0], 0, 0};
         kernels[head.kernel](&cx, (void **)buffers, sizes + 1);

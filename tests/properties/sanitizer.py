@@ -63,9 +63,10 @@ class _Library:
 
     def _run(self, step, sizes, buffers):
         inputs, outputs = buffers[: len(step.inputs)], buffers[len(step.inputs) :]
-        words = [step.kernel, len(inputs), len(outputs), len(sizes), *sizes, *(length for _, length in buffers)]
+        given = buffers if step.in_place else inputs
+        words = [step.kernel, *map(len, [inputs, outputs, sizes, given]), *sizes, *(length for _, length in buffers)]
         self._process.stdin.write(struct.pack(f"{len(words)}q", *words))
-        self._process.stdin.writelines(ctypes.string_at(*buffer) for buffer in inputs)
+        self._process.stdin.writelines(ctypes.string_at(*buffer) for buffer in given)
         self._process.stdin.flush()
         if not (status := self._process.stdout.read(4)):
             raise SanitizerReport(f"{step.name} ({step.schedule}): {self._process.stderr.read().decode()[:3000]}")

@@ -211,6 +211,20 @@ def _generic(draw):
     return [ops.cumsum(x, draw.number(0, 1)), ops.argmax(x, 1), ops.sum(x, [1])]
 
 
+def _scatter(draw):
+    rows, columns, count, dtype = draw.number(1, 9), draw.size(0, 70), draw.size(0, 12), draw.pick(["float32", "int32"])
+    data, updates = draw.input([rows, columns], dtype), draw.input([count, columns], dtype)
+    reduction, bounds = draw.pick([None, "sum", "max"]), (-rows, rows - 1)
+    if draw.chance(0.5):
+        return ops.scatter_points(-data, [draw.input([count], "int64", bounds=bounds)], updates, 0, reduction)
+    return ops.scatter(data, draw.input([count, columns], "int64", bounds=bounds), -updates, 0, reduction)
+
+
+def _sort(draw):
+    x = draw.input([draw.size(0, 4), draw.size(3, 70), draw.size(0, 3)], draw.pick([*FLOATS, "int8"]))
+    return [ops.argsort(x, draw.number(0, 2), draw.chance(0.5)), *ops.topk(x, draw.number(0, 3), 1, draw.chance(0.5))]
+
+
 def _followed(make):
     return lambda draw: _epilogue(draw, make(draw))
 
@@ -233,5 +247,7 @@ CASES = {
     ("pooling", ""): _followed(_pooling),
     ("transpose", ""): _transpose,
     ("elementwise", ""): _formula,
+    ("scatter", ""): _scatter,
+    ("sort", ""): _sort,
     ("generic", ""): _generic,
 }

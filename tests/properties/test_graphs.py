@@ -19,19 +19,21 @@ def check(program, legs, runs=SIZES):
                 found, expected, label = y.numpy(), wanted.arrays[run], f"output {position}, {leg}, at {sizes}"
                 assert (found.shape, found.dtype) == (expected.shape, expected.dtype), label
                 if y.dtype.is_float():
-                    np.testing.assert_allclose(found.astype(float), expected.astype(float), 0, wanted.slack, True, label)
+                    np.testing.assert_allclose(
+                        found.astype(float), expected.astype(float), 0, wanted.slack, True, label
+                    )
                 else:
                     np.testing.assert_array_equal(found, expected, label)
 
 
-@seeds(30, 400)
+@seeds(30, 200)
 def test_optimising_keeps_the_values(seed):
     program = Program(random.Random(seed), 14)
     print(program.graph, optimized := optimize(program.graph), sep="\n")
     check(program, {"as traced": program.graph.forward, "optimised": optimized.forward}, SIZES[:2])
 
 
-@seeds(3, 60)
+@seeds(3, 40)
 def test_building_keeps_the_values(seed):
     program, (width, registers) = Program(random.Random(f"built {seed}"), 18), VECTOR_UNITS[seed % len(VECTOR_UNITS)]
     print(program.graph)

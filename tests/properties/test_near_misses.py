@@ -127,7 +127,9 @@ def rewrites(rule, changes):
             assert old.signature() == new.signature()
             expected, slack = old.numpy().astype(float), tolerance * old.dtype.is_float()
             largest = np.nan_to_num(np.abs(expected), posinf=0).max(initial=1)
-            np.testing.assert_allclose(new.numpy().astype(float), expected, 0, slack * largest, True, f"{before}\n{after}")
+            np.testing.assert_allclose(
+                new.numpy().astype(float), expected, 0, slack * largest, True, f"{before}\n{after}"
+            )
     return True
 
 

@@ -4,14 +4,29 @@ import itertools
 import math
 import operator
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from hidet_core.ir import Const, Symbol, Var, const, ravel, reshape_indices, select, substitute, unravel, variables
+from hidet_core.ir import (
+    Const,
+    Symbol,
+    Var,
+    const,
+    ravel,
+    reshape_indices,
+    select,
+    simplifier,
+    substitute,
+    unravel,
+    variables,
+)
 from hidet_core.ir.expr import call, if_then_else, index_var
+from hidet_core.ir.samples import has_counterexample
 from hidet_core.ir.shapes import as_shape
-from hidet_core.ir.simplifier import divisible, linear_in, provable, simplify
+from hidet_core.ir.simplifier import divisible, linear_in, nonnegative, polynomial, provable, simplify
+from tests.properties.seeds import seeds
 
 N, M = Symbol("n"), Symbol("m")
 INDICES = (index_var("i", 4), index_var("j", N), index_var("k", N * M + 2), index_var("u", 1), index_var("w", 12))
@@ -87,7 +102,7 @@ def samples(seed, count=250):
             yield rng, expr, defined
 
 
-@pytest.mark.parametrize("seed", range(6))
+@seeds(6, 60)
 def test_simplifying_keeps_the_value(seed):
     for _, expr, defined in samples(seed):
         simple = simplify(expr)
@@ -101,7 +116,7 @@ def test_simplifying_twice_changes_nothing(seed):
         assert simplify(simplify(expr)) is simplify(expr), expr
 
 
-@pytest.mark.parametrize("seed", range(6))
+@seeds(6, 30)
 def test_nothing_false_is_proved(seed):
     """A bound that a sample has just broken is the hardest one to refuse."""
     proved = 0
@@ -113,7 +128,20 @@ def test_nothing_false_is_proved(seed):
     assert proved > 100
 
 
-@pytest.mark.parametrize("seed", range(3))
+@seeds(2, 20)
+def test_sampling_refutes_nothing_that_could_be_proved(seed):
+    refuted = 0
+    for _, expr, defined in samples(seed):
+        low, high = min(v for _, v in defined), max(v for _, v in defined)
+        for claim in map(polynomial, map(simplify, [expr - low, high - expr, expr, N * M - expr])):
+            if has_counterexample(claim):
+                refuted += 1
+                with mock.patch.object(simplifier, "has_counterexample", lambda p: False):
+                    assert not nonnegative(claim), claim.to_expr()
+    assert refuted > 100
+
+
+@seeds(3, 15)
 def test_symbolic_bounds_hold_wherever_they_are_proved(seed):
     proved = 0
     for _, expr, defined in samples(seed):

@@ -200,7 +200,7 @@ def test_broadcasting():
 
 
 def test_a_load_in_a_loop_that_never_runs_does_not_stray():
-    x, n = tensor_input("x", "float32", [2]), Symbol("n")
+    x = tensor_input("x", "float32", [2])
     assert compute("y", [-n], lambda i: x[i + 2]).ndim == 1
     with pytest.raises(IndexError, match="outside"):
         compute("y", [1 - n], lambda i: x[i + 2])
