@@ -10,7 +10,7 @@ from hidet_core.ir import Symbol
 from hidet_rewrite import register_pass
 from tests.support.graphs import assert_same_results, names, trace, weight
 
-fold, merge = register_pass()
+fold, merge = (each for each in register_pass() if each.phase == "fold")
 n, m = Symbol("n"), Symbol("m")
 
 
