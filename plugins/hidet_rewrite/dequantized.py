@@ -11,7 +11,7 @@ from attrs import frozen
 
 import hidet_ops as ops
 from hidet_core import Tensor
-from hidet_core.ir import float32, int8, int32, uint8, volume
+from hidet_core.ir import float32, float64, int8, int32, uint8, volume
 from hidet_ops.affine import DequantizeOp, integer_conv, integer_matmul, is_zero
 from hidet_ops.conv import ConvOp
 from hidet_ops.matmul import MatmulOp
@@ -39,6 +39,8 @@ class _Affine:
 def _affine(x: Tensor) -> _Affine | None:
     """`x` as 8-bit levels, if it is dequantised from such, and since then has at most been moved about."""
     op = x.op
+    if x.dtype is float64:  # the products that replace it are scaled in float32
+        return None
     if isinstance(op, DequantizeOp) and op.inputs[0].dtype in (int8, uint8) and op.inputs[0].shape == x.shape:
         return _Affine(*(y if y.ndim == x.ndim else y.unsqueeze(list(range(x.ndim - y.ndim))) for y in op.inputs))
     if not isinstance(op, TransposeOp | ReshapeOp) or (inner := _affine(op.inputs[0])) is None:
