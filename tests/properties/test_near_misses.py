@@ -12,6 +12,7 @@ import pytest
 
 from hidet_core import HidetError, asarray, recording, symbol, trace_from
 from hidet_core.passes.rewrite import registered_rewrite_rules, subgraph_rewrite_pass
+from hidet_ops.affine import DequantizeOp
 from hidet_ops.arithmetic import AddOp, DivideOp, MultiplyOp, SubtractOp, WhereOp
 from hidet_rewrite.rule import Number, Rule
 from tests.support.operators import TOLERANCES
@@ -48,7 +49,7 @@ class Instance:
     def __init__(self, rule, changes):
         self.changes, self.options, self.inputs, self.shown = changes, [], [], []
         self._tensors, self._numbers = {}, np.random.default_rng(0)
-        self.dtype = self.choose(DTYPES)
+        self.dtype, self.is_quantized = self.choose(DTYPES), self.choose([False, True])
         with recording():
             outputs = [self._tensor(pattern) for pattern in rule.source()]
         self.graph = trace_from(outputs + self.shown, self.inputs)
@@ -82,7 +83,18 @@ class Instance:
         self.inputs.append(symbol(shape, dtype))
         return self.inputs[-1]
 
+    def _dequantized(self, pattern, reader):
+        """An operand as a quantised model has it. Some rules look for that behind their pattern."""
+        shape = self.choose([(3, 3) if reader.__name__ == "MatmulOp" else FULL, FULL])
+        kind, spreads = self.choose(["int8", "uint8", "int32"]), [(), (3,), (3, 1), (3, 1, 1)]
+        levels = asarray(cast(self._numbers.uniform(-128, 128, shape), kind))
+        scale = asarray(cast(self._numbers.uniform(0.01, 0.02, self.choose(spreads)), self.dtype))
+        zero = asarray(cast(self._numbers.uniform(1, 9, self.choose(spreads)) * self.choose([0, 1]), kind))
+        return DequantizeOp(levels if pattern.is_const else self._input(shape, kind), scale, zero).outputs[0]
+
     def _leaf(self, pattern, reader, position):
+        if self.is_quantized and reader.__name__ in PRODUCTS:
+            return self._dequantized(pattern, reader)
         is_number, is_test = isinstance(pattern, Number), reader is WhereOp and position == 0
         is_small = is_number or (pattern.is_const and reader.__name__ not in PRODUCTS)
         fills = [pattern._value] if is_number else [2.0] if is_small else ["weight"] if pattern.is_const else ["input"]
