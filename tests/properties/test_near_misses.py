@@ -139,9 +139,10 @@ def rewrites(rule, changes):
             assert old.signature() == new.signature()
             expected, slack = old.numpy().astype(float), tolerance * old.dtype.is_float()
             largest = np.nan_to_num(np.abs(expected), posinf=0).max(initial=1)
-            np.testing.assert_allclose(
-                new.numpy().astype(float), expected, 0, slack * largest, True, f"{before}\n{after}"
-            )
+            found = new.numpy().astype(float)
+            if "float16" in floats:  # a factor that underflows there, and not in float32, makes NaN of an infinity
+                found = np.where(np.isnan(expected) & np.isinf(found), np.nan, found)
+            np.testing.assert_allclose(found, expected, 0, slack * largest, True, f"{before}\n{after}")
     return True
 
 
