@@ -21,7 +21,8 @@ def test_kernels_strides_dilations_and_groups(against_generic):
 
     sizes = [dict(zip("nhw", row, strict=True)) for row in [(1, 1, 1), (2, 7, 9), (1, 20, 17), (0, 3, 3)]]
     compiled = against_generic(convolutions, [["n", 12, "h", "w"]], sizes)
-    assert sum(kernel.schedule in ("packed_conv", "depthwise_conv") for kernel in compiled.kernels) == 6
+    fast = "packed_conv", "depthwise_conv", "winograd"  # the last where 12 channels fill whole vectors
+    assert sum(kernel.schedule in fast for kernel in compiled.kernels) == 6
 
 
 def test_other_ranks_long_runs_and_weights_that_are_inputs(against_generic):

@@ -56,7 +56,7 @@ def test_the_wheel_holds_every_file_of_the_packages_and_nothing_else(wheel):
         path.relative_to(package.parent).as_posix()
         for package in PACKAGES
         for path in package.rglob("*")
-        if path.is_file() and (path.suffix in (".py", ".c", ".h") or path.name == "py.typed")
+        if path.is_file() and (path.suffix in (".py", ".c", ".h", ".cuh") or path.name == "py.typed")
     }
     assert {".c", ".h"} <= {name[-2:] for name in files}
     with zipfile.ZipFile(wheel) as archive:

@@ -108,7 +108,7 @@ def test_packed_weights_are_freed_with_their_model(regions):
     run = torch.compile(lambda model, x: model(x), backend="hidet")
     run(first, X), run(second, X)
     bindings = regions[-1].weights._bindings
-    packed = [weakref.ref(binding.compiled) for binding in bindings.values()]
+    packed = [weakref.ref(binding.run.__self__) for binding in bindings.values()]
     del second
     gc.collect()
     assert [reference() is None for reference in packed] == [False, True]
