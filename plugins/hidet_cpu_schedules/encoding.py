@@ -3,6 +3,7 @@
 floats, int8     one element for each column                        widened to float32 in registers
 nibbles          column j and column j + width / 2 share a byte     likewise
 integer          four steps of the sum for each column, together    multiplied as bytes, into int32
+pairs            the same with two steps, where `a` is int16        widened to 16 bits in registers
 """
 
 from typing import Any
@@ -10,8 +11,8 @@ from typing import Any
 from attrs import frozen
 
 from hidet_core import DataType, TensorNode
-from hidet_core.ir import Dim, Expr, cast, float32, int8, int32, select
-from hidet_lang import as_tensor_pointer, dot_bytes, fma, inline, vload
+from hidet_core.ir import Dim, Expr, cast, float32, int8, int16, int32, select
+from hidet_lang import as_tensor_pointer, dot_bytes, dot_pairs, fma, inline, vload
 
 
 @frozen
@@ -33,7 +34,7 @@ class Encoding:
     @property
     def steps(self) -> int:
         """How many steps of the sum one line holds."""
-        return 4 if self.is_integer else 1
+        return int32.nbytes // self.a.nbytes if self.is_integer else 1
 
     @property
     def accumulator(self) -> DataType:
@@ -57,6 +58,8 @@ class Encoding:
         return level
 
     def multiply_add(self, element: Expr, vector: Expr, total: Expr) -> Expr:
+        if self.a is int16:
+            return dot_pairs(cast(element, total.dtype), vector, total)
         if self.is_integer:
             return dot_bytes(cast(element, total.dtype), vector, total, signed=self.a is int8)
         return fma(element, vector, total)
@@ -68,8 +71,11 @@ FLOAT32 = Encoding()
 @inline
 def load_line(encoding: Encoding, start: Expr, vectors: int, lanes: int) -> list[Expr]:
     """The first `vectors` of the line at the address `start`."""
-    line = as_tensor_pointer(start, int32 if encoding.is_integer else encoding.b, [vectors * lanes])
+    column = {1: encoding.b, 2: int16, 4: int32}[encoding.steps]
+    line = as_tensor_pointer(start, column, [vectors * lanes])
+    if encoding.is_integer:
+        return [vload(~line[j * lanes], lanes) for j in range(vectors)]
     if encoding.nibbles:
         both = [cast(vload(~line[j * lanes], lanes), int32) for j in range(vectors // 2)]
         return [cast(level, float32) for level in [byte << 28 >> 28 for byte in both] + [byte >> 4 for byte in both]]
-    return [cast(vload(~line[j * lanes], lanes), encoding.accumulator) for j in range(vectors)]
+    return [cast(vload(~line[j * lanes], lanes), float32) for j in range(vectors)]

@@ -1,7 +1,7 @@
 """Products of 8-bit operands, which a graph spells as int32 products of casts."""
 
 from hidet_core import DataType, Operator, Target, Tensor
-from hidet_core.ir import int8, int32, uint8
+from hidet_core.ir import int8, int16, int32, uint8
 from hidet_ops.transform import CastOp
 
 
@@ -15,6 +15,8 @@ def byte_operands(op: Operator) -> tuple[Tensor, Tensor] | None:
 
 def in_native_type(a: Tensor, given: DataType, target: Target) -> tuple[Tensor, int]:
     """The `given` levels in the type that the target's dot product takes, and what that has added to each of them."""
+    if target.vector_bytes >= 32 and "unsigned_dot" not in target.features:  # x86 can multiply pairs of int16
+        return a.astype(int16), 0
     native = uint8 if "unsigned_dot" in target.features else int8 if "signed_dot" in target.features else given
     shift = int(native.lowest - given.lowest)
     return (a.astype(int32) + shift if shift else a).astype(native), shift

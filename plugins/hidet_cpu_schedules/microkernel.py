@@ -10,14 +10,14 @@ a[row 5, k] --x-->  [  sum   |  sum   |  sum   |  sum   ]      lies and needs no
 
 # mypy: disable-error-code="valid-type"
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
 from attrs import frozen
 
-from hidet_core import Target
-from hidet_core.ir import Dim, Expr
+from hidet_core import Target, TensorNode
+from hidet_core.ir import Dim, Expr, int16
 from hidet_cpu_schedules.encoding import FLOAT32, Encoding, load_line
 from hidet_lang import Script, as_tensor_pointer, attrs, fma, inline, prefetch, register_tensor, script, vload, vstore
 from hidet_lang.types import boolean, f32, i32, i64
@@ -28,8 +28,10 @@ _MOST_ROWS = 8
 _FEWEST_ROWS = 6
 # What a load costs beside a multiply-add, given that most loads are hidden behind them.
 _LOAD_COST = 0.3
-# A tile of so few rows is a product's only one, and waits for memory. It prefetches all of `b`, this many bytes ahead.
-_STREAMING_ROWS, _STREAMING_DISTANCE, _CACHE_LINE = 2, 4096, 64
+# A tile of so few rows is a product's only one, and waits for memory, which delivers several streams faster than one.
+_STREAMING_ROWS, _STREAMS = 2, 4
+# Groups must be read in order. They are prefetched this many bytes ahead.
+_STREAMING_DISTANCE, _CACHE_LINE = 4096, 64
 
 
 @frozen
@@ -49,9 +51,10 @@ def register_tile(target: Target, columns: Dim | None = None, encoding: Encoding
     """The tile that wastes least on `columns`. Packing follows it, so it cannot depend on the number of rows."""
     spare = target.vector_registers - 1  # one holds the broadcast element
     # Without an instruction for it, a product of bytes holds each operand as two registers, and needs two more.
-    in_halves = encoding.is_integer and not {"signed_dot", "unsigned_dot"} & set(target.features)
+    in_halves = encoding.a.nbytes == 1 and not {"signed_dot", "unsigned_dot"} & set(target.features)
+    spare -= 3 if in_halves else encoding.a is int16
     tiles = [
-        RegisterTile(min(_MOST_ROWS, (spare - 3 * in_halves) // vectors - 1 - in_halves), vectors, target.lanes(f32))
+        RegisterTile(min(_MOST_ROWS, spare // vectors - 1 - in_halves), vectors, target.lanes(f32))
         for vectors in range(max(2, spare // (_FEWEST_ROWS + 1)), 0, -1)
         if not (encoding.nibbles and vectors % 2)
     ]
@@ -77,9 +80,22 @@ def microkernel(
     columns = list(range(vectors or tile.vectors))
     places = [(i, j) for i in range(height) for j in columns]
     scales_rows, scales_columns = (bool(encoding.group) and encoding.is_integer == rows for rows in (True, False))
-    bytes_ahead = range(_STREAMING_DISTANCE, _STREAMING_DISTANCE + line_length * encoding.b.nbytes, _CACHE_LINE)
-    streamed = [offset // encoding.b.nbytes for offset in bytes_ahead if height <= _STREAMING_ROWS]
+    streams = _STREAMS if height <= _STREAMING_ROWS and not encoding.group else 1
+    copies = max(1, min(streams, tile.rows // height))  # of the sums, so that the streams do not wait for each other
+    # A stream of narrow weights ends before the processor's own prefetcher has got going.
+    fetches_ahead = height <= _STREAMING_ROWS and encoding.b is not f32
+    streamed = list(range(0, line_length * fetches_ahead, _CACHE_LINE // encoding.b.nbytes))
+    spares = [(i, j) for i in range(height, copies * height) for j in columns]
     word = i32 if encoding.is_integer else f32
+
+    @inline
+    def add_line(sums: TensorNode, copy: int, lines: Sequence[TensorNode], k: Expr, at: Expr, factors: Any) -> None:
+        loaded = load_line(encoding, at, len(columns), lanes)
+        panel = [loaded[j] * factors[j] for j in columns] if scales_columns else loaded
+        for i, line in enumerate(lines):
+            element = line[k]
+            for j in columns:
+                sums[copy * height + i, j] = encoding.multiply_add(element, panel[j], sums[copy * height + i, j])
 
     @script
     def multiply(
@@ -96,7 +112,9 @@ def microkernel(
         scales: ~f32,
     ) -> None:
         attrs.func_kind = "cpu_internal"
-        sums = register_tensor(encoding.accumulator.vector(lanes), [height, len(columns)])
+        sums = register_tensor(encoding.accumulator.vector(lanes), [copies * height, len(columns)])
+        for i, j in spares:
+            sums[i, j] = 0
         if not scales_rows and resume:
             for i, j in places:
                 sums[i, j] = vload(~out[i * pitch + j * lanes], lanes)
@@ -109,24 +127,28 @@ def microkernel(
         for run in range(count):
             lines = [as_tensor_pointer(~a[rows[i] + runs[run]], word, [depth]) for i in range(height)]
             factors = [vload(~scales[run * tile.width + j * lanes], lanes) for j in columns if scales_columns]
-            for k in range(depth):
-                step = run * depth + k
+            length = depth // streams
+            distance = depth * line_length if streams > 1 else _STREAMING_DISTANCE // encoding.b.nbytes
+            for turn in range(length):
                 if height > _STREAMING_ROWS:
-                    prefetch(~ahead[step * pace])
-                for offset in streamed:
-                    prefetch(~b[step * line_length + offset], near=True)
-                loaded = load_line(encoding, ~b[step * line_length], len(columns), lanes)
-                panel = [loaded[j] * factors[j] for j in columns] if scales_columns else loaded
-                for i, line in enumerate(lines):
-                    element = line[k]
-                    for j in columns:
-                        sums[i, j] = encoding.multiply_add(element, panel[j], sums[i, j])
+                    prefetch(~ahead[(run * depth + turn) * pace])
+                for stream in list(range(streams)):
+                    k = stream * length + turn
+                    start = (run * depth + k) * line_length
+                    for offset in streamed:
+                        prefetch(~b[start + distance + offset], near=True)
+                    add_line(sums, stream % copies, lines, k, ~b[start], factors)
+            if streams > 1:
+                for rest in range(streams * length, depth):
+                    add_line(sums, 0, lines, rest, ~b[(run * depth + rest) * line_length], factors)
             for i in list(range(height * scales_rows)):
                 factor = scales[(rows[i] + runs[run]) // encoding.group]
                 for j in columns:
                     place = ~out[i * pitch + j * lanes]
                     vstore(place, fma(factor, sums[i, j], vload(place, lanes)))
                     sums[i, j] = 0
+        for i, j in spares:
+            sums[i % height, j] += sums[i, j]
         if not scales_rows:
             for i, j in places:
                 vstore(~out[i * pitch + j * lanes], sums[i, j])

@@ -5,7 +5,7 @@ A schedule needs these exports, and the modules `types`, `mapping`, `layout` and
 
 from hidet_core.ir import cast
 from hidet_lang.declarations import as_tensor_pointer, attrs, register_tensor, shared_tensor, workspace
-from hidet_lang.intrinsics import dot_bytes, fma, lane, larger, prefetch, shuffle, vload, vstore
+from hidet_lang.intrinsics import dot_bytes, dot_pairs, fma, lane, larger, prefetch, shuffle, vload, vstore
 from hidet_lang.loops import grid
 from hidet_lang.module import IRModule, script_module
 from hidet_lang.printing import printf
@@ -19,6 +19,7 @@ __all__ = [
     "attrs",
     "cast",
     "dot_bytes",
+    "dot_pairs",
     "fma",
     "grid",
     "inline",

@@ -129,10 +129,10 @@ class Vectors:
     def fma(self, dtype: DataType, a: str, b: str, c: str) -> str:
         return self._rounded(dtype, f"hidet_fma({a}, {b}, {c})" if self._is_vfloat(dtype) else f"({a} * {b} + {c})")
 
-    def dot_bytes(self, dtype: DataType, *operands: str) -> str:
+    def dot(self, op: str, dtype: DataType, *operands: str) -> str:
         if dtype.lanes != self.lanes:
-            raise UnsupportedError(f"dot_bytes takes whole registers of {self.lanes} lanes, not {dtype}")
-        return f"hidet_dot_bytes({', '.join(operands)})"
+            raise UnsupportedError(f"{op} takes whole registers of {self.lanes} lanes, not {dtype}")
+        return f"hidet_{op}({', '.join(operands)})"
 
     def shift(self, op: str, x: str, amount: int) -> str:
         return f"({x} {'<<' if op == 'shl' else '>>'} {amount})"

@@ -103,4 +103,16 @@ HIDET_INLINE vint hidet_dot_bytes(vint a, vint b, vint c, bool a_is_signed) {
 #endif
 }
 
+/* Each lane of c, plus the products of the two 16-bit values in that lane of a and the two signed bytes in that of b. */
+HIDET_INLINE vint hidet_dot_pairs(vint a, vshort b, vint c) {
+#ifdef HIDET_X86
+    vint products, wide = HIDET_UNARY(vint, "vpmovsxbw", "vm", b);
+    __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(c), "=&v"(products) : "v"(a), "v"(wide));
+    return c;
+#else
+    vint wide = __builtin_convertvector(b, vint);
+    return c + (a << 16 >> 16) * (wide << 24 >> 24) + (a >> 16) * (wide >> 8);
+#endif
+}
+
 #endif
