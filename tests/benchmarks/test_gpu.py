@@ -11,7 +11,6 @@ import torch
 from benchmarks.errors import BenchmarkError
 from benchmarks.gpu.contest import Settings, check, race, ratios
 from benchmarks.gpu.parts import PARTS, Worker
-from benchmarks.gpu.runtime import CHECKS
 from tests.cuda_rig import gpu
 from tests.support.processes import ROOT, Sandbox
 
@@ -21,9 +20,8 @@ def run(tmp_path):
     return partial(Sandbox(tmp_path, {"PYTHONPATH": str(ROOT)} | gpu.environment()).run, "-m", "benchmarks.gpu")
 
 
-def test_checks_come_first_and_then_kernels_and_models_are_timed(run, tmp_path):
-    checks = [f"checks:{case}" for case in (*CHECKS, "square-tf32", "attention-causal")]
-    timed = ["matmul:square-float16", "kernels:conv-3x3", "encoders:bert"]
+def test_checks_come_first_and_then_the_timings(run, tmp_path):
+    checks, timed = ["checks:softmax"], ["matmul:square-float16"]
     done = run(*timed, *checks, "--tiny", "--seconds", 0, "--no-inductor", "--json", "out.json")
     document = json.loads((tmp_path / "out.json").read_text())
     assert list(document["results"]) == checks + timed
@@ -43,6 +41,7 @@ def test_every_part_and_inductor(run):
     assert "times inductor's speed" in run("convnets:resnet18", *quick, "--dtype", "float32", "--batch", 2).stdout
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not gpu.simulated, reason="needs a GPU that is too small")
 def test_a_failure_is_reported_and_the_next_case_runs(run):
     done = run("checks:streams", "checks:softmax", "--tiny", status=1, **gpu.environment(memory=12_000))

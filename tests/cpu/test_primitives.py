@@ -11,12 +11,14 @@ from hidet_core.ir import cast, const, dtypes, select, semantics
 from hidet_core.ir.expr import call
 from hidet_cpu import toolchain
 from tests.support.kernels import defined
+from tests.support.marks import sampled
 from tests.support.operators import built
 from tests.support.schedules import VECTOR_UNITS, pretend_target
 
 BINARY = {"add", "sub", "mul", "div", "fmod", "floordiv", "mod", "pow", "min", "max", "atan2", "eq", "ne", "lt", "le"}
 BINARY |= {"and", "or", "bitand", "bitor", "bitxor", "shl", "shr"}
 TOLERANCES = {"float64": 1e-14, "float32": 1e-6, "float16": 1e-3, "bfloat16": 8e-3}
+USUAL = dtypes.float32, dtypes.float16, dtypes.int64, dtypes.uint8, dtypes.boolean
 COMPILERS = [path for name in ("gcc", "clang") if (path := shutil.which(name))]
 
 
@@ -69,20 +71,20 @@ def check_primitives(dtype):
             assert_same(each, np.where(a < b, a, b), f"select on {dtype}")
 
 
-@pytest.mark.parametrize("dtype", dtypes.ALL, ids=str)
+@pytest.mark.parametrize("dtype", sampled(dtypes.ALL, *USUAL), ids=str)
 def test_primitives(dtype):
     check_primitives(dtype)
 
 
 @pytest.mark.parametrize("compiler", COMPILERS)
-@pytest.mark.parametrize(("width", "registers"), VECTOR_UNITS)
+@pytest.mark.parametrize(("width", "registers"), sampled(VECTOR_UNITS, VECTOR_UNITS[0]))
 def test_every_vector_width_and_compiler(width, registers, compiler):
     with pretend_target(vector_bytes=width), mock.patch.object(toolchain.option, "get_cc", lambda: compiler):
         check_primitives(dtypes.float32)
         check_primitives(dtypes.int8)
 
 
-@pytest.mark.parametrize("source", dtypes.ALL, ids=str)
+@pytest.mark.parametrize("source", sampled(dtypes.ALL, *USUAL), ids=str)
 def test_casts_and_constants(source):
     values = np.resize(corners(source), 21)
     finite = np.where(np.isfinite(values.astype(float)), values, 2).astype(source.numpy)

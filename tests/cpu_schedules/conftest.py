@@ -3,10 +3,15 @@ import pytest
 
 from hidet_core import recording, symbol, trace_from
 from tests.support.fenced import fenced
+from tests.support.marks import in_turn
 from tests.support.schedules import VECTOR_UNITS, generic_only, pretend_target
 
 
-@pytest.fixture(params=VECTOR_UNITS, ids=lambda unit: f"{unit[0] // 4} lanes")
+def pytest_generate_tests(metafunc):
+    in_turn(metafunc, "against_generic", VECTOR_UNITS, lambda unit: f"{unit[0] // 4} lanes")
+
+
+@pytest.fixture
 def against_generic(request):
     """Checks `fn`, built for `shapes`, against the generic kernels at each of `sizes`. Gives the compiled graph.
 

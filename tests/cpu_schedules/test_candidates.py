@@ -10,6 +10,7 @@ import hidet_ops as ops
 from hidet_core import PassContext, asarray, recording, symbol, trace_from
 from hidet_core.build.schedule import SCHEDULES, find_schedule
 from hidet_core.passes import pipeline
+from tests.support.marks import sampled
 from tests.support.operators import randn
 from tests.support.schedules import pretend_target
 
@@ -30,7 +31,7 @@ def test_every_schedule_with_candidates_has_a_case():
 
 
 @pytest.mark.parametrize("space", [1, pytest.param(2, marks=pytest.mark.long)])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", sampled(CASES, "packed_matmul", "depthwise_conv"))
 def test_candidates(name, space):
     (shape, fn, weight_shape), settings = CASES[name], [{}]
     x, array, results = symbol(shape), randn(*shape), []

@@ -9,18 +9,18 @@ from hidet_cuda import sizes
 from hidet_cuda.codegen.ranges import is_narrow
 from tests.cpu import test_primitives as table
 from tests.support.kernels import defined
+from tests.support.marks import sampled
 from tests.support.operators import built
 
-USUAL = dtypes.float32, dtypes.float16, dtypes.int8, dtypes.int64
-TYPES = [pytest.param(dtype, id=str(dtype), marks=() if dtype in USUAL else pytest.mark.long) for dtype in dtypes.ALL]
+TYPES = sampled(dtypes.ALL, dtypes.float16, dtypes.int64)
 
 
-@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
 def test_primitives(dtype):
     table.check_primitives(dtype)
 
 
-@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
 def test_casts_and_constants(dtype):
     table.test_casts_and_constants(dtype)
 

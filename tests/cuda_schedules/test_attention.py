@@ -6,6 +6,7 @@ from hidet import ops
 from hidet_cuda_schedules import attention
 from tests.cuda_rig import gpu
 from tests.support.gpus import compile_for_gpu, launched, machine_code, settings, spilled_bytes
+from tests.support.marks import sampled
 from tests.support.operators import randn
 
 SIZES = [{"q": q, "k": k} for q, k in [(1, 1), (1, 130), (70, 70), (131, 64), (0, 5), (3, 0)]]
@@ -77,7 +78,7 @@ def test_a_causal_mask_skips_tiles_and_nothing_conflicts():
     assert products(True) * 16 == products(False) * 10
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90"])
+@pytest.mark.parametrize("arch", sampled(["sm_80", "sm_89", "sm_90"], "sm_90"))
 @pytest.mark.parametrize("head", [64, 128])
 def test_the_machine_code(head, arch):
     compiled = compile_for_gpu(attend(is_causal=True), [["b", 12, "n", head]] * 3, "float16", arch=arch)

@@ -2,6 +2,7 @@ import pytest
 
 from hidet import ops
 from tests.support.gpus import compile_for_gpu, machine_code, settings, source, spilled_bytes
+from tests.support.marks import sampled
 
 # (input, weight, settings)
 CASES = {
@@ -38,7 +39,7 @@ def test_a_block_stays_channels_last(check, dtype, mma, parts):
     assert ("hidet_mma" in source(compiled)) == (dtype != "float32" or mma == "mma")
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90"])
+@pytest.mark.parametrize("arch", sampled(["sm_80", "sm_89", "sm_90"], "sm_89"))
 def test_the_machine_code(arch):
     shapes = [[32, 128, 28, 28], [128, 128, 3, 3]]
     compiled = compile_for_gpu(lambda x, w: ops.conv2d(x, w, padding=1), shapes, "float16", arch=arch)

@@ -12,6 +12,7 @@ from hidet_cuda_schedules.matmul import TiledMatmulOp
 from hidet_cuda_schedules.product import Settings
 from tests.cuda_rig import gpu
 from tests.support.gpus import compile_for_gpu, launched, machine_code, settings, source, spilled_bytes
+from tests.support.marks import sampled
 from tests.support.operators import randn
 
 needs_simulator = pytest.mark.skipif(not gpu.simulated, reason="it reads the simulator's counters")
@@ -42,8 +43,9 @@ def launches(compiled):
     return compiled.binary.details["kernels"][step.kernel]
 
 
-@pytest.mark.parametrize("form", PRODUCTS)
-@pytest.mark.parametrize("number", range(4))
+@pytest.mark.parametrize(
+    ("number", "form"), sampled([(n, form) for n in range(4) for form in PRODUCTS], (0, "plain"), (3, "transposed"))
+)
 @units(*UNITS)
 def test_each_default_tiling_with_tails_on_every_side(check, forced, dtype, mma, tolerance, number, form):
     tiling = (dispatch._TENSOR_CORES if mma or dtype != "float32" else dispatch._CUDA_CORES)[number]
@@ -142,8 +144,9 @@ def test_a_symbolic_number_of_rows_picks_its_kernel_at_each_run():
 
 
 @needs_simulator
-@pytest.mark.parametrize("form", PRODUCTS)
-@pytest.mark.parametrize("size", [128, 4096])
+@pytest.mark.parametrize(
+    ("size", "form"), sampled([(n, form) for n in (128, 4096) for form in PRODUCTS], (4096, "plain"))
+)
 @units(*UNITS)
 def test_the_default_main_loop_has_no_bank_conflict(forced, dtype, mma, tolerance, size, form):
     """The tiling that a square product of `size` gets, on one tile's worth of data."""
@@ -161,7 +164,7 @@ def test_the_default_main_loop_has_no_bank_conflict(forced, dtype, mma, toleranc
     assert sum(each.conflicts for each in loop) == 0
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90"])
+@pytest.mark.parametrize("arch", sampled(["sm_80", "sm_89", "sm_90"], "sm_80"))
 @pytest.mark.parametrize(
     ("dtype", "mma", "opcode"),
     [("float16", None, "16816.F32"), ("bfloat16", None, "16816.F32.BF16"), ("float32", "mma", "1688.F32.TF32")],

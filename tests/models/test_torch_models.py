@@ -7,6 +7,8 @@ import torch
 import transformers as hf
 from attrs import frozen
 
+from tests.support.marks import sampled
+
 TOLERANCE = 1e-4
 TINY = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 48}
 
@@ -83,6 +85,7 @@ MODELS = {
         "HuggingFaceTB/SmolLM2-135M-Instruct", "LlamaForCausalLM", TINY | SPECIAL | {"num_key_value_heads": 2}, _tokens
     ),
 }
+GENERATORS = [(name, cache) for name in ("gpt2", "smollm2") for cache in ("static", "dynamic")]
 sizes = pytest.mark.parametrize(
     "real", [pytest.param(False, id="tiny"), pytest.param(True, id="real", marks=pytest.mark.long)]
 )
@@ -113,8 +116,7 @@ def test_it_matches_eager(name, real):
 
 
 @sizes
-@pytest.mark.parametrize("cache", ["static", "dynamic"])
-@pytest.mark.parametrize("name", ["gpt2", "smollm2"])
+@pytest.mark.parametrize(("name", "cache"), sampled(GENERATORS, ("gpt2", "dynamic"), ("smollm2", "static")))
 def test_greedy_generation_gives_the_same_tokens(name, cache, real):
     model = MODELS[name].load(real)
     prompt = _tokens(model, 1, 6)

@@ -140,13 +140,13 @@ def check_random_graph(seed):
             np.testing.assert_allclose(found.numpy(), wanted.numpy(), 1e-3, 1e-3, strict=True, err_msg=str(graph))
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_graphs(seed):
     check_random_graph(seed)
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", range(12, 200))
+@pytest.mark.parametrize("seed", range(4, 200))
 def test_many_random_graphs(seed):
     check_random_graph(seed)
 
