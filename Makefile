@@ -3,11 +3,15 @@
 PYTHON ?= python3
 ARGS ?=
 
+EXTRAS := $(wildcard plugins/extras/*/pyproject.toml)
 CODE := hidet_core plugins benchmarks examples tests
 DEV := .venv/bin
 DEMO := .venv-demo/bin
 
 .PHONY: test test-all lint format demo bench
+
+# Many tests start an interpreter, which is slow without bytecode, and some machines are set not to write any.
+test test-all: export PYTHONDONTWRITEBYTECODE :=
 
 test: lint
 	$(DEV)/python -m pytest -n 2 $(ARGS)
@@ -36,7 +40,9 @@ bench: .venv/installed
 .venv-demo/installed: EXTRA := bench
 
 # OpenVINO requires NumPy, which is there, and openvino-telemetry, which reports its use and which it runs without.
-.venv/installed: NO_DEPS := openvino
+# What the separately installed plugins require is in `dev`.
+.venv/installed: NO_DEPS := openvino $(addprefix --editable ,$(dir $(EXTRAS)))
+.venv/installed: $(EXTRAS)
 
 .venv/installed .venv-demo/installed: pyproject.toml Makefile
 	@test -x $(@D)/bin/pip || $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \

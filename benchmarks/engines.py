@@ -8,7 +8,7 @@ Each runs in a process of its own, so the imports are inside the functions.
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -73,14 +73,17 @@ class Engine:
         return self.setup(Job(path, threads, scratch))()
 
 
-def _hidet(job: Job, *, pinned: bool = True, space: int = 0) -> Loader:
+def _hidet(
+    job: Job, *, pinned: bool = True, space: int = 0, budget: float | None = None, libraries: Sequence[str] = ()
+) -> Loader:
     import hidet
 
     hidet.option.cache_dir(job.scratch)
     hidet.option.num_threads(job.threads)
+    hidet.option.tuning_budget(budget)
 
     def load() -> Session:
-        compiled = hidet.compile(job.path, shapes=job.shapes if pinned else None, space=space)
+        compiled = hidet.compile(job.path, shapes=job.shapes if pinned else None, space=space, libraries=libraries)
 
         def kernels(feeds: Arrays) -> list[KernelTime]:
             steps = zip(compiled.kernels, compiled.time_kernels(feeds), strict=True)
@@ -182,6 +185,8 @@ ENGINES = {
         HIDET,
         Engine("hidet-dynamic", partial(_hidet, pinned=False), caches=True, rival="hidet"),
         Engine("hidet-tuned", partial(_hidet, space=1), caches=True, rival="hidet"),
+        Engine("hidet-onednn", partial(_hidet, libraries=["onednn"]), caches=True, rival="hidet"),
+        Engine("hidet-placed", partial(_hidet, libraries=["onednn"], space=1, budget=1), caches=True, rival="hidet"),
         Engine(
             "hidet-torch",
             partial(_torch, backend="hidet", strict=True),

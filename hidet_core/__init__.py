@@ -19,6 +19,7 @@ from hidet_core.errors import (
     PluginWarning,
     UnsupportedError,
 )
+from hidet_core.graph.composite import CompositeOp
 from hidet_core.graph.flow_graph import FlowGraph, trace_from
 from hidet_core.graph.frontend import Frontend, ImportOptions
 from hidet_core.graph.literals import ValuesNeeded, known_values, require_values
@@ -36,6 +37,7 @@ from hidet_core.passes.fingerprint import build_fingerprint
 from hidet_core.passes.graph_pass import GraphPass
 from hidet_core.passes.instruments import GraphPassInstrument
 from hidet_core.passes.manager import optimize
+from hidet_core.passes.partition import Match, partition
 from hidet_core.passes.pattern import MatchDict, OperatorPattern, TensorPattern, op_pattern
 from hidet_core.passes.resolve import ResolveRule
 from hidet_core.passes.rewrite import SubgraphRewriteRule, subgraph_rewrite_pass
@@ -48,6 +50,8 @@ from hidet_core.runtime import program
 from hidet_core.runtime.binary import Binary
 from hidet_core.runtime.compiled_graph import CompiledGraph, load_compiled_graph, save_compiled_graph
 from hidet_core.runtime.host import HostFunction
+from hidet_core.runtime.library_call import Invocation, LibraryCall, LibraryCalls, Operand, Workspace
+from hidet_core.runtime.pattern_table import Composite, PatternTable
 from hidet_core.runtime.plan import THREADS, Plan, Step
 from hidet_core.runtime.signature import TensorSpec
 from hidet_core.tensor.creation import asarray, from_numpy, symbol
@@ -63,6 +67,8 @@ __all__ = [
     "BuildError",
     "Command",
     "CompiledGraph",
+    "Composite",
+    "CompositeOp",
     "DataType",
     "Device",
     "FlowGraph",
@@ -79,14 +85,20 @@ __all__ = [
     "Hook",
     "HostFunction",
     "ImportOptions",
+    "Invocation",
     "KernelCode",
+    "LibraryCall",
+    "LibraryCalls",
+    "Match",
     "MatchDict",
     "Memory",
     "Module",
+    "Operand",
     "Operator",
     "OperatorFunction",
     "OperatorPattern",
     "PassContext",
+    "PatternTable",
     "Plan",
     "PluginError",
     "PluginWarning",
@@ -103,6 +115,7 @@ __all__ = [
     "TensorSpec",
     "UnsupportedError",
     "ValuesNeeded",
+    "Workspace",
     "arg_reduce",
     "asarray",
     "build_fingerprint",
@@ -123,6 +136,7 @@ __all__ = [
     "optimize",
     "option",
     "parameter",
+    "partition",
     "program",
     "random_stream",
     "recording",

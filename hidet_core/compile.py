@@ -5,7 +5,7 @@ from typing import Any
 
 from hidet_core.build.backend import find_backend
 from hidet_core.build.search import TypicalSizes
-from hidet_core.errors import HidetTypeError, HidetValueError, UnsupportedError, blame
+from hidet_core.errors import HidetTypeError, HidetValueError, blame
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.frontend import FRONTENDS, ImportOptions
 from hidet_core.graph.literals import ValuesNeeded
@@ -18,6 +18,7 @@ from hidet_core.ir.traverse import symbols_in
 from hidet_core.passes.collector import no_full_collections
 from hidet_core.passes.context import derived_context
 from hidet_core.passes.manager import optimize
+from hidet_core.passes.partition import partition
 from hidet_core.passes.pipeline import Archs, build, find_targets
 from hidet_core.passes.reuse import build_or_reuse
 from hidet_core.plugin.config import checked
@@ -25,6 +26,7 @@ from hidet_core.plugin.option import get_search_space
 from hidet_core.plugin.registry import registry
 from hidet_core.runtime.compiled_graph import CompiledGraph
 from hidet_core.runtime.identify import saved_kind
+from hidet_core.runtime.pattern_table import find_tables
 from hidet_core.runtime.signature import name_sources
 from hidet_core.specializing import SpecializingGraph
 from hidet_core.tensor.device import DeviceLike, as_device
@@ -93,14 +95,16 @@ def compile(
     A model's dynamic sizes stay symbolic, so one build serves them all. `shapes={"ids": ("batch", 128)}` pins sizes
     by number and frees them by name. `arch` defaults to this machine; it may name others, and several.
     `donate={"input": "output"}` writes that output over that input. `space` 1 or 2 tunes the kernels; free sizes are
-    tuned at `typical_sizes=[{"batch": 1}, {"batch": 32}]`, or else at a few that the tuner picks.
+    tuned at `typical_sizes=[{"batch": 1}, {"batch": 32}]`, or else at a few that the tuner picks. `libraries` names
+    pattern tables to offload to: all that they match at space 0, and from space 1 what they run faster.
     """
     place = as_device(device)
     backend = find_backend(place.kind)
     targets = find_targets(backend, arch)  # refuse a missing back end before the model is read
     space = checked("search_space", get_search_space() if space is None else space, "compile").value
-    if libraries:
-        raise UnsupportedError(f"no enabled plugin offloads to the libraries {libraries!r}")
+    tables = find_tables(libraries, place.kind)
+    for table in tables if any(map(backend.can_run, targets)) else ():
+        table.library()
     for name, value in ("shapes", shapes), ("donate", donate):
         if not isinstance(value, Mapping | None):
             raise HidetTypeError(f"{name} must be a dict keyed by input name, not {type(value).__name__}")
@@ -109,14 +113,15 @@ def compile(
         context.set_precision(precision)
 
     def optimize_and_build(graph: FlowGraph) -> CompiledGraph:
-        return build(optimize(graph), arch, donate, space=space, typical_sizes=typical_sizes)
+        graph = partition(optimize(graph), libraries) if tables else optimize(graph)
+        return build(graph, arch, donate, space=space, typical_sizes=typical_sizes)
 
     def built(options: ImportOptions) -> CompiledGraph:
         with deferring_uploads():
             graph = options.with_values(import_model(model, options))
         _check_freed(graph, shapes or {})
         with context:
-            if space or typical_sizes or not all(map(backend.can_run, targets)):
+            if space or typical_sizes or tables or not all(map(backend.can_run, targets)):
                 return optimize_and_build(graph)
             return build_or_reuse(graph, place, (targets, dict(donate or {})), optimize_and_build)
 

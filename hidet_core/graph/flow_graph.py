@@ -31,6 +31,7 @@ from hidet_core.runtime.replace import PathLike
 from hidet_core.runtime.signature import Signature, TensorSpec
 from hidet_core.runtime.timing import check_counts
 from hidet_core.tensor.creation import asarray
+from hidet_core.tensor.device import HOST, Device
 from hidet_core.tensor.dispatch import find_operator
 from hidet_core.tensor.tensor import Tensor
 
@@ -113,6 +114,14 @@ class FlowGraph:
 
     def __str__(self) -> str:
         return graph_text(self.input_names, self.inputs, self.nodes, self.outputs)
+
+    @property
+    def device(self) -> Device:
+        """Where it runs."""
+        devices = {x.device for x in self.inputs + self.outputs}
+        if len(devices) > 1:
+            raise HidetValueError(f"a graph runs on one device, but this has {', '.join(sorted(map(str, devices)))}")
+        return devices.pop().real if devices else HOST
 
     def signature(self) -> Signature:
         def specs(names: list[str], tensors: list[Tensor]) -> tuple[TensorSpec, ...]:

@@ -7,6 +7,7 @@ from attrs import evolve, frozen
 
 from hidet_core.build.backend import KernelCode
 from hidet_core.build.memory import Lifetime, assign_slots
+from hidet_core.graph.composite import ExternalTask
 from hidet_core.graph.control import LoopOp
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.operator import ControlOp
@@ -194,6 +195,7 @@ def arrange(
 
 
 def step_of(group: Group, kernel: Kernel, buffers: Sequence[int], positions: Mapping[Symbol, int]) -> Step:
+    task = group.fusion.task
     return Step(
         group.name,
         kernel.provider,
@@ -203,9 +205,10 @@ def step_of(group: Group, kernel: Kernel, buffers: Sequence[int], positions: Map
         tuple(positions[symbol] for symbol in kernel.code.symbols),
         specs_of(group.inputs, "input"),
         specs_of(group.outputs, "output"),
-        group.fusion.task.flops,
+        task.flops,
         kernel.schedule,
         in_place=group.base is not None,
+        call=task.call(group.fusion, group.inputs + group.outputs) if isinstance(task, ExternalTask) else None,
     )
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from attrs import evolve
 
@@ -21,6 +21,9 @@ def reductions(expr: Expr) -> list[Reduce]:
 
 class Task:
     """Outputs defined in terms of inputs. `guards` are the conditions on sizes under which that is valid."""
+
+    is_opaque: ClassVar[bool] = False
+    """What runs it treats its tensors as plain memory, so nothing is fused into it."""
 
     def __init__(
         self,

@@ -41,7 +41,7 @@ class Rule:
     propose: Proposer
 
 
-def _is_needed_outside(proposal: Proposal, editor: GraphEditor) -> bool:
+def is_needed_outside(proposal: Proposal, editor: GraphEditor) -> bool:
     """Whether a value inside the match would still have to be computed. Work on weights is free, and exempt."""
     inside = set(proposal.operators)
     return any(
@@ -52,7 +52,7 @@ def _is_needed_outside(proposal: Proposal, editor: GraphEditor) -> bool:
     )
 
 
-def _would_close_cycle(proposal: Proposal) -> bool:
+def would_close_cycle(proposal: Proposal) -> bool:
     """Whether one of the match's inputs is computed from one of its results, which the rewrite might now merge."""
     if len({y.op for y in proposal.old}) == 1:
         return False
@@ -65,7 +65,7 @@ def _would_close_cycle(proposal: Proposal) -> bool:
 
 def _attempt(rule: Rule, proposal: Proposal, editor: GraphEditor) -> list[Tensor] | None:
     """The replacement, if the rule offers one and it is safe."""
-    if _is_needed_outside(proposal, editor) or _would_close_cycle(proposal):
+    if is_needed_outside(proposal, editor) or would_close_cycle(proposal):
         return None
     sources = tuple(dict.fromkeys(source for op in proposal.operators for source in op.sources))
     if len(sources) > _MOST_SOURCES:

@@ -21,7 +21,6 @@ from hidet_core.graph.operator import ControlOp, Operator
 from hidet_core.graph.order import deciders_in
 from hidet_core.passes.cluster import AnchorCluster, Cluster, FormulaCluster, Nodes, is_trivial, task_of
 from hidet_core.passes.collector import no_full_collections
-from hidet_core.passes.handwritten import HandwrittenTask
 from hidet_core.tensor.tensor import Tensor
 
 
@@ -39,10 +38,10 @@ def _grow_epilogues(graph: FlowGraph, target: Target, nodes: Nodes) -> list[Anch
             clusters.append(None)
         elif (task := task_of(op)).formula is None or op.effectful or find_schedule(task, target, specific=True):
             # An operator with effects takes no prologue, so no kernel spans it. That is what makes a barrier.
-            found = None if op.effectful else find_schedule(task, target)
+            found = None if op.effectful or task.is_opaque else find_schedule(task, target)
             position = len(clusters)
             clusters.append(AnchorCluster(op, found.record.prologues(task) if found else (), nodes))
-        elif position >= 0 and (cluster := clusters[position]) and not isinstance(cluster.root.task, HandwrittenTask):
+        elif position >= 0 and (cluster := clusters[position]) and not task_of(cluster.root).is_opaque:
             cluster.follow(op, {x for x in op.inputs if latest[x] == position})
         latest.update(dict.fromkeys(op.outputs, position))
     return [cluster for cluster in clusters if cluster is not None]

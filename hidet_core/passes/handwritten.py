@@ -24,6 +24,8 @@ class HandwrittenTask(Task):
     They may treat their tensors as plain memory, so nothing is fused into them and they never run in place.
     """
 
+    is_opaque = True
+
     def __init__(self, task: Task, backend: str, modules: Sequence[KernelModule]) -> None:
         # Equal attributes stand for equal code, so the kernels' text is among them.
         text = hashlib.sha256("\n".join(map(str, modules)).encode()).hexdigest()

@@ -116,6 +116,15 @@ class Matcher:
                 yield tensor.trace[0]
                 yield from Matcher._above(tensor.trace[0].inputs)
 
+    def leaves(self) -> list[TensorPattern]:
+        """The patterns that stand for inputs, from left to right."""
+
+        def below(tensors: Sequence[TensorPattern]) -> Iterator[TensorPattern]:
+            for tensor in tensors:
+                yield from [tensor] if tensor.trace is None else below(tensor.trace[0].inputs)
+
+        return list(dict.fromkeys(below(self.outputs)))
+
     def operators(self, matched: MatchDict) -> list[Operator]:
         """The matched operators, those nearest the inputs first."""
         return [matched[pattern] for pattern in reversed(self._patterns)]

@@ -13,6 +13,7 @@ from hidet_core.build.schedule import describe, find_schedule
 from hidet_core.build.search import Search, TypicalSizes, plan_search
 from hidet_core.build.target import Target
 from hidet_core.errors import HidetTypeError, HidetValueError, UnsupportedError, blame, suggest
+from hidet_core.graph.composite import ExternalTask
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.lowering import Group, Kernel, lower
 from hidet_core.graph.operator import Operator
@@ -29,15 +30,18 @@ from hidet_core.passes.context import PassContext, derived_context
 from hidet_core.passes.fuse import fuse
 from hidet_core.passes.handwritten import register_schedule as register_schedule
 from hidet_core.passes.manager import specialize
+from hidet_core.passes.partition import declined_in
+from hidet_core.passes.placement import as_calls, composites_in, place
 from hidet_core.plugin.hooks import hookimpl
 from hidet_core.plugin.option import get_num_threads
 from hidet_core.runtime.compiled_graph import CompiledGraph
-from hidet_core.runtime.plan import THREADS, Library, Plan
+from hidet_core.runtime.pattern_table import find_table
+from hidet_core.runtime.plan import NO_KERNEL, THREADS, Library, Plan
 from hidet_core.runtime.program import DRAWS, ENTROPY, NEEDS_PROGRAM
 from hidet_core.runtime.signature import specs_of
 from hidet_core.runtime.variant import Variant
 from hidet_core.runtime.weights import Preparation
-from hidet_core.tensor.device import HOST, Device
+from hidet_core.tensor.device import HOST
 from hidet_core.tensor.tensor import Tensor
 
 Archs: TypeAlias = str | Sequence[str] | None
@@ -56,6 +60,9 @@ class _Kernels:
         self.generated: list[tuple[Fusion, KernelCode]] = []
 
     def __call__(self, fusion: Fusion) -> Kernel:
+        if isinstance(external := fusion.task, ExternalTask):
+            code = KernelCode(None, (THREADS, *external.symbols))
+            return Kernel(NO_KERNEL, find_table(external.attrs["library"]).plugin, code)
         key = fusion.fingerprint()
         if key not in self.distinct:
             task, target = fusion.task, self.target
@@ -66,13 +73,6 @@ class _Kernels:
             self.distinct[key] = Kernel(len(self.distinct), found.plugin, code, found.record.name)
             self.generated.append((fusion, code))
         return self.distinct[key]
-
-
-def _device(graph: FlowGraph) -> Device:
-    devices = {x.device for x in graph.inputs + graph.outputs}
-    if len(devices) > 1:
-        raise HidetValueError(f"a graph runs on one device, but this has {', '.join(sorted(map(str, devices)))}")
-    return devices.pop().real if devices else HOST
 
 
 def _donations(graph: FlowGraph, donate: Mapping[str, str]) -> dict[int, int]:
@@ -115,7 +115,7 @@ def _compile(
 
 def _spares_the_device(graph: FlowGraph, split: Split, backend: Backend) -> bool:
     """Whether the host prepares the weights, so that the device never holds both them and their packed forms."""
-    if (device := _device(graph)) == HOST or not split.prepare.nodes:
+    if (device := graph.device) == HOST or not split.prepare.nodes:
         return False
     asked = (PassContext.current().configs | graph.configs).get("reduce_cuda_compile_mem")
     if asked is not None:
@@ -127,7 +127,7 @@ def _spares_the_device(graph: FlowGraph, split: Split, backend: Backend) -> bool
 def _build_variant(
     graph: FlowGraph, backend: Backend, target: Target, donated: Mapping[int, int], search: Search | None
 ) -> Variant:
-    split = split_weights(specialize(graph, target))
+    split = split_weights(specialize(as_calls(graph), target))
     given = tuple(weight if has_values(weight) else None for weight in split.weights)
     awaits_parameters, runs_here = any(weight is None for weight in given), backend.can_run(target)
     main, prepare = (split.main, donated), (split.prepare, dict[int, int]())
@@ -136,23 +136,24 @@ def _build_variant(
     with context:
         if awaits_parameters or (runs_here and not _spares_the_device(graph, split, backend)):
             [(plan, needed), (prepare_plan, literals)], library = _compile([main, prepare], kernels)
-            preparer, place = library, _device(graph)
+            preparer, where = library, graph.device
         else:  # a definition means the same on every back end, so the host can pack weights for any
             host = find_backend(HOST.kind)
             [(plan, needed)], library = _compile([main], kernels)
             [(prepare_plan, literals)], preparer = _compile([prepare], _Kernels(host, host.target(None)))
-            place = HOST
+            where = HOST
 
     position = {stand_in: i for i, stand_in in enumerate(split.stand_ins)}
     picks = tuple(position.get(weight, weight) for weight in needed)
     preparation = Preparation(prepare_plan, given, tuple(literals), picks)
-    variant = Variant(target.arch, plan, library, None, specs_of(needed, "weight"), None, None)
+    specs, declined = specs_of(needed, "weight"), tuple(declined_in(graph))
+    variant = Variant(target.arch, plan, library, None, specs, None, None, declined=declined)
     if not runs_here:
         variant.lacking = backend.lacking(variant.binary()) or "the hardware"
     if awaits_parameters:
         variant.preparation = evolve(preparation, given=tuple(x if x is None else x.copy() for x in given))
     else:
-        variant.weights = tuple(preparation.run({}, preparer, place, get_num_threads()))
+        variant.weights = tuple(preparation.run({}, preparer, where, get_num_threads()))
     if search is None:
         return variant
     if plan.program is not None:
@@ -162,7 +163,22 @@ def _build_variant(
     from hidet_core.build.tuning.tuner import tune  # noqa: PLC0415 - most builds never need it
 
     with context:
-        return tune(variant, kernels.generated, backend, target, place, search)
+        return tune(variant, kernels.generated, backend, target, where, search)
+
+
+def _build_for(
+    graph: FlowGraph, backend: Backend, target: Target, donated: Mapping[int, int], search: Search | None
+) -> Variant:
+    if search is None or has_control(graph) or not composites_in(graph):
+        return _build_variant(graph, backend, target, donated, search)
+
+    from hidet_core.build.tuning.whole import step_timer  # noqa: PLC0415 - most builds never need it
+
+    half = evolve(search, budget=search.budget and search.budget / 2)  # two builds may be tuned
+    with step_timer(backend, target, graph.device, search) as timer:
+        return place(
+            graph, lambda g, tuned: _build_variant(g, backend, target, donated, half if tuned else None), timer
+        )
 
 
 def find_targets(backend: Backend, arch: Archs) -> list[Target]:
@@ -181,7 +197,7 @@ def build(
     space: int = 0,
     typical_sizes: TypicalSizes | None = None,
 ) -> CompiledGraph:
-    device = _device(graph)
+    device = graph.device
     backend = find_backend(device.kind)
     targets = find_targets(backend, arch)
     donated = _donations(graph, donate or {})
@@ -190,7 +206,7 @@ def build(
             raise HidetValueError(f"the size name {symbol.name!r} is reserved")
     configs = PassContext.current().configs | graph.configs
     search = plan_search(space, typical_sizes, graph.signature(), configs, backend, targets)
-    variants = [_build_variant(graph, backend, target, donated, search) for target in targets]
+    variants = [_build_for(graph, backend, target, donated, search) for target in targets]
     return CompiledGraph(variants, device, get_num_threads(), str(graph), outline(graph))
 
 

@@ -52,6 +52,11 @@ def register_backend() -> list[Any]:
 
 
 @hookspec
+def register_pattern_table() -> list[Any]:
+    """`PatternTable` records: the parts of a graph that a library can run, and how to call it."""
+
+
+@hookspec
 def register_host_function() -> list[Any]:
     """`HostFunction` records: Python functions that a built graph may call between its kernels."""
 

@@ -23,7 +23,7 @@ from hidet_core.runtime.compiled_module import CompiledModule
 from hidet_core.runtime.compiled_task import CompiledTask
 from hidet_core.runtime.executor import Executor
 from hidet_core.runtime.outline import Outline, read_outline, write_outline
-from hidet_core.runtime.plan import Plan, Step
+from hidet_core.runtime.plan import Declined, Plan, Step
 from hidet_core.runtime.replace import PathLike, temporary_folder
 from hidet_core.runtime.signature import TensorSpec
 from hidet_core.runtime.timing import measure
@@ -98,6 +98,11 @@ class CompiledGraph:
         """
         first = next(iter(self._plan.table.values()), None)
         return list((self._plan if first is None else self._plan.choose(first)).steps)
+
+    @property
+    def declined(self) -> list[Declined]:
+        """The matches that a library was offered and does not run, each with its `composite`, `sources` and `reason`."""
+        return list(self._variant.declined)
 
     @property
     def graph_execution(self) -> Plan:

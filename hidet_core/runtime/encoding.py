@@ -12,7 +12,7 @@ from hidet_core.ir.guards import Guard
 from hidet_core.ir.shapes import as_dim
 from hidet_core.ir.traverse import walk
 from hidet_core.runtime import program
-from hidet_core.runtime.plan import Plan, Rival, Step
+from hidet_core.runtime.plan import ExternalCall, ExternalOperand, Plan, Rival, Step
 from hidet_core.runtime.signature import Signature, TensorSpec
 
 _INSTRUCTIONS = {kind.__name__.lower(): kind for kind in get_args(program.Instruction)}
@@ -52,7 +52,7 @@ class Encoder:
 
     def step(self, step: Step) -> dict[str, Any]:
         return {
-            "kind": "kernel",
+            "kind": "library" if step.call else "kernel",
             **{key: getattr(step, key) for key in ("name", "provider", "sources", "kernel", "buffers", "sizes")},
             "inputs": list(map(self.spec, step.inputs)),
             "outputs": list(map(self.spec, step.outputs)),
@@ -61,6 +61,7 @@ class Encoder:
             "knobs": dict(step.knobs),
             "rivals": [asdict(rival) for rival in step.rivals],
             **({"in_place": True} if step.in_place else {}),
+            **({"call": asdict(step.call)} if step.call else {}),
         }
 
     def instruction(self, instruction: program.Instruction) -> dict[str, Any]:
@@ -106,6 +107,15 @@ def _check_kind(record: dict[str, Any], known: Container[str], what: str) -> Non
         )
 
 
+def _external_call(record: dict[str, Any]) -> ExternalCall:
+    inputs, outputs = (
+        tuple(ExternalOperand(x["buffer"], tuple(x["order"]), x["constant"]) for x in record[key])
+        for key in ("inputs", "outputs")
+    )
+    operators = tuple((name, attrs) for name, attrs in record["operators"])
+    return ExternalCall(record["library"], operators, record["main"], inputs, outputs)
+
+
 class Decoder:
     """The inverse of `Encoder`, given its table."""
 
@@ -140,7 +150,7 @@ class Decoder:
 
     def step(self, record: dict[str, Any], positions: list[int]) -> Step:
         """`positions` has the place in the new plan of each of the saved plan's symbols."""
-        _check_kind(record, ["kernel"], "a step")
+        _check_kind(record, ["kernel", "library"], "a step")
         return Step(
             record["name"],
             record["provider"],
@@ -155,6 +165,7 @@ class Decoder:
             record.get("knobs", {}),
             tuple(self.rival(rival, positions) for rival in record.get("rivals", ())),
             record.get("in_place", False),
+            _external_call(record["call"]) if record["kind"] == "library" else None,
         )
 
     def instruction(self, record: dict[str, Any]) -> program.Instruction:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from ctypes import Array, c_double, c_int64, c_void_p
 from pathlib import Path
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from attrs import evolve, field, frozen
 
@@ -15,6 +15,9 @@ from hidet_core.runtime.signature import Signature, TensorSpec, name_sources
 
 # The number of threads in the run. Schedules use it to split work and to size per-thread memory.
 THREADS = Symbol("<threads>")
+
+# The kernel number of a step that calls a library.
+NO_KERNEL = -1
 
 Knobs: TypeAlias = Mapping[str, bool | int | float | str]
 # For each of a signature's symbols, the power of two to which its value rounds up.
@@ -41,8 +44,37 @@ class Rival:
 
 
 @frozen
+class ExternalOperand:
+    """The step's buffer at the position `buffer`, which holds a tensor's axes in `order`. A weight is `constant`."""
+
+    buffer: int
+    order: tuple[int, ...]
+    constant: bool
+
+
+@frozen
+class ExternalCall:
+    """What a step asks of the pattern table `library`: the `operators`, by name and attributes, on these operands."""
+
+    library: str
+    operators: tuple[tuple[str, Mapping[str, Any]], ...] = field(hash=False)
+    main: int
+    inputs: tuple[ExternalOperand, ...]
+    outputs: tuple[ExternalOperand, ...]
+
+
+@frozen
+class Declined:
+    """A match of the row `composite`, on the model's nodes `sources`, that was left to other kernels."""
+
+    composite: str
+    sources: tuple[str, ...] = field(converter=tuple)
+    reason: str
+
+
+@frozen
 class Step:
-    """One launch of the library's kernel number `kernel`.
+    """One launch of the library's kernel number `kernel`; or, if it has a `call`, of the composite `name`.
 
     `buffers` and `sizes` are its arguments, as positions in the plan's buffers and symbols. `provider` is the
     plugin whose schedule it runs, and `sources` are the model's nodes in it. `inputs` and `outputs` describe the first
@@ -65,6 +97,7 @@ class Step:
     knobs: Knobs = field(factory=dict, hash=False)
     rivals: tuple[Rival, ...] = field(default=(), repr=False)
     in_place: bool = field(default=False, repr=False)
+    call: ExternalCall | None = field(default=None, repr=False)
 
     def choose(self, choice: int) -> "Step":
         """This step or one of its rivals, with no rivals left."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from attrs import Factory, define, evolve
+from attrs import Factory, asdict, define, evolve
 
 from hidet_core.errors import UnsupportedError
 from hidet_core.runtime.archive import ArchiveReader, ArchiveWriter
@@ -11,7 +11,7 @@ from hidet_core.runtime.binary import Binary, find_loader
 from hidet_core.runtime.dispatch import Dispatch
 from hidet_core.runtime.encoding import Decoder, Encoder
 from hidet_core.runtime.executor import Executor
-from hidet_core.runtime.plan import Bucket, Choices, Library, Plan
+from hidet_core.runtime.plan import Bucket, Choices, Declined, Library, Plan
 from hidet_core.runtime.program_executor import ProgramExecutor
 from hidet_core.runtime.signature import TensorSpec
 from hidet_core.runtime.weights import Preparation
@@ -36,6 +36,7 @@ class Variant:
     weights: tuple[Tensor, ...] | None
     preparation: Preparation | None
     learned: dict[Bucket, Choices] = Factory(dict)
+    declined: tuple[Declined, ...] = ()
     _loaded: Library | None = None
 
     def library(self) -> Library:
@@ -107,6 +108,8 @@ def write_variant(
         "weight_specs": list(map(encoder.spec, variant.weight_specs)),
         "weights": list(map(archive.add_tensor, variant.weights)) if weights and variant.weights is not None else None,
     }
+    if variant.declined:
+        record["declined"] = list(map(asdict, variant.declined))
     if preparation is not None:
         record["preparation"] = {
             "plan": encoder.plan(preparation.plan),
@@ -130,6 +133,5 @@ def read_variant(archive: ArchiveReader, record: dict[str, Any]) -> Variant:
     specs = tuple(map(decoder.spec, record["weight_specs"]))
     weights = None if record["weights"] is None else tuple(map(archive.tensor, record["weights"]))
     lacking = find_loader(binary.backend).lacking(binary)
-    return Variant(
-        binary.arch, decoder.plan(record["plan"]), binary, lacking, specs, weights if specs else (), preparation
-    )
+    plan, declined = decoder.plan(record["plan"]), tuple(Declined(**each) for each in record.get("declined", ()))
+    return Variant(binary.arch, plan, binary, lacking, specs, weights if specs else (), preparation, declined=declined)

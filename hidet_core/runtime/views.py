@@ -145,7 +145,9 @@ def _alone(variant: Variant, position: int) -> tuple[Variant, int]:
     rivals = tuple(_renumbered(rival, plan, new, buffer) for rival in step.rivals)
     places = [plan.signature.symbols.index(symbol) for symbol in new.signature.symbols]
     table = {tuple(bucket[i] for i in places): (choices[position],) for bucket, choices in plan.table.items()}
-    new = evolve(new, steps=(evolve(_renumbered(step, plan, new, buffer), rivals=rivals),), table=table)
+    # Its weights are inputs now, which may be others at each call.
+    call = step.call and evolve(step.call, inputs=tuple(evolve(x, constant=False) for x in step.call.inputs))
+    new = evolve(new, steps=(evolve(_renumbered(step, plan, new, buffer), rivals=rivals, call=call),), table=table)
     return evolve(variant, plan=new, weight_specs=(), weights=()), len(sizes)
 
 

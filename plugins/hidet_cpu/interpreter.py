@@ -12,6 +12,7 @@ from functools import partial
 
 from hidet_core import DataType, Plan, program
 from hidet_core.ir import Call, Const, Dim, Expr, as_expr, float32, float64, int64, walk
+from hidet_cpu.calls import Sites
 
 # In the order of the enumeration in program.c.
 _OPCODES = (
@@ -28,10 +29,10 @@ class _Inexpressible(Exception):
 
 
 class _Assembler:
-    """`origins` has the instruction that each position in `words` comes from."""
+    """`origins` has the instruction that each position in `words` comes from. A kernel's entry is left open."""
 
-    def __init__(self, plan: Plan, kernels: list[int]) -> None:
-        self._plan, self._kernels = plan, kernels
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
         self._fixed: dict[Expr, int] = {symbol: i for i, symbol in enumerate(plan.symbols)}
         self.registers = [0] * len(plan.symbols)
         self.words: list[int] = []
@@ -112,7 +113,7 @@ class _Assembler:
         match instruction:
             case program.Launch(number):
                 step = self._plan.steps[number]
-                self.emit("kernel", self._kernels[step.kernel], len(step.buffers), len(step.sizes), number)
+                self.emit("kernel", 0, len(step.buffers), len(step.sizes), number)
                 self.words += [*step.buffers, *step.sizes]
             case program.Let(symbols, values):
                 results = [self._apply("move", self.value(value)) for value in values]
@@ -147,8 +148,13 @@ class _Assembler:
 
 
 class _Machine:
-    def __init__(self, assembler: _Assembler, table: "Array[c_int64]", runtime: ctypes.CDLL, buffers: int) -> None:
-        self._origins, self._table, self._interpret = assembler.origins, table, runtime.hidet_interpret
+    def __init__(self, assembler: _Assembler, new: Callable[[], Sites], runtime: ctypes.CDLL, buffers: int) -> None:
+        sites = new()
+        self._origins, self._interpret = assembler.origins, sites.around(runtime.hidet_interpret)
+        self._table = (c_int64 * len(assembler.words))(*assembler.words)
+        for position, instruction in assembler.origins.items():
+            if isinstance(instruction, program.Launch):
+                self._table[position + 1] = sites.entries[instruction.step]
         self.addresses = (c_void_p * buffers)()
         self.sizes = (c_int64 * len(assembler.registers))(*assembler.registers)
         self._capacities = (c_int64 * buffers)()
@@ -162,16 +168,18 @@ class _Machine:
             start = (stop >> 8) + 5
 
 
-def interpreter(plan: Plan, kernels: list[int], runtime: ctypes.CDLL) -> Callable[[int], program.Machine] | None:
+def interpreter(
+    plan: Plan, sites: Callable[[], Sites], runtime: ctypes.CDLL
+) -> Callable[[int], program.Machine] | None:
     """None if the table cannot say one of the plan's sizes, which leaves the program to the core."""
     assert plan.program is not None
-    assembler = _Assembler(plan, kernels)
+    assembler = _Assembler(plan)
     try:
         assembler.block(plan.program.body)
     except _Inexpressible:
         return None
-    assembler.emit("end")
+    del assembler.origins[assembler.emit("end")]
     runtime.hidet_interpret.argtypes = [c_void_p, c_int64, c_void_p, c_void_p, c_void_p, c_void_p]
     runtime.hidet_interpret.restype = c_int64
     runtime.hidet_free_blocks.argtypes = [c_void_p, c_void_p, c_int64]
-    return partial(_Machine, assembler, (c_int64 * len(assembler.words))(*assembler.words), runtime)
+    return partial(_Machine, assembler, sites, runtime)

@@ -7,10 +7,12 @@ import tempfile
 import threading
 from collections.abc import Callable, Mapping
 from ctypes import Array, c_double, c_int64, c_void_p
+from functools import partial
 from pathlib import Path
 
-from hidet_core import Binary, BuildError, Plan, UnsupportedError, program, usable_cores
-from hidet_cpu.architectures import lacking
+from hidet_core import Binary, BuildError, LibraryCalls, Plan, UnsupportedError, program, usable_cores
+from hidet_cpu.architectures import find_target, lacking
+from hidet_cpu.calls import Sites
 
 KERNELS, RUNTIME = "kernels.so", "runtime.so"
 # The version of abi.h and of the table that run.c reads. Saved code brings its own runtime, and keeps its version.
@@ -81,32 +83,57 @@ class CpuLibrary:
                 runtime = self._load(RUNTIME)
                 runtime.hidet_run.argtypes = [c_void_p, c_int64, c_void_p, c_void_p, c_void_p]
                 runtime.hidet_run.restype = c_int64
+                runtime.hidet_borrow.argtypes, runtime.hidet_borrow.restype = [c_void_p], c_void_p
                 runtime.hidet_start(c_int64(usable_cores()))
                 _runtimes[abi] = runtime
             return self._load(KERNELS), _runtimes[abi]
 
-    def _kernels(self) -> tuple[list[int], ctypes.CDLL]:
-        library, runtime = self.open()
-        return [ctypes.cast(library[name], c_void_p).value or 0 for name in self._binary.details["kernels"]], runtime
+    def _sites(self, plan: Plan) -> tuple[Callable[[], Sites], ctypes.CDLL]:
+        """A maker of the plan's entries, and the runtime."""
+        (library, runtime), names = self.open(), self._binary.details["kernels"]
+        kernels = [ctypes.cast(library[name], c_void_p).value or 0 for name in names]
+        calls = LibraryCalls(plan, partial(find_target, self._binary.arch))
+        return partial(Sites, plan, kernels, calls, runtime), runtime
 
     def interpreter(self, plan: Plan) -> Callable[[int], program.Machine] | None:
         from hidet_cpu.interpreter import interpreter  # noqa: PLC0415 - most plans have no program
 
-        return interpreter(plan, *self._kernels())
+        return interpreter(plan, *self._sites(plan))
 
     def launcher(self, plan: Plan) -> Callable[..., tuple[int, int] | None]:
-        kernels, runtime = self._kernels()
-        words = [
-            word
-            for step in plan.steps
-            for word in (kernels[step.kernel], len(step.buffers), len(step.sizes), *step.buffers, *step.sizes)
-        ]
-        table, steps, run = (c_int64 * len(words))(*words), len(plan.steps), runtime.hidet_run
+        (new_sites, runtime), steps = self._sites(plan), len(plan.steps)
+
+        def new_run() -> Callable[..., int]:
+            sites = new_sites()
+            words = [
+                word
+                for entry, step in zip(sites.entries, plan.steps, strict=True)
+                for word in (entry, len(step.buffers), len(step.sizes), *step.buffers, *step.sizes)
+            ]
+            return partial(sites.around(runtime.hidet_run), (c_int64 * len(words))(*words), steps)
+
+        run = _one_for_each_caller(new_run) if any(step.call for step in plan.steps) else new_run()
 
         def launch(
             addresses: "Array[c_void_p]", sizes: "Array[c_int64]", seconds: "Array[c_double] | None"
         ) -> tuple[int, int] | None:
-            result = run(table, steps, addresses, sizes, seconds)  # ctypes releases the GIL
+            result = run(addresses, sizes, seconds)  # ctypes releases the GIL
             return ((result >> 8) - 1, result & 0xFF) if result else None
 
         return launch
+
+
+def _one_for_each_caller(new: Callable[[], Callable[..., int]]) -> Callable[..., int]:
+    idle: list[Callable[..., int]] = []
+
+    def run(*arguments: object) -> int:
+        try:
+            own = idle.pop()
+        except IndexError:
+            own = new()
+        try:
+            return own(*arguments)
+        finally:
+            idle.append(own)
+
+    return run

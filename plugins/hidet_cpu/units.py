@@ -11,7 +11,7 @@ from hidet_cpu.library import ABI, KERNELS, RUNTIME, CpuLibrary
 from hidet_cpu.toolchain import LIBRARY, build_library, support_files
 
 _HEADERS = ("abi.h", "scalar.h", "vector.h", "vector_narrow.h", "vector_math.h")
-_RUNTIME_FILES = ("abi.h", "pool.h", "pool.c", "run.c", "program.c")
+_RUNTIME_FILES = ("abi.h", "pool.h", "pool.c", "run.c", "call.c", "program.c")
 
 # A unit costs a compiler start and its own copy of the helpers; many units keep every core busy to the end.
 _BYTES_PER_UNIT = 60_000

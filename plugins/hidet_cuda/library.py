@@ -7,16 +7,17 @@ positions among the step's `buffers` and `sizes`, and then, if it `fails`, the s
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from ctypes import Array, addressof, c_double, c_int64, c_uint64, c_void_p, memmove, sizeof
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from hidet_core import Binary, HidetValueError, Plan, Step, UnsupportedError
+from hidet_core import Binary, HidetValueError, Invocation, LibraryCalls, Plan, Step, UnsupportedError, Workspace
 from hidet_cuda.allocator import allocator_of, gpu_holding
-from hidet_cuda.architectures import lacking
+from hidet_cuda.architectures import find_target, lacking
 from hidet_cuda.driver import bindings, call, failure
 from hidet_cuda.gpu import Gpu, failure_tag
 from hidet_cuda.sizes import evaluate
@@ -28,6 +29,9 @@ ABI = 1
 _MOST_BLOCKS, _MOST_THREADS = (2**31 - 1, 65535, 65535), (1024, 1024, 64)
 _SHARED_WITHOUT_ASKING = 48 << 10
 _REMEMBERED_SHAPES = 256
+
+# A step's launches, each the leading arguments of `cuLaunchKernel` and its pointers into the table; and its calls.
+_Work: TypeAlias = tuple[list[tuple[list[Any], "Array[c_void_p]"]], Sequence[Invocation]]
 
 # It is given the GPU, the addresses in use, and a function that queues the plan on a stream.
 Recorder: TypeAlias = Callable[[Gpu, Sequence[int], Callable[[Stream], None]], None]
@@ -78,7 +82,7 @@ class CudaLibrary:
         return self._functions[key]
 
     def launcher(self, plan: Plan) -> "Launcher":
-        return Launcher(self, plan.steps)
+        return Launcher(self, plan)
 
 
 def _shape(step: Step, launch: Mapping[str, Any], sizes: Sequence[int], gpu: Gpu) -> list[int] | None:
@@ -103,18 +107,29 @@ class Launcher:
     The table holds the status word's address, each step's tag, the sizes, and the buffers' addresses.
     """
 
-    def __init__(self, library: CudaLibrary, steps: Sequence[Step]) -> None:
+    def __init__(self, library: CudaLibrary, plan: Plan) -> None:
+        steps, binary = plan.steps, library.binary()
         self._library, self._steps = library, steps
-        self._launches = [library.binary().details["kernels"][step.kernel] for step in steps]
+        self._launches = [() if step.call else binary.details["kernels"][step.kernel] for step in steps]
+        self._calls = LibraryCalls(plan, partial(find_target, binary.arch))
+        self._workspaces: dict[Gpu, Workspace] = {}
         self._first_size = 1 + len(steps)
         self._first_buffer = self._first_size + 1 + max((i for step in steps for i in step.sizes), default=0)
         buffers = 1 + max((i for step in steps for i in step.buffers), default=0)
         self._tables: dict[Gpu, Array[c_uint64]] = {}
         self._length = self._first_buffer + buffers
-        self._queues: dict[tuple[Gpu, bytes], list[list[tuple[list[Any], Array[c_void_p]]]]] = {}
+        self._queues: dict[tuple[Gpu, bytes], list[_Work]] = {}
 
-    def _prepare(self, gpu: Gpu, sizes: Sequence[int]) -> list[list[tuple[list[Any], "Array[c_void_p]"]]]:
-        """For each step, the leading arguments of each `cuLaunchKernel`, and its pointers into the table."""
+    def _buffers(self, gpu: Gpu, step: Step) -> list[int]:
+        return [self._tables[gpu][self._first_buffer + i] for i in step.buffers]
+
+    def _lower(self, gpu: Gpu, number: int, sizes: Sequence[int]) -> Sequence[Invocation]:
+        if not (step := self._steps[number]).call:
+            return ()
+        workspace = self._workspaces.setdefault(gpu, Workspace(gpu.device))
+        return self._calls.lower(number, self._buffers(gpu, step), [sizes[i] for i in step.sizes], workspace)
+
+    def _prepare(self, gpu: Gpu, sizes: Sequence[int]) -> list[_Work]:
         table, queue = self._tables[gpu], []
         for number, (step, launches) in enumerate(zip(self._steps, self._launches, strict=True)):
             calls = []
@@ -128,7 +143,7 @@ class Launcher:
                     places += [0, 1 + number]
                 pointers = (c_void_p * len(places))(*(addressof(table) + 8 * place for place in places))
                 calls.append(([self._library.function(gpu, launch, shape[-1]), *shape], pointers))
-            queue.append(calls)
+            queue.append((calls, self._lower(gpu, number, sizes)))
         return queue
 
     def __call__(
@@ -146,31 +161,37 @@ class Launcher:
             if gpu not in self._tables:
                 self._tables[gpu] = (c_uint64 * self._length)()
             table, key = addressof(self._tables[gpu]), (gpu, bytes(sizes))
-            if (queue := self._queues.get(key)) is None:
-                if len(self._queues) >= _REMEMBERED_SHAPES:
-                    self._queues = {}
-                queue = self._queues[key] = self._prepare(gpu, list(sizes))
             for start, end, values in (
                 (self._first_size, self._first_buffer, sizes),
                 (self._first_buffer, self._length, addresses),
             ):
                 memmove(table + 8 * start, values, min(sizeof(values), 8 * (end - start)))
+            if (queue := self._queues.get(key)) is None:
+                if len(self._queues) >= _REMEMBERED_SHAPES:
+                    self._queues = {}
+                queue = self._queues[key] = self._prepare(gpu, list(sizes))
+            used: Iterable[int] = addresses  # type: ignore[assignment]
+            if gpu in self._workspaces:
+                used = [*used, *(block.address for block in self._workspaces[gpu].blocks)]
 
             def enqueue(stream: Stream) -> None:
                 launch, handle = bindings("driver").cuLaunchKernel, bindings("driver").CUstream(stream.handle)
-                for number, calls in enumerate(queue):
+                for number, (calls, invocations) in enumerate(queue):
                     if marks:
                         marks[number].record(stream)
                     for arguments, pointers in calls:
                         (status,) = launch(*arguments, handle, addressof(pointers), 0)
                         if status:
                             raise failure(f"the launch of {self._steps[number].name}", status)
+                    for invocation in invocations:
+                        step = self._steps[number]
+                        invocation.make(step, self._buffers(gpu, step), stream.handle)
                 if marks:
                     marks[-1].record(stream)
 
             if (recorder := _recorder.get()) and seconds is None:  # a timed run is the tuner's rehearsal
-                return recorder(gpu, list(addresses), enqueue)
-            allocator_of(gpu).claim(addresses, stream := stream_to_run_on(gpu))
+                return recorder(gpu, list(used), enqueue)
+            allocator_of(gpu).claim(used, stream := stream_to_run_on(gpu))
             enqueue(stream)
         if seconds is not None:
             seconds[:] = [end.elapsed_time(start) / 1e3 for start, end in itertools.pairwise(marks)]

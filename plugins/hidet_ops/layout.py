@@ -58,11 +58,15 @@ def _can_carry(op: Operator, rank: int) -> bool:
     return False
 
 
-def _towards(graph: FlowGraph, convolutions: Collection[Operator]) -> set[Tensor]:
-    """The tensors that reach one of `convolutions` through operators that can carry the layout."""
+def _is_opaque(op: Operator | None) -> bool:
+    return bool(op and op.task and op.task.is_opaque)
+
+
+def _towards(graph: FlowGraph, takers: Collection[Operator]) -> set[Tensor]:
+    """The tensors that reach one of `takers` through operators that can carry the layout."""
     reaching: set[Tensor] = set()
     for op in reversed(graph.nodes):
-        if op in convolutions:
+        if op in takers:
             reaching.add(op.inputs[0])
         elif not reaching.isdisjoint(op.outputs) and _can_carry(op, op.outputs[0].ndim):
             reaching.update(op.inputs)
@@ -76,9 +80,12 @@ def carry_channels_last(
 
     It is given `x` channels last, and must give its result so too.
     """
-    if not (convolutions := {op for op in graph.nodes if isinstance(op, ConvOp) and has_fast_form(op)}):
+    convolutions = {op for op in graph.nodes if isinstance(op, ConvOp) and has_fast_form(op)}
+    # A library's call that wants this layout stands between transposes of its own.
+    fed = {x.op for op in graph.nodes if _is_opaque(op) for x in op.inputs if x.op and not x.is_const}
+    if not (takers := convolutions | {op for op in fed if _is_transpose(op, _last)}):
         return graph
-    reaching = _towards(graph, convolutions)
+    reaching = _towards(graph, takers)
     # The new graph's version of each old tensor. One that is `native` was computed channels last.
     plain: dict[Tensor, Tensor] = {}
     moved: dict[Tensor, Tensor] = {}
@@ -103,7 +110,8 @@ def carry_channels_last(
                 result = convolve(op, x, w)
             elif _is_transpose(op, _first):  # the model itself had the tensor channels last
                 result = as_given(op.inputs[0])
-                if op.outputs[0] not in reaching:  # no reason to carry the layout on, though a reader may want it
+                if op.outputs[0] not in reaching and not _is_opaque(op.inputs[0].op):
+                    # There is no reason to carry the layout on, though a reader may want it.
                     moved[op.outputs[0]], plain[op.outputs[0]] = result, transpose(result, op.attrs["axes"])
                     continue
             elif ranks and _is_transpose(op, _last):

@@ -1,7 +1,6 @@
 """The plugin in examples/, installed by pip as a distribution of its own."""
 
 import json
-import shutil
 
 import pytest
 
@@ -25,8 +24,7 @@ WITHOUT_RULES = ["Exp", "Exp", "Multiply", "Pow", "Pow"]
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     installer = Sandbox(tmp_path_factory.mktemp("example"))
-    source = shutil.copytree(ROOT / "examples/plugin", installer.folder / "source")
-    installer.run("-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation", "--target", "site", source)
+    installer.pip_install(ROOT / "examples/plugin")
     return installer.site
 
 

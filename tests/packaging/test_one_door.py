@@ -1,4 +1,4 @@
-"""Bundled plugins use only the names that a stranger's plugin may use."""
+"""Our plugins use only the names that a stranger's plugin may use."""
 
 import ast
 import importlib
@@ -12,6 +12,7 @@ from tests.support.processes import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 PLUGINS = sorted({module.partition(".")[0] for module in PROJECT["project"]["entry-points"]["hidet"].values()})
+FOLDERS = [*(ROOT / "plugins" / name for name in PLUGINS), *sorted(ROOT.glob("plugins/extras/*/hidet_*"))]
 PUBLIC = re.compile(
     r"hidet_core(\.ir(\.primitives)?)?|hidet_lang(\.(ir|types|mapping|layout|cuda))?|hidet_ops(\.(?!plugin)[a-z]\w*)?"
 )
@@ -48,9 +49,9 @@ def trespasses(source, package):
     ]
 
 
-@pytest.mark.parametrize("package", PLUGINS)
-def test_a_bundled_plugin_imports_only_public_names(package):
-    files = sorted((ROOT / "plugins" / package).rglob("*.py"))
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+def test_a_plugin_of_ours_imports_only_public_names(folder):
+    files, package = sorted(folder.rglob("*.py")), folder.name
     assert files
     found = [f"{file.name}: {name}" for file in files for name in trespasses(file.read_text(), package)]
     assert not found, "\n".join(found)

@@ -1,6 +1,7 @@
 """Fresh interpreters, for what happens once in a process: configuration, discovery and imports."""
 
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -32,9 +33,15 @@ class Sandbox:
         (info / "entry_points.txt").write_text(f"[hidet]\n{name} = {name}_module\n")
         (self.site / f"{name}_module.py").write_text(textwrap.dedent(source))
 
+    def pip_install(self, project):
+        """A copy of the project in this folder, without its dependencies."""
+        source = shutil.copytree(project, self.folder / "source" / project.name)
+        self.run("-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation", "--target", "site", source)
+
     def run(self, *arguments, status=0, **env):
         """Run Python with these arguments and environment variables, and check its exit status."""
-        env = os.environ | {"PYTHONPATH": str(self.site)} | self.env | env
+        inherited = os.environ.get("PYTHONPATH") if self.python == sys.executable else None
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(self.site), inherited]))} | self.env | env
         command = [self.python, *map(str, arguments)]
         done = subprocess.run(command, cwd=self.folder, env=env, capture_output=True, text=True, timeout=900)
         assert done.returncode == status, f"exit status {done.returncode}\n{done.stdout}\n{done.stderr}"

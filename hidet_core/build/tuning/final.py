@@ -6,7 +6,6 @@ from functools import cached_property
 
 from hidet_core.build.backend import KernelCode
 from hidet_core.build.tuning.candidates import Entrant, code_digest
-from hidet_core.build.tuning.data import random_parameters
 from hidet_core.build.tuning.lab import Lab
 from hidet_core.build.tuning.probes import Sizes
 from hidet_core.build.tuning.records import digest
@@ -90,7 +89,4 @@ class Final:
 
     @cached_property
     def _file(self) -> str:
-        lab, variant = self._lab, self._variant
-        if variant.preparation is not None:
-            variant = variant.bound(random_parameters(variant.preparation.parameters), lab.device, lab.threads)
-        return lab.stage(self._plan, self._kernels, variant.weights or ())
+        return self._lab.stage(self._plan, self._kernels, self._lab.with_weights(self._variant).weights or ())

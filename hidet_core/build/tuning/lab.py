@@ -1,17 +1,21 @@
 """Where the search gets its results: from the records if it can, and otherwise by measuring."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from attrs import asdict
+from attrs import asdict, evolve
 
 from hidet_core.build.backend import Backend, KernelCode
 from hidet_core.build.target import Target
+from hidet_core.build.tuning.data import random_parameters
 from hidet_core.build.tuning.records import Record, measuring, read_record, write_record
 from hidet_core.build.tuning.trial import Result, Runner, Trial, write_trial_file
+from hidet_core.build.tuning.worker import local_runner
 from hidet_core.plugin.option import get_cc, get_num_threads
 from hidet_core.runtime.plan import Library, Plan
 from hidet_core.runtime.signature import specs_of
@@ -43,9 +47,17 @@ class Lab:
 
     def stage(self, plan: Plan, kernels: Sequence[KernelCode], weights: Sequence[Tensor] = ()) -> str:
         """Compile a file for trials. None of its code is loaded here."""
-        specs, path = specs_of(weights, "weight"), next(self._files)
-        variant = Variant(self.target.arch, plan, self.compile(kernels), None, specs, tuple(weights), None)
-        write_trial_file(path, variant, self.device)
+        specs = specs_of(weights, "weight")
+        return self.file_of(Variant(self.target.arch, plan, self.compile(kernels), None, specs, tuple(weights), None))
+
+    def with_weights(self, variant: Variant) -> Variant:
+        """One that awaits parameters is given random ones."""
+        if variant.preparation is None:
+            return variant
+        return variant.bound(random_parameters(variant.preparation.parameters), self.device, self.threads)
+
+    def file_of(self, variant: Variant) -> str:
+        write_trial_file(path := next(self._files), evolve(variant, preparation=None), self.device)
         return str(path)
 
     def result(self, subject: Mapping[str, Any], about: str, prepare: Callable[[], Trial | Result]) -> Result:
@@ -60,3 +72,9 @@ class Lab:
         self.spent += record.cost
         self._since = monotonic()
         return record.result
+
+
+@contextmanager
+def open_lab(backend: Backend, target: Target, device: Device) -> Iterator[Lab]:
+    with tempfile.TemporaryDirectory(prefix="hidet-trials-") as folder, local_runner() as run:
+        yield Lab(backend, target, device, run, Path(folder))

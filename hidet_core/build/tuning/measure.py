@@ -14,8 +14,8 @@ from hidet_core.build.tuning.probes import Sizes, bytes_at, shape_at
 from hidet_core.build.tuning.trial import Result, Trial, read_trial_file
 from hidet_core.errors import HidetIndexError, HidetValueError
 from hidet_core.ir.semantics import Array
-from hidet_core.runtime.plan import Choices
-from hidet_core.runtime.race import interleaved, race, runs_per_round
+from hidet_core.runtime.plan import Choices, bucket_of
+from hidet_core.runtime.race import Timer, interleaved, race, runs_per_round
 from hidet_core.runtime.signature import TensorSpec
 from hidet_core.tensor.creation import from_numpy
 from hidet_core.tensor.device import Device
@@ -30,6 +30,7 @@ _NO_INPUTS = Result(obstacle="the default gives no finite result on any of the r
 _POISON, _FENCE_BYTES = 0xFF, 4096  # all ones are a NaN in every float type
 _HOPELESS = 20  # times the default's time
 _ROUNDS_ALONE, _ROUNDS_IN_PLACE = (3, 50), (9, 41)
+_SETTLING_SECONDS = 0.02  # plans may use different threads, which spin for a while after a run
 
 
 class _Fenced:
@@ -134,7 +135,8 @@ class _Stand:
         usual, own = np.median(interleaved(timer, [(0,), (number,)], rounds), axis=(1, 2)).tolist()
         return Result(exact=exact, seconds=own, default_seconds=usual)
 
-    def in_place(self, trial: Trial, starting: Starting) -> Result:
+    def rehearsal(self, trial: Trial) -> tuple[Timer, float] | None:
+        """A way to time the whole plan, on the first inputs that it accepts; and the seconds of a run."""
         for values in random_inputs(self._plan.signature.inputs, trial.sizes):
             rehearse = partial(self._executor.rehearse, self._placed(values), trial.threads)
             try:
@@ -143,14 +145,17 @@ class _Stand:
                 continue
             start = time.monotonic()
             rehearse(self._plan.defaults)
-            elapsed = time.monotonic() - start
-            break
-        else:
-            return _NO_INPUTS
+            return lambda choices, run=rehearse: run(choices)[1], time.monotonic() - start  # type: ignore[misc]
+        return None
 
-        def timer(choices: Choices) -> list[float]:
+    def in_place(self, trial: Trial, starting: Starting) -> Result:
+        if (rehearsal := self.rehearsal(trial)) is None:
+            return _NO_INPUTS
+        run, elapsed = rehearsal
+
+        def timer(choices: Choices) -> Sequence[float]:
             starting(trial.patience + _HOPELESS * elapsed)
-            return rehearse(choices)[1]
+            return run(choices)
 
         rounds = _rounds(trial.seconds, elapsed * runs_per_round(trial.entrants), _ROUNDS_IN_PLACE)
         try:
@@ -158,10 +163,33 @@ class _Stand:
         except _BAD_DATA as error:
             return Result(fault=f"it fails where the default does not: {error}")
 
+    def usual_choices(self, trial: Trial) -> Choices:
+        bucket = bucket_of(trial.sizes[symbol.name] for symbol in self._plan.signature.symbols)
+        return self._plan.table.get(bucket, self._plan.defaults)
+
+
+def _compare(trial: Trial, starting: Starting) -> Result:
+    stands = [_Stand(file) for file in (trial.file, *trial.others)]
+    rehearsals = [rehearsal for stand in stands if (rehearsal := stand.rehearsal(trial))]
+    if len(rehearsals) < len(stands):
+        return _NO_INPUTS
+    runs = [partial(run, stand.usual_choices(trial)) for stand, (run, _) in zip(stands, rehearsals, strict=True)]
+    per_round = sum(_SETTLING_SECONDS + 2 * elapsed for _, elapsed in rehearsals)
+    samples: list[list[Sequence[float]]] = [[] for _ in runs]
+    for turn in range(_rounds(trial.seconds, per_round, _ROUNDS_IN_PLACE)):
+        starting(trial.patience + _HOPELESS * per_round)
+        for side in np.roll(range(len(runs)), turn):
+            time.sleep(_SETTLING_SECONDS)
+            runs[side]()
+            samples[side].append(runs[side]())
+    return Result(steps=[np.median(own, axis=0).tolist() for own in samples])
+
 
 _stand = lru_cache(maxsize=1)(_Stand)
 
 
 def measure(trial: Trial, starting: Starting) -> Result:
+    if trial.kind == "compare":
+        return _compare(trial, starting)
     stand = _stand(trial.file)
     return stand.in_place(trial, starting) if trial.kind == "race" else stand.alone(trial, starting)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-from attrs import frozen
+from attrs import Factory, frozen
 
 from hidet_core.runtime.archive import Kind, reading, writing
 from hidet_core.runtime.variant import Variant, read_variant, write_variant
@@ -20,24 +20,27 @@ class Trial:
         check    one step and one entrant: compare its outputs with the default's
         time     that, and then time the two
         race     a whole plan: choose among the entrants in place
+        compare  whole plans, that of `file` and those of `others`: time each step of each
 
     Timing goes on for about `seconds`. It has hung if it takes `patience` seconds more than can be explained.
     """
 
-    kind: Literal["check", "time", "race"]
+    kind: Literal["check", "time", "race", "compare"]
     file: str
     sizes: dict[str, int]
     threads: int
     entrants: list[list[int]]
     seconds: float
     patience: float = 10.0
+    others: list[str] = Factory(list)
 
 
 @frozen(kw_only=True)
 class Result:
     """`fault` is what the entrants did wrong. `obstacle` is why they could not be tried, through no fault of theirs.
 
-    A check finds whether the entrant is `exact`, a timing gives `seconds` and `default_seconds`, and a race `choices`.
+    A check finds whether the entrant is `exact`, a timing gives `seconds` and `default_seconds`, a race `choices`, and
+    a comparison the seconds of the `steps` of each plan.
     """
 
     fault: str | None = None
@@ -46,6 +49,7 @@ class Result:
     seconds: float = 0.0
     default_seconds: float = 0.0
     choices: list[int] | None = None
+    steps: list[list[float]] | None = None
 
 
 # Carries out one trial at a time, and survives whatever the code in it does.

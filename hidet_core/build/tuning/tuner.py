@@ -1,9 +1,7 @@
 """Tuning a built graph, from top to bottom."""
 
 import math
-import tempfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from attrs import evolve
 
@@ -13,11 +11,10 @@ from hidet_core.build.search import Search
 from hidet_core.build.target import Target
 from hidet_core.build.tuning.candidates import Entrant, list_candidates
 from hidet_core.build.tuning.final import Final
-from hidet_core.build.tuning.lab import Lab
+from hidet_core.build.tuning.lab import Lab, open_lab
 from hidet_core.build.tuning.probes import Sizes, find_probes
 from hidet_core.build.tuning.shortlist import Contest
 from hidet_core.build.tuning.staging import Field, with_rivals
-from hidet_core.build.tuning.worker import local_runner
 from hidet_core.ir.fusion import Fusion
 from hidet_core.runtime.plan import bucket_of
 from hidet_core.runtime.variant import Variant
@@ -85,9 +82,8 @@ def tune(
     plan, defaults = variant.plan, [code for _, code in kernels]
     probes = find_probes(plan, search.typical_sizes)
     budget = search.budget or math.inf
-    with tempfile.TemporaryDirectory(prefix="hidet-trials-") as folder, local_runner() as run:
-        lab = Lab(backend, target, device, run, Path(folder))
-        numbers = dict.fromkeys(step.kernel for step in plan.steps)
+    with open_lab(backend, target, device) as lab:
+        numbers = dict.fromkeys(step.kernel for step in plan.steps if step.call is None)
         contests = [Contest(lab, plan, probes, number, *kernels[number]) for number in numbers]
         _shortlist(lab, contests, search.space, (1 - _FINAL_SHARE) * budget)
 

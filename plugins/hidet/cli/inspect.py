@@ -101,6 +101,7 @@ def _report(subject: _Subject, arguments: Namespace) -> dict[str, Any]:
             }
             for step in plan.choose(plan.table.get(bucket_of(map(value, signature.symbols)), plan.defaults)).steps
         ],
+        "declined": [{"composite": x.composite, "nodes": x.sources, "reason": x.reason} for x in variant.declined],
     }
 
 
@@ -134,6 +135,10 @@ def _print(report: dict[str, Any]) -> None:
         table.append((position, each["name"], each["provider"], mflop, shapes, some_nodes(each["nodes"])))
     print()
     print_table(table, "><<><<")
+    if report["declined"]:
+        declined = [(each["composite"], some_nodes(each["nodes"]), each["reason"]) for each in report["declined"]]
+        print()
+        print_table([("turned down", "nodes", "why"), *declined], "<<<")
 
 
 def _print_text(text: str) -> None:

@@ -43,6 +43,8 @@ def _check(compiled: CompiledGraph, name: str) -> None:
         raise UnsupportedError(f"only a graph for the CPU can be exported, and this is for {binary.backend}")
     if plan.program is not None:
         raise UnsupportedError(f"a graph with {program.NEEDS_PROGRAM} cannot be exported as C; save it instead")
+    if call := next((step.call for step in plan.steps if step.call), None):
+        raise UnsupportedError(f"a graph that calls {call.library} cannot be exported as C; build it without libraries")
     if binary.details["abi"] != ABI or binary.arch not in ARCHITECTURES:
         raise UnsupportedError("the graph was saved by another version of hidet-core; export from the model")
     if not binary.sources:
@@ -92,7 +94,7 @@ def export(compiled: CompiledGraph, folder: Path, name: str) -> list[Path]:
     files["exports.map"] = f"{{ global: {' '.join(f'{name}_{each};' for each in _FUNCTIONS)} local: *; }};\n"
     # The pool's threads never end, so their code must outlive a dlclose.
     link = f"-Wl,--version-script=exports.map,-soname,lib{name}.so,-z,nodelete,-z,defs"
-    portable = ("export.c", "pool.c", "run.c")
+    portable = ("export.c", "pool.c", "run.c", "call.c")
     built = build_library("exports", files, row.flags, machine=row.machine, portable=portable, link_flags=[link])
 
     paths = [folder / file for file in (f"lib{name}.so", f"{name}.h", f"{name}.weights")]

@@ -36,6 +36,7 @@ typedef struct {
 
 struct hidet_team {
     int64_t size;
+    const hidet_openmp *openmp; /* if there is one, its threads are the helpers */
     team *next_idle;
     pthread_mutex_t lock;
     pthread_cond_t wake;
@@ -58,6 +59,15 @@ static struct {
     uint64_t tickets, serving;
     team *idle;
 } pool = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 1, 0, 0, 0, NULL};
+
+_Thread_local const hidet_openmp *hidet_borrowed;
+
+/* Returns the one that was borrowed before. */
+HIDET_EXPORT const hidet_openmp *hidet_borrow(const hidet_openmp *openmp) {
+    const hidet_openmp *before = hidet_borrowed;
+    hidet_borrowed = openmp;
+    return before;
+}
 
 double hidet_now(void) {
     struct timespec now;
@@ -117,12 +127,18 @@ static void *help(void *argument) {
     return NULL;
 }
 
+static void help_once(void *argument) {
+    team *t = argument;
+    work(t, t->openmp->get_thread_num());
+}
+
 static team *hire(int64_t size) {
     size_t bytes = sizeof(team) + size * sizeof(member);
     team *t = aligned_alloc(CACHE_LINE, bytes);
     if (!t) return NULL;
     memset(t, 0, bytes);
     t->size = size;
+    if ((t->openmp = hidet_borrowed)) return t;
     pthread_mutex_init(&t->lock, NULL);
     pthread_cond_init(&t->wake, NULL);
 
@@ -150,7 +166,7 @@ static team *lease(int64_t size) {
     while (ticket != pool.serving || (pool.leased && pool.leased + size > pool.cores))
         pthread_cond_wait(&pool.changed, &pool.lock);
     team **link = &pool.idle;
-    while (*link && (*link)->size != size) link = &(*link)->next_idle;
+    while (*link && ((*link)->size != size || (*link)->openmp != hidet_borrowed)) link = &(*link)->next_idle;
     team *t = *link;
     if (t) *link = t->next_idle;
     else t = hire(size);
@@ -161,9 +177,12 @@ static team *lease(int64_t size) {
     return t;
 }
 
+bool hidet_lease_team(hidet_context *cx) { return cx->team || (cx->team = lease(cx->threads)); }
+
 void hidet_release_team(hidet_context *cx) {
     team *t = cx->team;
     if (!t) return;
+    cx->team = NULL;
     pthread_mutex_lock(&pool.lock);
     t->next_idle = pool.idle;
     pool.idle = t;
@@ -173,7 +192,7 @@ void hidet_release_team(hidet_context *cx) {
 }
 
 void hidet_parallel_for(hidet_context *cx, hidet_part part, const void *frame, int64_t count) {
-    if (!cx->team && !(cx->team = lease(cx->threads))) {
+    if (!hidet_lease_team(cx)) {
         part(frame, 0, count, 0);
         return;
     }
@@ -184,6 +203,10 @@ void hidet_parallel_for(hidet_context *cx, hidet_part part, const void *frame, i
     for (int64_t i = 0; i < t->size; i++) {
         uint64_t first = (i * chunks + t->size - 1) / t->size, end = ((i + 1) * chunks + t->size - 1) / t->size;
         atomic_store_explicit(&t->members[i].share, first << 32 | end, memory_order_release);
+    }
+    if (t->openmp) {
+        t->openmp->parallel(help_once, t, (unsigned)t->size, 0);
+        return;
     }
     t->generation++;
     if (t->sleepers) {

@@ -6,8 +6,27 @@
 
 double hidet_now(void);
 
-/* Leases a team of `cx->threads` on first use, and keeps it in `cx` until `hidet_release_team`. */
+/* An OpenMP runtime. While a thread has borrowed one, its runs use that runtime's threads in place of our helpers. */
+typedef struct {
+    void (*parallel)(void (*body)(void *), void *data, unsigned threads, unsigned flags);
+    int (*get_thread_num)(void), (*get_max_threads)(void);
+    void (*set_num_threads)(int);
+} hidet_openmp;
+
+extern _Thread_local const hidet_openmp *hidet_borrowed;
+
+/* A team of `cx->threads` is leased on first use, and kept in `cx` until `hidet_release_team`. */
+bool hidet_lease_team(hidet_context *cx);
 void hidet_parallel_for(hidet_context *cx, hidet_part part, const void *frame, int64_t count);
 void hidet_release_team(hidet_context *cx);
+
+typedef struct hidet_call hidet_call;
+void hidet_call_library(hidet_context *cx, hidet_call *call, void *const *buffers, const int64_t *sizes);
+
+/* A step's `entry` is the address of its kernel, or minus that of its `hidet_call`. */
+static inline void hidet_step(hidet_context *cx, int64_t entry, void *const *buffers, const int64_t *sizes) {
+    if (entry < 0) hidet_call_library(cx, (hidet_call *)(intptr_t)-entry, buffers, sizes);
+    else ((hidet_kernel)(intptr_t)entry)(cx, buffers, sizes);
+}
 
 #endif

@@ -107,7 +107,7 @@ static void launch(hidet_context *cx, const int64_t *words, void *const *buffers
     for (int64_t i = 0; i < num_sizes; i++) its_sizes[i] = r[words[WORDS + num_buffers + i]];
 
     double start = seconds ? hidet_now() : 0;
-    ((hidet_kernel)(intptr_t)words[1])(cx, its_buffers, its_sizes);
+    hidet_step(cx, words[1], its_buffers, its_sizes);
     if (seconds) seconds[words[4]] += hidet_now() - start;
 }
 

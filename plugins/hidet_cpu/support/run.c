@@ -1,6 +1,6 @@
 /* Runs a plan. A plan is data: for each step, the words
  *
- *     kernel's address, number of buffers, number of sizes, each buffer's position, each size's position
+ *     entry, number of buffers, number of sizes, each buffer's position, each size's position
  *
  * where the positions are in the caller's tables. sizes[0] is the number of threads.
  */
@@ -12,15 +12,14 @@ HIDET_EXPORT int64_t hidet_run(const int64_t *plan, int64_t steps, void *const *
     hidet_context cx = {hidet_parallel_for, sizes[0], 0, 0};
     int64_t step = 0;
     for (; step < steps && !cx.status; step++) {
-        hidet_kernel kernel = (hidet_kernel)(intptr_t)*plan++;
-        int64_t num_buffers = *plan++, num_sizes = *plan++;
+        int64_t entry = *plan++, num_buffers = *plan++, num_sizes = *plan++;
         void *its_buffers[num_buffers + 1];
         int64_t its_sizes[num_sizes + 1];
         for (int64_t i = 0; i < num_buffers; i++) its_buffers[i] = buffers[*plan++];
         for (int64_t i = 0; i < num_sizes; i++) its_sizes[i] = sizes[*plan++];
 
         double start = seconds ? hidet_now() : 0;
-        kernel(&cx, its_buffers, its_sizes);
+        hidet_step(&cx, entry, its_buffers, its_sizes);
         if (seconds) seconds[step] = hidet_now() - start;
     }
     hidet_release_team(&cx);

@@ -95,7 +95,7 @@ def test_shapes_pin_and_rename_sizes():
         ({"precision": "float8"}, ValueError, "unknown precision"),
         ({"typical_sizes": {"n": 2}}, ValueError, "the search space is 0"),
         ({"space": 7}, ValueError, "0, 1 or 2"),
-        ({"libraries": ["cudnn"]}, NotImplementedError, "cudnn"),
+        ({"libraries": ["absent"]}, NotImplementedError, "library 'absent'"),
         ({"device": "tpu"}, ValueError, "back end for the device 'tpu'"),
         ({"shapes": {"idz": (1, 3)}}, ValueError, "did you mean 'ids'"),
         ({"shapes": {"ids": (2, 3), "scale": ("m", 1)}}, ValueError, "'m' cannot be free: the node '/scale/Mul'"),

@@ -1,0 +1,85 @@
+"""What a library plugin gives: the record of the `register_pattern_table` hook."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from attrs import field, frozen
+
+from hidet_core.errors import HidetTypeError, HidetValueError, UnsupportedError, blame, suggest
+from hidet_core.plugin.registry import Contribution, Hook, registry
+
+# A tensor's axes, from the one that varies slowest in memory to the one that varies fastest.
+Order: TypeAlias = tuple[int, ...]
+
+
+class Composite(NamedTuple):
+    """A row of a table: operators that a library can run in one call.
+
+    `pattern` is a `TensorPattern`, or a list of connected ones. `check(match)` gives None to accept a `Match`, or the
+    reason to turn it down. `lowering(call)` turns a `LibraryCall` into a list of `Invocation`s. `layout(match)` may
+    give, for each input and then each output, the order in which its axes must be stored; None is row-major.
+    """
+
+    name: str
+    pattern: Any
+    check: Callable[[Any], str | bool | None] | None
+    lowering: Callable[[Any], Sequence[Any]]
+    layout: Callable[[Any], Sequence[Sequence[int] | None]] | None = None
+
+
+def _rows(rows: Iterable[Sequence[Any]]) -> tuple[Composite, ...]:
+    composites = tuple(Composite(*row) for row in rows)
+    names = [composite.name for composite in composites]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise HidetValueError(f"a pattern table has two composites named {twice[0]!r}")
+    return composites
+
+
+@frozen
+class PatternTable:
+    """The `composites` that one library runs on `backend`, in the order in which they are matched.
+
+    `load()` gives the library, or raises an error that says how to install it. It is called only once the library
+    is asked for. If the result has a `__version__`, measurements are kept apart by that.
+    """
+
+    name: str
+    composites: Sequence[Composite] = field(converter=_rows)
+    backend: str = field(default="cpu", kw_only=True)
+    load: Callable[[], Any] = field(default=lambda: None, kw_only=True)
+    priority: int = field(default=0, kw_only=True)
+
+    def composite(self, name: str) -> Composite:
+        for composite in self.composites:
+            if composite.name == name:
+                return composite
+        raise UnsupportedError(f"the installed plugin for {self.name} has no composite {name!r}; upgrade it")
+
+    def library(self) -> Any:
+        with blame(f"loading the library {self.name}"):
+            return self.load()
+
+
+PATTERN_TABLES = Hook.of("register_pattern_table", PatternTable)
+
+
+def find_table(name: str) -> Contribution[PatternTable]:
+    tables = PATTERN_TABLES.contributions()
+    for found in tables:
+        if found.record.name == name:
+            return found
+    known = suggest(name, (found.record.name for found in tables))
+    remedy = registry().explain_absence(name) or f"pip install its plugin (of the installed ones, {known})"
+    raise UnsupportedError(f"no enabled plugin offloads to the library {name!r}; {remedy}")
+
+
+def find_tables(libraries: str | Sequence[str], backend: str) -> list[PatternTable]:
+    """Those with these names, each of which must be for `backend`."""
+    names = [libraries] if isinstance(libraries, str) else libraries
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise HidetTypeError(f"libraries must be a list of names, not {libraries!r}")
+    tables = [find_table(name).record for name in dict.fromkeys(names)]
+    for table in tables:
+        if table.backend != backend:
+            raise HidetValueError(f"the library {table.name} runs on {table.backend}, and the graph is on {backend}")
+    return tables
