@@ -5,6 +5,7 @@ The exports of this package, of `hidet_core.ir` and of `hidet_core.ir.primitives
 
 from hidet_core.build.backend import Backend, KernelCode
 from hidet_core.build.cache import cached
+from hidet_core.build.executors import Executor, Workers
 from hidet_core.build.schedule import Schedule
 from hidet_core.build.target import Target
 from hidet_core.compile import compile
@@ -71,6 +72,7 @@ __all__ = [
     "CompositeOp",
     "DataType",
     "Device",
+    "Executor",
     "FlowGraph",
     "Frontend",
     "GraphPass",
@@ -115,6 +117,7 @@ __all__ = [
     "TensorSpec",
     "UnsupportedError",
     "ValuesNeeded",
+    "Workers",
     "Workspace",
     "arg_reduce",
     "asarray",

@@ -15,6 +15,7 @@ from hidet_core.ir.expr import Dim, Symbol
 from hidet_core.ir.fusion import Fusion
 from hidet_core.runtime.binary import Loader
 from hidet_core.runtime.plan import Library
+from hidet_core.tensor.device import Device
 from hidet_core.tensor.storage import find_driver
 
 
@@ -57,6 +58,10 @@ class Backend(Loader, ABC):
                 if line.startswith(("model name", "CPU part")):
                     return line.partition(":")[2].strip()
         return platform.processor() or platform.machine()
+
+    def locate(self, device: Device) -> str:
+        """What tells `device` from the others of its kind in this machine, whichever process asks."""
+        return ""
 
     def diagnose(self) -> dict[str, str]:
         """Findings for `hidet doctor`, by topic. Raise `HidetError` if the back end cannot work here."""

@@ -8,6 +8,7 @@ from typing import TypeAlias
 from attrs import evolve
 
 from hidet_core.build.backend import Backend, KernelCode, find_backend
+from hidet_core.build.executors import register_executor as register_executor
 from hidet_core.build.progress import progress
 from hidet_core.build.schedule import describe, find_schedule
 from hidet_core.build.search import Search, TypicalSizes, plan_search
@@ -163,7 +164,7 @@ def _build_variant(
     from hidet_core.build.tuning.tuner import tune  # noqa: PLC0415 - most builds never need it
 
     with context:
-        return tune(variant, kernels.generated, backend, target, where, search)
+        return tune(variant, kernels.generated, backend, target, graph.device, search)
 
 
 def _build_for(
@@ -205,7 +206,7 @@ def build(
         if symbol in {THREADS, DRAWS, ENTROPY} or (is_late(symbol) and has_control(graph)):
             raise HidetValueError(f"the size name {symbol.name!r} is reserved")
     configs = PassContext.current().configs | graph.configs
-    search = plan_search(space, typical_sizes, graph.signature(), configs, backend, targets)
+    search = plan_search(space, typical_sizes, graph.signature(), configs, backend, targets, device, arch is not None)
     variants = [_build_for(graph, backend, target, donated, search) for target in targets]
     return CompiledGraph(variants, device, get_num_threads(), str(graph), outline(graph))
 

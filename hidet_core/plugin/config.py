@@ -37,6 +37,18 @@ def _text(value: object) -> str:
     return value
 
 
+def _executor(value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("a name such as 'local' or 'dask'")
+    return value
+
+
+def _address(value: object) -> str | None:
+    if value is not None and not (isinstance(value, str) and value.strip()):
+        raise ValueError("an address such as 'tcp://10.0.0.1:8786'")
+    return value
+
+
 def _size(value: object) -> int:
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])I?)?B?", str(value).strip().upper())):
         raise ValueError("a number of bytes, or a size such as '500M' or '2G'")
@@ -84,8 +96,10 @@ _KEYS: dict[str, Callable[[object], object]] = {
     "cache_limit": _size,
     "cc": _text,
     "cuda.arch": _arch,
+    "executor": _executor,
     "num_threads": _threads,
     "parallel_build": _flag,
+    "scheduler": _address,
     "search_space": _space,
     "tuning_budget": _budget,
     "plugins.disable": _names,
@@ -96,12 +110,15 @@ _ENVIRONMENT: dict[str, tuple[str, Callable[[str], object]]] = {
     "HIDET_CACHE_DIR": ("cache_dir", str),
     "HIDET_CACHE_LIMIT": ("cache_limit", str),
     "CC": ("cc", str),
+    "HIDET_EXECUTOR": ("executor", str),
+    "HIDET_SCHEDULER": ("scheduler", str),
     "HIDET_NUM_THREADS": ("num_threads", lambda text: int(text) if text.strip().isdecimal() else text),
     "HIDET_DISABLE_PLUGINS": ("plugins.disable", lambda text: text.replace(",", " ").split()),
 }
 
-# Whoever wrote the working directory must not choose what runs: the cache holds libraries that get loaded.
-_CHOOSES_CODE = {"cc": "CC", "cache_dir": "HIDET_CACHE_DIR"}
+# Whoever wrote the working directory must not choose what runs: the cache holds libraries that get loaded,
+# and a cluster is sent the weights and answers with objects that get unpickled.
+_CHOOSES_CODE = {"cc": "CC", "cache_dir": "HIDET_CACHE_DIR", "scheduler": "HIDET_SCHEDULER"}
 
 
 def checked(key: str, value: object, origin: str) -> Setting:

@@ -62,6 +62,11 @@ def register_host_function() -> list[Any]:
 
 
 @hookspec
+def register_executor() -> list[Any]:
+    """`Executor` records: workers that compile and measure the tuner's candidates."""
+
+
+@hookspec
 def register_command() -> list[Any]:
     """`Command` records: subcommands of the `hidet` program."""
 

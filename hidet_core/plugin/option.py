@@ -20,18 +20,24 @@ __all__ = [
     "cache_limit",
     "context",
     "cuda",
+    "executor",
     "get_cache_dir",
     "get_cache_limit",
     "get_cc",
+    "get_executor",
     "get_num_threads",
     "get_parallel_build",
+    "get_scheduler",
     "get_search_space",
     "get_tuning_budget",
     "num_threads",
     "parallel_build",
+    "scheduler",
     "search_space",
     "tuning_budget",
 ]
+
+LOCAL = "local"
 
 _process: dict[str, Setting] = {}
 _scoped: ContextVar[dict[str, Setting] | None] = ContextVar("hidet_options", default=None)
@@ -98,6 +104,25 @@ def tuning_budget(seconds: float | None) -> None:
 def get_tuning_budget() -> float | None:
     seconds: float | None = _get("tuning_budget")
     return seconds
+
+
+def executor(name: str) -> None:
+    """Have the tuner's candidates compiled and measured by this executor: "local", or a plugin's, such as "dask"."""
+    _set("executor", name)
+
+
+def get_executor() -> str:
+    return str(_get("executor", LOCAL))
+
+
+def scheduler(address: str | None) -> None:
+    """Tell the executor where its cluster is, as in "tcp://10.0.0.1:8786"."""
+    _set("scheduler", address)
+
+
+def get_scheduler() -> str | None:
+    address: str | None = _get("scheduler")
+    return address
 
 
 def num_threads(n: int) -> None:

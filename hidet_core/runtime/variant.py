@@ -53,12 +53,7 @@ class Variant:
         return Executor(plan, library.launcher(plan), weights, memory_of(device), device, dispatch)
 
     def binary(self) -> Binary:
-        if isinstance(self.code, Binary):
-            return self.code
-        if not hasattr(self.code, "binary"):
-            raise UnsupportedError(f"the back end cannot save its code: its {type(self.code).__name__} has no binary()")
-        binary: Binary = self.code.binary()
-        return binary
+        return self.code if isinstance(self.code, Binary) else binary_of(self.code)
 
     def bound(self, values: Mapping[str, Tensor], device: Device, threads: int) -> "Variant":
         """A variant that shares this one's code, with the weights that follow from these parameters."""
@@ -68,6 +63,13 @@ class Variant:
             raise UnsupportedError(f"to bind the parameters for {self.arch}, this machine lacks {self.lacking}")
         weights = self.preparation.run(values, self.library(), device, threads)
         return evolve(self, weights=tuple(weights))
+
+
+def binary_of(library: Library) -> Binary:
+    if not hasattr(library, "binary"):
+        raise UnsupportedError(f"the back end cannot save its code: its {type(library).__name__} has no binary()")
+    binary: Binary = library.binary()
+    return binary
 
 
 def write_binary(archive: ArchiveWriter, binary: Binary, *, source: bool) -> dict[str, Any]:

@@ -5,7 +5,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hidet_core import Backend, Binary, CompiledGraph, HidetError, KernelCode, Target
+from hidet_core import Backend, Binary, CompiledGraph, Device, HidetError, KernelCode, Target
 from hidet_core.ir import Fusion
 from hidet_cuda.architectures import find_target, lacking
 from hidet_cuda.driver import absence, bindings, device_count, driver_version
@@ -30,6 +30,9 @@ class CudaBackend(Backend):
 
     def processor(self, target: Target) -> str:
         return find_gpu().name
+
+    def locate(self, device: Device) -> str:
+        return find_gpu(device).bus_id
 
     def generate(self, fusion: Fusion, function: Any, target: Target) -> KernelCode:
         from hidet_cuda.codegen.kernel import generate

@@ -50,6 +50,10 @@ class Gpu:
     def name(self) -> str:
         return str(call("cuDeviceGetName", 256, self._handle).partition(b"\0")[0].decode(errors="replace"))
 
+    @property
+    def bus_id(self) -> str:
+        return str(call("cuDeviceGetPCIBusId", 32, self._handle).partition(b"\0")[0].decode())
+
     @cached_property
     def _context(self) -> Any:
         return call("cuDevicePrimaryCtxRetain", self._handle)

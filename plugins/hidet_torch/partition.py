@@ -16,8 +16,9 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 import hidet_ops as ops
-from hidet_core import Device, FlowGraph, Tensor, UnsupportedError, asarray, parameter, recording, symbol
+from hidet_core import Device, FlowGraph, Tensor, UnsupportedError, asarray, option, parameter, recording, symbol
 from hidet_core.ir import Dim, as_dim, is_static
+from hidet_torch.collectives import Collectives, is_communication
 from hidet_torch.converter import TorchConverter, converter_table
 from hidet_torch.importer import Importer
 from hidet_torch.nodes import (
@@ -101,6 +102,7 @@ class _Region:
     def __init__(self, converters: Mapping[str, TorchConverter], symbols: _Symbols, weights: Collection[Node]) -> None:
         self._symbols, self._weights = symbols, weights
         self.importer = Importer(converters, Sizes(symbols.dims), self._operand)
+        self._collectives = Collectives(self.importer)
         self.members: dict[Node, None] = {}
         self.device: Device | None = None
         self._inputs: dict[Node, Tensor] = {}
@@ -123,6 +125,10 @@ class _Region:
         """Take in a node, or raise `UnsupportedError`."""
         if node.target is WRITE:
             self._add_write(node, *node.args[:2])
+        elif is_communication(node):
+            if option.get_search_space():
+                raise UnsupportedError("a region with a host call could not be tuned")
+            self._collectives.convert(node)
         elif not (is_arithmetic(node) or node.target in _CHECKS):
             self.importer.convert(node)
         self.members |= dict.fromkeys([node, *filter(is_item, node.users)])
@@ -160,14 +166,16 @@ class _Region:
 
     def close(self, file: str) -> list[Draft | Node]:
         outputs, again = self._boundary(_CHECKS)
-        if not outputs and not self._writes:
+        token = self._collectives.token
+        if not (outputs or self._writes or token):
             outputs, again = self._boundary({*_CHECKS, _ASSERT})
-        if not outputs and not self._writes:
+        if not (outputs or self._writes or token):
             return [*again]
         values = self.importer.values
         with recording():
             results = [_in_memory_order(values[node], node) for node in outputs]
             results += [_in_memory_order(values[source], target) for target, source in self._writes.items()]
+            results += token
         read = FlowGraph(results, list(self._inputs.values())).usage_count
         inputs = {node: x for node, x in self._inputs.items() if read.get(x) or node in self._writes}
         told = {size for x in inputs.values() for size in x.shape}
@@ -177,7 +185,7 @@ class _Region:
         graph = FlowGraph(results, [*inputs.values(), *carrier])
         graph.input_names = [node.name for node in inputs] + ["<sizes>"] * len(carrier)
         donate = {target.name: f"{target.name} updated" for target in self._writes}
-        graph.output_names = [*(node.name for node in outputs), *donate.values()]
+        graph.output_names = [*(node.name for node in outputs), *donate.values(), *["<token>"] * len(token)]
         graph.guards = tuple(dict.fromkeys([*graph.guards, *self.importer.guards]))
         record = RegionRecord(
             file=file,
@@ -211,7 +219,7 @@ def partition(graph: Graph, weights: Collection[Node]) -> Partition:
                 region.add(node)
             except UnsupportedError as error:
                 region = cut()
-                if not (is_view(node) or node.target in _BOOKKEEPING):
+                if not (is_view(node) or is_communication(node) or node.target in _BOOKKEEPING):
                     result.fallbacks.append((node, str(error)))
                 for each in [node, *_items(node)]:
                     result.steps.append(each)

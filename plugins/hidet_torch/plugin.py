@@ -2,7 +2,9 @@
 
 # mypy: disable-error-code="empty-body"
 
-from hidet_core import Frontend, hookimpl, hookspec
+from typing import Any
+
+from hidet_core import Frontend, HostFunction, hookimpl, hookspec
 from hidet_torch.converter import TorchConverter
 from hidet_torch.module import is_model, load_graph
 
@@ -17,6 +19,17 @@ def register_aten_converters() -> list[TorchConverter]:
     from hidet_torch import converters  # noqa: PLC0415 - they load torch
 
     return converters.BUNDLED
+
+
+def _collective(*tensors: Any, **attributes: Any) -> None:
+    from hidet_torch.collectives import run  # noqa: PLC0415 - it loads torch
+
+    run(*tensors, **attributes)
+
+
+@hookimpl
+def register_host_function() -> list[HostFunction]:
+    return [HostFunction("torch.collective", _collective)]
 
 
 @hookimpl

@@ -18,6 +18,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from hidet_core import HidetError, UnsupportedError, build_fingerprint, cached, compile
+from hidet_torch.collectives import is_handle
 from hidet_torch.config import DynamoConfig, FallbackWarning, pass_context
 from hidet_torch.importer import describe_failures
 from hidet_torch.nodes import attribute, example, is_literal
@@ -33,7 +34,7 @@ _STEPS = "steps.json"
 def describe(value: Any) -> str:
     """All of an example value that can bear on a build."""
     if not isinstance(value, torch.Tensor):
-        return repr(value)
+        return "a handle" if is_handle(value) else repr(value)
     strides = (value.stride(), value.storage_offset()) if value.layout == torch.strided else value.layout
     return f"{value.dtype}{list(map(settled, value.shape))}{strides}{value.device}"
 

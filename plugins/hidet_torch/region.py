@@ -95,7 +95,7 @@ class Region:
             sizes = [abs(x) if axis is None else x.shape[axis] for x, (_, axis) in sources]
             inputs.append(asarray(np.empty([0, *sizes], bool), device=self.build.device))
 
-        results = zip(run(inputs), record["outputs"], strict=False)  # the donated ones come last
+        results = zip(run(inputs), record["outputs"], strict=False)  # the donated ones and a token come last
         outputs = [y.torch() if order is None else y.torch().permute(order) for y, (_, order) in results]
         for position, x in written.items():
             if _storage(inputs[position]).address != x.data_ptr() and x.numel():  # it is strided or misaligned

@@ -6,7 +6,7 @@ import pytest
 
 from hidet_core import Operator, Schedule, Task, compute, input_like, option
 from hidet_core.build.schedule import SCHEDULES
-from hidet_core.build.tuning import lab
+from hidet_core.build.tuning import lab, station
 from hidet_core.build.tuning.trial import Result, read_trial_file
 from hidet_core.ir import float32, primitives
 from hidet_core.runtime.race import race
@@ -108,6 +108,6 @@ class Oracle:
 @pytest.fixture
 def oracle(monkeypatch):
     answer = Oracle()
-    monkeypatch.setattr(lab, "local_runner", contextmanager(lambda: (yield answer)))
+    monkeypatch.setattr(station, "local_runner", contextmanager(lambda: (yield answer)))
     monkeypatch.setattr(lab, "monotonic", lambda: answer.now)
     return answer

@@ -1,19 +1,24 @@
 """The first stage: each kernel's candidates are built, checked and timed alone.
 
 Alone, a kernel finds its weights in the cache, which it will not in a real run. So this only picks finalists.
+
+The search takes one candidate after another. Several devices only run ahead of it, and leave it records to find. So it
+goes the same way, over the same records, however many there are.
 """
 
+import math
 import warnings
-from collections.abc import Iterator, Sequence
-from typing import Literal
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, Literal, TypeAlias
 
 from hidet_core.build.backend import KernelCode
 from hidet_core.build.tuning.candidates import Candidate, Entrant, code_digest
+from hidet_core.build.tuning.fleet import DoesNotCompile, WorkersLost
 from hidet_core.build.tuning.lab import Lab
 from hidet_core.build.tuning.probes import Probes, Sizes, bytes_at, evaluator, shape_at
 from hidet_core.build.tuning.staging import alone, with_rivals
 from hidet_core.build.tuning.trial import Result, Trial
-from hidet_core.errors import BuildError
 from hidet_core.ir.fusion import Fusion
 from hidet_core.plugin.cores import usable_cores
 from hidet_core.runtime.plan import Plan
@@ -22,6 +27,9 @@ _FINALISTS = 3
 _WITHIN_REACH = 1.15  # of the default's time alone
 _SECONDS_A_TIMING = 0.1
 _FLOPS_A_BYTE = 4  # what a processor does while a byte arrives from memory, roughly
+
+_Kind: TypeAlias = Literal["check", "time"]
+_Ask: TypeAlias = Callable[[dict[str, Any], str, Callable[[], Trial | Result]], Result]
 
 
 class Contest:
@@ -52,16 +60,22 @@ class Contest:
 
     def search(self, candidates: Sequence[Candidate], deadline: float) -> Iterator[None]:
         """Try `candidates` until the lab has spent `deadline`, yielding after each."""
-        size = max(8, 2 * usable_cores())  # enough to keep the compilers busy, and few to lose if time runs out
+        lab = self._lab
+        # Enough to keep the compilers busy, and few to lose if time runs out.
+        size = max(8, 2 * usable_cores()) * max(1, lab.fleet.width)
         for start in range(0, len(candidates), size):
-            if self._lab.spent >= deadline or self._is_blocked:
+            if lab.spent >= deadline or self._is_blocked:
                 return
             batch = [self._generate(candidate) for candidate in candidates[start : start + size]]
             for position, entrant in enumerate(batch):
-                if self._lab.spent >= deadline or self._is_blocked:
+                rest = list(filter(None, batch[position:]))
+                if lab.spent >= deadline or self._is_blocked:
+                    self._seen -= {untried.digest for untried in rest}  # or the size of a batch would bear on the search
                     return
-                if entrant is not None and self._qualifies(entrant, list(filter(None, batch[position:]))):
-                    self.entrants.append(entrant)
+                if entrant is not None:
+                    self._run_ahead(rest, deadline)
+                    if self._qualifies(entrant, rest):
+                        self.entrants.append(entrant)
                 yield
 
     def _generate(self, candidate: Candidate) -> Entrant | None:
@@ -78,64 +92,87 @@ class Contest:
         self._seen.add(entrant.digest)
         return entrant
 
+    def _run_ahead(self, batch: Sequence[Entrant], deadline: float) -> None:
+        """Share out the batch among the devices, if its first entrant is the first that has to be measured."""
+        lab = self._lab
+
+        def is_new(entrant: Entrant) -> bool:
+            return lab.known(self._subject(entrant, "time", self._probes.timed[0])) is None
+
+        def scout(share: Sequence[Entrant]) -> Iterator[None]:
+            for position, entrant in enumerate(share):
+                outcomes = self._trials(entrant, share[position:], lambda *question: lab.record(*question).result)
+                if any(result.obstacle for *_, result in outcomes):
+                    return
+                yield
+
+        if (width := lab.fleet.width) > 1 and is_new(batch[0]):
+            new = list(filter(is_new, batch))
+            lab.run_ahead([scout(new[first::width]) for first in range(min(width, len(new)))], deadline)
+
+    def _trials(self, entrant: Entrant, batch: Sequence[Entrant], ask: _Ask) -> Iterator[tuple[_Kind, Sizes, Result]]:
+        """They end when it has failed, or proved slow. If `entrant` must be compiled, so is the rest of its `batch`."""
+        about, best = entrant.candidate.describe(self.fusion.task).removesuffix(","), math.inf
+        stages: dict[_Kind, Sequence[Sizes]] = {"time": self._probes.timed, "check": self._probes.checked}
+        for kind, probes in stages.items():
+            for sizes in probes:
+                prepare = partial(self._prepare, entrant, batch, kind, sizes)
+                yield kind, sizes, (result := ask(self._subject(entrant, kind, sizes), about, prepare))
+                if result.obstacle or result.fault:
+                    return
+                best = min(best, _ratio(result))
+            if best > _WITHIN_REACH:
+                return
+
     def _qualifies(self, entrant: Entrant, batch: Sequence[Entrant]) -> bool:
-        for sizes in self._probes.timed:
-            if (result := self._try(entrant, batch, "time", sizes)) is None:
+        for kind, sizes, result in self._trials(entrant, batch, self._lab.result):
+            if result.obstacle:
+                self._is_blocked = True
+                message = f"the kernel {self._steps[0].name} is not tuned: {result.obstacle}"
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
                 return False
-            entrant.ratios.append(result.seconds / result.default_seconds if result.default_seconds else 1.0)
-        if min(entrant.ratios) > _WITHIN_REACH:
-            return False
-        return all(self._try(entrant, batch, "check", sizes) for sizes in self._probes.checked)
+            if result.fault:
+                where = f", at the sizes {sizes}" if sizes else ""
+                entrant.candidate.leave_out(self.fusion.task, result.fault + where)
+                return False
+            entrant.exact &= result.exact
+            if kind == "time":
+                entrant.ratios.append(_ratio(result))
+        return min(entrant.ratios) <= _WITHIN_REACH
 
-    def _try(
-        self, entrant: Entrant, batch: Sequence[Entrant], kind: Literal["check", "time"], sizes: Sizes
-    ) -> Result | None:
-        """The result, if it is a good one. If `entrant` must be compiled, so is the rest of its `batch`."""
-        lab, task, step = self._lab, self.fusion.task, self._steps[0]
-
-        def prepare() -> Trial | Result:
-            if entrant not in self._staged:
-                self._stage(batch)
-            if isinstance(staged := self._staged[entrant], Result):
-                return staged
-            return Trial(
-                kind=kind,
-                file=staged[0],
-                sizes=sizes,
-                threads=lab.threads,
-                entrants=[[staged[1]]],
-                seconds=_SECONDS_A_TIMING,
-            )
-
-        value = evaluator(sizes, lab.threads)
-        subject = {
+    def _subject(self, entrant: Entrant, kind: _Kind, sizes: Sizes) -> dict[str, Any]:
+        step, value = self._steps[0], evaluator(sizes, self._lab.threads)
+        return {
             "trial": kind,
             "code": [self._default_digest, entrant.digest],
             "tensors": [f"{spec.dtype}{list(shape_at(spec, sizes))}" for spec in step.inputs + step.outputs],
             "sizes": [value(symbol) for code in (self._default, entrant.code) for symbol in code.symbols],
         }
-        result = lab.result(subject, entrant.candidate.describe(task).removesuffix(","), prepare)
-        if result.obstacle:
-            self._is_blocked = True
-            warnings.warn(f"the kernel {step.name} is not tuned: {result.obstacle}", RuntimeWarning, stacklevel=1)
-        elif result.fault:
-            entrant.candidate.leave_out(task, result.fault + (f", at the sizes {sizes}" if sizes else ""))
-        else:
-            entrant.exact &= result.exact
-            return result
-        return None
+
+    def _prepare(self, entrant: Entrant, batch: Sequence[Entrant], kind: _Kind, sizes: Sizes) -> Trial | Result:
+        if entrant not in self._staged:
+            try:
+                self._stage([each for each in batch if each not in self._staged])
+            except WorkersLost:  # any of them may be the cause
+                self._stage([entrant])
+        if isinstance(staged := self._staged[entrant], Result):
+            return staged
+        (file, number), threads = staged, self._lab.threads
+        return Trial(kind=kind, file=file, sizes=sizes, threads=threads, entrants=[[number]], seconds=_SECONDS_A_TIMING)
 
     def _stage(self, batch: Sequence[Entrant]) -> None:
         """One library for all, or failing that for each half, until the one that does not compile stands alone."""
         try:
             file = self._lab.stage(*with_rivals(self._plan, 0, [self._default], {0: batch}))
             self._staged |= {entrant: (file, number) for number, entrant in enumerate(batch, 1)}
-        except BuildError as error:
+        except DoesNotCompile as error:
             if len(batch) > 1:
                 self._stage(batch[: len(batch) // 2])
                 self._stage(batch[len(batch) // 2 :])
-            elif isinstance(error.__cause__, OSError):  # the disk's fault
-                raise
             else:
-                self._lab.compile([self._default])  # raises if it is the toolchain's
+                self._lab.fleet.compile([self._default])  # raises if it is the toolchain's
                 self._staged[batch[0]] = Result(fault=f"it does not compile: {error}")
+
+
+def _ratio(result: Result) -> float:
+    return result.seconds / result.default_seconds if result.default_seconds else 1.0

@@ -67,7 +67,7 @@ def _install(
         for sizes, winners in outcomes
     }
     plan = evolve(plan, table=table) if is_dynamic else plan.choose(table[()])
-    return evolve(variant, plan=plan, code=lab.compile(kernels))
+    return evolve(variant, plan=plan, code=lab.backend.compile(kernels, lab.target, lambda done: None))
 
 
 def tune(
@@ -82,7 +82,7 @@ def tune(
     plan, defaults = variant.plan, [code for _, code in kernels]
     probes = find_probes(plan, search.typical_sizes)
     budget = search.budget or math.inf
-    with open_lab(backend, target, device) as lab:
+    with open_lab(backend, target, device, search) as lab:
         numbers = dict.fromkeys(step.kernel for step in plan.steps if step.call is None)
         contests = [Contest(lab, plan, probes, number, *kernels[number]) for number in numbers]
         _shortlist(lab, contests, search.space, (1 - _FINAL_SHARE) * budget)

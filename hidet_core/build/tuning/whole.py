@@ -60,5 +60,5 @@ def step_timer(
     backend: Backend, target: Target, device: Device, search: Search
 ) -> Iterator[Callable[[Sequence[Variant]], list[list[float]]]]:
     """A function from variants to the seconds of each one's steps."""
-    with open_lab(backend, target, device) as lab:
+    with open_lab(backend, target, device, search) as lab:
         yield partial(_time_steps, lab, search)

@@ -64,6 +64,8 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "--quantize": {"choices": _RULE_SETS, "help": "int4 weights, or int8 weights and activations"},
     "--space": {"metavar": "N", "type": int, "help": "0 takes the default schedules; 1 and 2 tune, the second longer"},
     "--budget": {"metavar": "SECONDS", "type": float, "help": "stop tuning after this long"},
+    "--executor": {"metavar": "E", "help": "what compiles and measures the tuner's candidates: local, or dask"},
+    "--scheduler": {"metavar": "ADDRESS", "help": "where the executor's cluster is, such as tcp://10.0.0.1:8786"},
     "--typical": {
         "metavar": "NAME=1,NAME=128",
         "type": lambda text: dict(map(parse_size, text.split(","))),
@@ -77,6 +79,11 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "action": "append",
         "help": "write this output over this input (repeatable)",
     },
+}
+_TUNING: dict[str, tuple[str, Callable[[Any], None]]] = {
+    "budget": ("limits", option.tuning_budget),
+    "executor": ("is for", option.executor),
+    "scheduler": ("is for", option.scheduler),
 }
 
 
@@ -129,10 +136,14 @@ def settings(arguments: Namespace) -> Iterator[None]:
             context.add_quantize_rules(_RULE_SETS[arguments.quantize]())
         if arguments.threads is not None:
             option.num_threads(arguments.threads)
-        if arguments.budget is not None:
-            if not (option.get_search_space() if arguments.space is None else arguments.space):
-                raise HidetValueError("--budget limits tuning, so it needs --space 1 or 2")
-            option.tuning_budget(arguments.budget)
+        tunes = option.get_search_space() if arguments.space is None else arguments.space
+        for name, (purpose, choose) in _TUNING.items():
+            if (value := getattr(arguments, name)) is not None:
+                if not tunes:
+                    raise HidetValueError(f"--{name} {purpose} tuning, so it needs --space 1 or 2")
+                choose(value)
+        if arguments.executor == option.LOCAL:  # a configured scheduler is for the configured executor
+            option.scheduler(arguments.scheduler)
         yield
 
 

@@ -85,8 +85,7 @@ def test_the_command(root, capsys):
 
 
 def test_tuning_records_outlast_pruning_but_not_clearing(root, capsys):
-    with records.measuring():
-        records.write_record({"a": 1}, "", records.Record(Result(), 1.0))
+    records.write_record({"a": 1}, "", records.Record(Result(), 1.0))
     (stranger := root / "tuning" / f"{'0' * 32}.json").write_text("[]")
     assert main(["cache", "prune", "--to", "0"]) == main(["cache", "size"]) == 0
     assert "tuning records 1 entry" in " ".join(capsys.readouterr().out.split())

@@ -118,6 +118,13 @@ def cuDeviceGetName(name: Pointer, length: Int, device: Int):
 
 
 @entry(needs="init")
+def cuDeviceGetPCIBusId(bus_id: Pointer, length: Int, device: Int):
+    valid(device)
+    text = f"0000:{device + 1:02x}:00.0".encode()[: length - 1] + b"\0"
+    ctypes.memmove(bus_id, text, len(text))
+
+
+@entry(needs="init")
 def cuDeviceTotalMem(size: Out(Size), device: Int):
     valid(device)
     size[0] = settings.memory
