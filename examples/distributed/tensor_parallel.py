@@ -27,7 +27,9 @@ class Block(nn.Module):  # type: ignore[misc]
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         normed = self.attention_norm(x)
         # A rank has only some of the heads, so their number is left open.
-        q, k, v = (layer(normed).unflatten(2, (-1, HEAD)).transpose(1, 2) for layer in (self.query, self.key, self.value))
+        q, k, v = (
+            layer(normed).unflatten(2, (-1, HEAD)).transpose(1, 2) for layer in (self.query, self.key, self.value)
+        )
         attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.output(attended.transpose(1, 2).flatten(2))
         return x + self.down(functional.gelu(self.up(self.mlp_norm(x))))

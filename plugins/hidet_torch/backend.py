@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._functorch._aot_autograd.descriptors import BufferAOTInput, ParamAOTInput, PlainAOTInput, SubclassGetAttrAOTInput
+from torch._functorch._aot_autograd.descriptors import BufferAOTInput, ParamAOTInput, PlainAOTInput
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch.fx import GraphModule, Node
 from torch.nn import functional
 
-from hidet_core import PluginError, option
+from hidet_core import PluginError, UnsupportedError, option
 from hidet_torch.autograd import cut_gradients, refuse_backward
 from hidet_torch.config import DynamoConfig, pass_context, settings_for
 from hidet_torch.converter import converter_table
@@ -19,9 +19,9 @@ from hidet_torch.decompositions import decompositions
 from hidet_torch.program import Program
 from hidet_torch.region import Region, argument_names
 from hidet_torch.report import with_report
+from hidet_torch.shards import following_updates, is_shard, is_sharded
 from hidet_torch.shortcut import Shortcut, find_shortcut, remembered
 from hidet_torch.stealing import steal
-from hidet_torch.weights import following_shards
 
 # Each takes (input, p, training), and the last is its default for `training`.
 _DROPOUTS = {
@@ -46,12 +46,6 @@ def _is_weight(node: Node, value: Any) -> bool:
     source = getattr(node, "_dynamo_source", None)
     is_buffer = isinstance(value, torch.Tensor) and "._buffers[" in getattr(source, "name", "")
     return isinstance(value, torch.nn.Parameter) or (is_buffer and not value.is_inference())
-
-
-def _is_shard(origin: Any) -> bool:
-    """Whether an input of the ATen graph is this rank's part of a DTensor that is an input of Dynamo's."""
-    is_inner = isinstance(origin, SubclassGetAttrAOTInput) and isinstance(origin.base, PlainAOTInput)
-    return is_inner and origin.attr == "_local_tensor"
 
 
 class _Tracing:
@@ -86,7 +80,7 @@ class _Tracing:
     def _compile_aten(self, aten: GraphModule, _: Sequence[Any]) -> Callable[[list[Any]], Any]:
         origins = {node: node.meta.get("desc") for node in aten.graph.find_nodes(op="placeholder")}
         self.positions = {node.name: to.idx for node, to in origins.items() if isinstance(to, PlainAOTInput)}
-        shards = {node.name: to.base.idx for node, to in origins.items() if _is_shard(to)}
+        shards = {node.name: to.base.idx for node, to in origins.items() if is_shard(to)}
         constants, owned, sources = set(self.constants), ParamAOTInput | BufferAOTInput, self.positions | shards
         weights = [n for n, to in origins.items() if sources.get(n.name) in constants or isinstance(to, owned)]
         program = Program(aten, weights, self._settings)
@@ -132,7 +126,7 @@ def backend(
     _remove_idle_dropout(module)
     mark_outputs = cut_gradients(module)
     tracing = _Tracing(module, inputs, settings)
-    sharded = [position for position in tracing.constants if hasattr(inputs[position], "_local_tensor")]
+    sharded = [position for position in tracing.constants if is_sharded(inputs[position])]
     if sharded and settings["steal_weights"]:
         raise UnsupportedError("steal_weights cannot free the shard of a DTensor; leave it off for this model")
     with pass_context(settings), option.context():
@@ -141,7 +135,7 @@ def backend(
         shortcut = None
         if not settings["correctness_report"]:
             shortcut = remembered(module, inputs, tracing.constants, settings, tracing.shortcut)
-        run = shortcut or following_shards(tracing.run, sharded)
+        run = shortcut or following_updates(tracing.run, sharded)
     if settings["steal_weights"]:
         steps, positions = tracing.steps, tracing.positions
         if shortcut:

@@ -11,6 +11,7 @@ import torch
 from torch.fx import Node
 
 from hidet_core import Tensor, UnsupportedError, host_call, recording
+from hidet_core.ir import boolean
 from hidet_torch.importer import Importer
 from hidet_torch.nodes import dtype_of, example, is_operator
 
@@ -48,7 +49,7 @@ class Collectives:
             raise UnsupportedError("it has no host call")
         if (result := example(node)).device.type != "cpu":
             raise UnsupportedError("a host call would not be in order with the device's streams")
-        types = [(importer.sizes.shape(result), dtype_of(result.dtype)), ((), "bool")]
+        types = [(importer.sizes.shape(result), dtype_of(result.dtype)), ((), boolean)]
         operands = [importer.tensor(node.args[0]), *self.token]
         with recording([node.name]):
             importer.values[node], *self.token = host_call(

@@ -81,26 +81,6 @@ class Weights:
 _everywhere: weakref.WeakSet[Weights] = weakref.WeakSet()
 
 
-def following_shards(run: Callable[..., Any], positions: Sequence[int]) -> Callable[..., Any]:
-    """`run`, whose weights at `positions` are DTensors. A region sees only the shard, and torch counts an update on
-    the DTensor alone. So pass the count on.
-    """
-    if not positions:
-        return run
-
-    import torch  # noqa: PLC0415 - this module is imported without it
-
-    def following(*arguments: Any) -> Any:
-        for weight in map(arguments.__getitem__, positions):
-            shard = weight._local_tensor
-            if not weight.is_inference() and getattr(shard, "_hidet_version", None) != (version := weight._version):
-                shard._hidet_version = version
-                torch.autograd.graph.increment_version(shard)
-        return run(*arguments)
-
-    return following
-
-
 def refresh() -> None:
     """Make every compiled graph read its weights again on its next call. Nothing is compiled.
 

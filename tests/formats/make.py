@@ -12,13 +12,17 @@ import numpy as np
 
 import hidet
 from hidet.lang.types import f32, i32
-from hidet_core import recording
+from hidet_core import Schedule, recording
+from hidet_core.build.schedule import SCHEDULES
+from hidet_core.build.tuning.exchange import RECORDS_FILE, export_records
 from hidet_core.graph.saving import FLOW_GRAPH_FILE
+from hidet_core.plugin.registry import registry
 from hidet_core.runtime.compiled_app import APP_FILE
 from hidet_core.runtime.compiled_graph import GRAPH_FILE
 from hidet_core.runtime.compiled_module import MODULE_FILE
 from hidet_core.runtime.compiled_task import TASK_FILE
 from tests.support.every_operator import every_operator
+from tests.support.tuning import DoubleTask, double, implement
 
 FOLDER, ARCH = Path(__file__).parent, "x86-64-v2"
 KINDS = GRAPH_FILE, MODULE_FILE, TASK_FILE, APP_FILE, FLOW_GRAPH_FILE
@@ -75,6 +79,15 @@ def _save_flow_graph(path):
     np.savez_compressed(path.with_suffix(".npz"), **arrays, results=np.concatenate(results))
 
 
+def _save_tuning_records(path):
+    schedule = Schedule("double", "cpu", implement, task=DoubleTask, candidates=lambda *_: [{"spin": 2}])
+    registry().add(SCHEDULES, schedule)
+    with tempfile.TemporaryDirectory() as cache, hidet.option.context():
+        hidet.option.cache_dir(cache)
+        hidet.trace_from(double(hidet.symbol([7]))).build(space=1)
+        export_records(path)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--replace", action="store_true")
@@ -89,8 +102,9 @@ def main():
         TASK_FILE: lambda path: _save_from_folder(task, path),
         APP_FILE: hidet.runtime.create_compiled_app(*parts, name="sample").save,
         FLOW_GRAPH_FILE: _save_flow_graph,
+        RECORDS_FILE: _save_tuning_records,
     }
-    for kind in KINDS:
+    for kind in savers:
         if replace or not file_of(kind).exists():
             savers[kind](file_of(kind))
             print("wrote", file_of(kind))

@@ -158,7 +158,7 @@ class Fleet:
 
     def _do(self, job: Callable[[str, Station], T]) -> T:
         """A job whose worker is lost gets one more, as the cause may lie outside it."""
-        lost = []
+        lost: list[str] = []
         while len(lost) < 2:
             with self._lease() as (name, found), blame(f"the executor {self._name!r}"):
                 try:

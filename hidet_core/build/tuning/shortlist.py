@@ -67,13 +67,14 @@ class Contest:
             if lab.spent >= deadline or self._is_blocked:
                 return
             batch = [self._generate(candidate) for candidate in candidates[start : start + size]]
+            has_run_ahead = False
             for position, entrant in enumerate(batch):
                 rest = list(filter(None, batch[position:]))
                 if lab.spent >= deadline or self._is_blocked:
-                    self._seen -= {untried.digest for untried in rest}  # or the size of a batch would bear on the search
+                    self._seen -= {untried.digest for untried in rest}  # or a batch's size would bear on the search
                     return
                 if entrant is not None:
-                    self._run_ahead(rest, deadline)
+                    has_run_ahead = has_run_ahead or self._run_ahead(rest, deadline)
                     if self._qualifies(entrant, rest):
                         self.entrants.append(entrant)
                 yield
@@ -92,8 +93,8 @@ class Contest:
         self._seen.add(entrant.digest)
         return entrant
 
-    def _run_ahead(self, batch: Sequence[Entrant], deadline: float) -> None:
-        """Share out the batch among the devices, if its first entrant is the first that has to be measured."""
+    def _run_ahead(self, batch: Sequence[Entrant], deadline: float) -> bool:
+        """Share out the batch among the devices, but only if the search itself is about to measure."""
         lab = self._lab
 
         def is_new(entrant: Entrant) -> bool:
@@ -106,9 +107,11 @@ class Contest:
                     return
                 yield
 
-        if (width := lab.fleet.width) > 1 and is_new(batch[0]):
-            new = list(filter(is_new, batch))
-            lab.run_ahead([scout(new[first::width]) for first in range(min(width, len(new)))], deadline)
+        if (width := lab.fleet.width) < 2 or not is_new(batch[0]):
+            return False
+        new = list(filter(is_new, batch))
+        lab.run_ahead([scout(new[first::width]) for first in range(min(width, len(new)))], deadline)
+        return True
 
     def _trials(self, entrant: Entrant, batch: Sequence[Entrant], ask: _Ask) -> Iterator[tuple[_Kind, Sizes, Result]]:
         """They end when it has failed, or proved slow. If `entrant` must be compiled, so is the rest of its `batch`."""

@@ -1,6 +1,6 @@
 """What an executor's worker does for a build: describe itself, compile, and have trials carried out.
 
-These functions are called in the worker, which may be the build's own process. All that they need is in their arguments.
+These functions are called in the worker, which may be the build's own process. Their arguments are all that they need.
 """
 
 import os

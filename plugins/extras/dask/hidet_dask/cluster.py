@@ -1,13 +1,15 @@
 """A Dask cluster's workers. Each call is a task that is pinned to one of them."""
 
+import asyncio
 import pickle
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-from distributed import Client, KilledWorker
+from distributed import Client, KilledWorker, Security
+from distributed.comm import core
 
 from hidet_core import BuildError, Workers
 
@@ -72,14 +74,29 @@ class _Cluster(Workers):
             future.release()
 
 
+async def _greet(address: str) -> None:
+    """A client would wait for ever on a port that accepts it and then says nothing."""
+    async with asyncio.timeout(_CONNECT_SECONDS + 1):
+        arguments = Security().get_connection_args("client")  # type: ignore[no-untyped-call]
+        peer: Any = await core.connect(address, timeout=_CONNECT_SECONDS, **arguments)  # type: ignore[no-untyped-call]
+        try:
+            await peer.write({"op": "identity", "reply": True})
+            if (kind := (await peer.read())["type"]) != "Scheduler":
+                raise ValueError(f"what answers there is a {kind}")
+        finally:
+            peer.abort()
+
+
 @contextmanager
 def connect(address: str) -> Iterator[Workers]:
     try:
-        client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False, name="hidet")  # type: ignore[no-untyped-call]
-    except (OSError, ValueError, TypeError) as error:
-        reason = error.__cause__ or error
+        with ThreadPoolExecutor(1) as thread:  # a notebook's own thread has an event loop already
+            thread.submit(asyncio.run, _greet(address)).result()
+        client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)  # type: ignore[no-untyped-call]
+    except Exception as error:  # whatever else listens there may say anything
+        reason = "it does not answer" if isinstance(error, TimeoutError) else error.__cause__ or error
         raise BuildError(
-            f"cannot reach the Dask scheduler at {address}: {str(reason) or 'it does not answer'}; "
+            f"cannot reach the Dask scheduler at {address}: {str(reason) or error}; "
             "start one with `dask scheduler`, or check the address"
         ) from error
     try:
