@@ -55,6 +55,8 @@ def import_model(model: Any, options: ImportOptions) -> FlowGraph:
         return _adapt(FlowGraph.load(model), options)
     if kind and kind.startswith("compiled "):
         raise HidetValueError(f"{model} is a saved {kind}, and not a model; load_{kind.replace(' ', '_')} opens it")
+    if kind:
+        raise HidetValueError(f"{model} is a saved {kind}, and not a model")
     frontends = FRONTENDS.records()
     for frontend in frontends:
         with blame(f"the frontend {frontend.name!r}"):

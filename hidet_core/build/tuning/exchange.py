@@ -6,7 +6,7 @@ from hidet_core.build.tuning.records import Record, all_documents, read_record, 
 from hidet_core.runtime.archive import Kind, reading, writing
 from hidet_core.runtime.replace import PathLike
 
-RECORDS_FILE = Kind("tuning records", 1, "`hidet tuning merge`")
+RECORDS_FILE = Kind("tuning export", 1, "`hidet tuning merge`")
 
 
 def export_records(path: PathLike) -> int:

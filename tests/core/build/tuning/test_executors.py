@@ -60,7 +60,7 @@ class Pretended(Workers):
 
 
 HERE = CpuBackend().processor(None)
-VERSION_1 = ROOT / "tests/formats/tuning-records-v1.hidet"
+VERSION_1 = ROOT / "tests/formats/tuning-export-v1.hidet"
 
 
 @pytest.fixture
@@ -247,6 +247,8 @@ def test_version_1_still_merges_and_damaged_records_are_not_exported(tmp_path, m
     (tmp_path / "tuning" / f"{'0' * 32}.json").write_text("[]")
     assert main(["tuning", "export", str(tmp_path / "again")]) == 0
     assert capsys.readouterr().out.endswith(f"wrote 2 records to {tmp_path / 'again'}\n")
+    with pytest.raises(HidetValueError, match="is a saved tuning export, and not a model"):
+        compile(tmp_path / "again")
 
 
 def test_settings_that_cannot_take_effect_raise(offer, tmp_path, capsys):
