@@ -1,4 +1,4 @@
-"""A whole library target. After `pip install ./examples/library`, use `hidet.compile(model, libraries=["openblas"])`."""
+"""A whole library target. After `pip install ./examples/library`, compile with `libraries=["openblas"]`."""
 
 import ctypes
 

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 from attrs import evolve
@@ -51,11 +50,11 @@ def _applied(task: Task, arguments: Sequence[TensorNode]) -> list[TensorNode]:
     """The task's outputs, defined anew over other nodes."""
     given: dict[Readable, TensorNode] = dict(zip(task.inputs, arguments, strict=True))
 
-    @cache
     def anew(node: Readable) -> TensorNode:
-        if not isinstance(node, Computed):
-            return given[node]
-        return evolve(node, value=replace_loads(node.value, lambda load: Load(anew(load.tensor), load.indices)))
+        if node not in given and isinstance(node, Computed):
+            value = replace_loads(node.value, lambda load: Load(anew(load.tensor), load.indices))
+            given[node] = evolve(node, value=value)
+        return given[node]
 
     return list(map(anew, task.outputs))
 

@@ -67,7 +67,7 @@ class _Row:
             verdict = self.composite.check(match) if self.composite.check else None
         if not isinstance(verdict, str | bool | None):
             raise PluginError(f"the check of {self._where(match)} must return None or a reason, not {verdict!r}")
-        return None if verdict in (None, True) else verdict or "its check says no"
+        return None if verdict is None or verdict is True else verdict or "its check says no"
 
     def _orders(self, match: Match) -> list[Order]:
         axes = [tuple(range(x.ndim)) for x in (*match.inputs, *match.outputs)]

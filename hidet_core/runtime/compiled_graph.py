@@ -101,7 +101,7 @@ class CompiledGraph:
 
     @property
     def declined(self) -> list[Declined]:
-        """The matches that a library was offered and does not run, each with its `composite`, `sources` and `reason`."""
+        """The matches that a library was offered and does not run, with their `composite`, `sources` and `reason`."""
         return list(self._variant.declined)
 
     @property

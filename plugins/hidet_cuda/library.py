@@ -170,7 +170,7 @@ class Launcher:
                 if len(self._queues) >= _REMEMBERED_SHAPES:
                     self._queues = {}
                 queue = self._queues[key] = self._prepare(gpu, list(sizes))
-            used: Iterable[int] = addresses  # type: ignore[assignment]
+            used: Iterable[int] = addresses
             if gpu in self._workspaces:
                 used = [*used, *(block.address for block in self._workspaces[gpu].blocks)]
 

@@ -145,7 +145,7 @@ class _Stand:
                 continue
             start = time.monotonic()
             rehearse(self._plan.defaults)
-            return lambda choices, run=rehearse: run(choices)[1], time.monotonic() - start  # type: ignore[misc]
+            return lambda choices, run=rehearse: run(choices)[1], time.monotonic() - start
         return None
 
     def in_place(self, trial: Trial, starting: Starting) -> Result:

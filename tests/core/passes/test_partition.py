@@ -52,7 +52,8 @@ def test_a_composite_means_what_its_operators_did_and_is_saved_whole(install, tm
     assert [op.name for op in result.nodes[0].operators] == ["Matmul", "Relu"]
     assert_same_results(graph, result, tolerance=1e-5)
     result.save(tmp_path / "graph.hidet")
-    assert names(loaded := FlowGraph.load(tmp_path / "graph.hidet")) == names(result)
+    loaded = FlowGraph.load(tmp_path / "graph.hidet")
+    assert names(loaded) == names(result)
     assert_same_results(graph, loaded, tolerance=1e-5)
 
 
@@ -69,7 +70,8 @@ def test_a_match_that_would_make_a_cycle_is_left_alone(install):
     first = op_pattern(MatmulOp, [x, w])
     install(("toy.pair", [first, op_pattern(MatmulOp, [other, w])], None, computing(lambda x, w, y: (x @ w, y @ w))))
     apart = trace(lambda a, b, w: [a @ w, b @ w], [2, 3], [4, 3], [3, 3])
-    assert names(result := partition(apart, ["toy"])) == ["toy.pair"]
+    result = partition(apart, ["toy"])
+    assert names(result) == ["toy.pair"]
     a, b, w = (np.random.randn(*x.shape).astype(np.float32) for x in apart.inputs)
     for found, expected in zip(result.build()(a, b, w), [a @ w, b @ w], strict=True):
         np.testing.assert_allclose(found.numpy(), expected, atol=1e-5)

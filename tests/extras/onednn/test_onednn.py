@@ -69,7 +69,7 @@ def test_products_and_softmax(dnnl):
             ops.gelu(y @ weights[1], approximate=True),
             z @ weights[2] + residual,
             ops.softmax(x @ other, 1),
-            ops.log_softmax(x, -1),
+            ops.logsoftmax(x, -1),
         ]
 
     compiled = assert_like_ours(program, [2, "n", 5], ["n", 5], ["n", 5], ["n", 9], [3, 1, 5, 4])

@@ -57,7 +57,7 @@ class _Script:
         dnnl, scratchpad = self.dnnl, self.dnnl.layout_in(descriptor, _SCRATCHPAD)
         if nbytes := dnnl.dnnl_memory_desc_get_size(scratchpad):
             memories = {**memories, _SCRATCHPAD: dnnl.memory(scratchpad, self._call.workspace(nbytes))}
-        arguments = (_Argument * len(memories))(*((number, x.address) for number, x in memories.items()))
+        arguments = (_Argument * len(memories))(*[_Argument(number, x.address) for number, x in memories.items()])
         primitive = dnnl.create("primitive", descriptor)
         primitive.needs += (memories,)
         return Invocation(dnnl.dnnl_primitive_execute, primitive, self._stream, len(memories), arguments)
