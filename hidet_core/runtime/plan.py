@@ -1,6 +1,6 @@
 """A Plan: everything that one run does, as plain data."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from ctypes import Array, c_double, c_int64, c_void_p
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
@@ -68,7 +68,7 @@ class Declined:
     """A match of the row `composite`, on the model's nodes `sources`, that was left to other kernels."""
 
     composite: str
-    sources: Sequence[str] = field(converter=lambda names: tuple(names))
+    sources: tuple[str, ...]
     reason: str
 
 

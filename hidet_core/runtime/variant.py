@@ -133,5 +133,8 @@ def read_variant(archive: ArchiveReader, record: dict[str, Any]) -> Variant:
     specs = tuple(map(decoder.spec, record["weight_specs"]))
     weights = None if record["weights"] is None else tuple(map(archive.tensor, record["weights"]))
     lacking = find_loader(binary.backend).lacking(binary)
-    plan, declined = decoder.plan(record["plan"]), tuple(Declined(**each) for each in record.get("declined", ()))
+    plan, declined = (
+        decoder.plan(record["plan"]),
+        tuple(Declined(x["composite"], tuple(x["sources"]), x["reason"]) for x in record.get("declined", ())),
+    )
     return Variant(binary.arch, plan, binary, lacking, specs, weights if specs else (), preparation, declined=declined)
