@@ -28,9 +28,9 @@ _MOST_ROWS = 8
 _FEWEST_ROWS = 6
 # What a load costs beside a multiply-add, given that most loads are hidden behind them.
 _LOAD_COST = 0.3
-# A tile of so few rows is a product's only one, and waits for memory, which delivers several streams faster than one.
+# A tile of so few rows waits for memory, which delivers several streams faster than one.
 _STREAMING_ROWS, _STREAMS = 2, 4
-# Groups must be read in order. They are prefetched this many bytes ahead.
+# A single stream is prefetched this many bytes ahead.
 _STREAMING_DISTANCE, _CACHE_LINE = 4096, 64
 
 
@@ -68,22 +68,29 @@ def register_tile(target: Target, columns: Dim | None = None, encoding: Encoding
 
 @cache
 def microkernel(
-    height: int, tile: RegisterTile, encoding: Encoding = FLOAT32, *, vectors: int = 0, pitch: int = 0
+    height: int,
+    tile: RegisterTile,
+    encoding: Encoding = FLOAT32,
+    *,
+    vectors: int = 0,
+    pitch: int = 0,
+    alone: bool = False,
 ) -> Script:
     """`out[height, width]`, or what is there if `resume`, plus a product over `count` runs of `depth` lines.
 
     Run `r` of row `i` starts at `a[rows[i] + runs[r]]`. Meanwhile, `ahead` is prefetched at `pace` elements a line.
     If they are given, it computes only the first `vectors` of the tile, and the rows of `out` are `pitch` apart.
     In an encoding with groups each run is one, and `scales` has a line for each run; or one for each group of `a`.
+    `alone` says that a low tile is its product's only one, at any thread count. That one adds in another order.
     """
     lanes, pitch, line_length = tile.lanes, pitch or tile.width, encoding.line(tile.width)
     columns = list(range(vectors or tile.vectors))
     places = [(i, j) for i in range(height) for j in columns]
     scales_rows, scales_columns = (bool(encoding.group) and encoding.is_integer == rows for rows in (True, False))
-    streams = _STREAMS if height <= _STREAMING_ROWS and not encoding.group else 1
+    streams = _STREAMS if alone and height <= _STREAMING_ROWS and not encoding.group else 1
     copies = max(1, min(streams, tile.rows // height))  # of the sums, so that the streams do not wait for each other
     # A stream of narrow weights ends before the processor's own prefetcher has got going.
-    fetches_ahead = height <= _STREAMING_ROWS and encoding.b is not f32
+    fetches_ahead = height <= _STREAMING_ROWS and (streams == 1 or encoding.b is not f32)
     streamed = list(range(0, line_length * fetches_ahead, _CACHE_LINE // encoding.b.nbytes))
     spares = [(i, j) for i in range(height, copies * height) for j in columns]
     word = i32 if encoding.is_integer else f32

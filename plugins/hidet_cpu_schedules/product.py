@@ -143,7 +143,7 @@ def tiled_product(
     tiles, panels, turns = ceil_div(rows, most), ceil_div(columns, width), as_dim(slices.count // parts)
     encoding, lines = product.encoding, len(product.runs) * product.depth
     line_length, cache_line = encoding.line(width), LINE * f32.nbytes // encoding.b.nbytes
-    kernels = {each: microkernel(each, tile, encoding) for each in tile_heights(rows, most)}
+    kernels = {each: microkernel(each, tile, encoding, alone=True) for each in tile_heights(rows, most)}
     whole_panels = provable(columns % width == 0)
     # Partial sums wait for the next slice. With only one slice, a single tile of them is enough.
     waiting = 1 if turns == 1 else block
