@@ -48,7 +48,7 @@ class SpecializingGraph(CompiledGraph):
 
     def specialized(self, feeds: Mapping[str, Any]) -> CompiledGraph:
         """The build for these inputs. Those of `deciding` are constants in it, so it takes only the others."""
-        return self._for(self._ordered(feeds))
+        return self._for(self._placed(self._ordered(feeds)))
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
         build = self.specialized(feeds)

@@ -52,6 +52,7 @@ class CompiledGraph:
         self._variant = next((each for each in ranked if each.lacking is None), ranked[-1])
         self._plan = self._entry = self._variant.plan  # only `_entry` is needed to take inputs
         self._input_names = [spec.name for spec in self._plan.signature.inputs]
+        self._output_names = self.output_names
         self._executor: Executor | None = None
         if self._variant.lacking is None and self._variant.weights is not None:
             self.set_weights(self._variant.weights)
@@ -206,9 +207,10 @@ class CompiledGraph:
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
         """Run on arrays, by name. The outputs are NumPy arrays, in the model's order."""
-        outputs = (self._executor or self._ready()).run(self._ordered(feeds), self._threads)
-        specs = self._plan.signature.outputs
-        return {spec.name: output.cpu().numpy() for spec, output in zip(specs, outputs, strict=True)}
+        executor, values = self._executor or self._ready(), self._ordered(feeds)
+        if (outputs := executor.run_again(values, self._threads)) is None:
+            outputs = [y.cpu().numpy() for y in executor.run(self._placed(values), self._threads)]
+        return dict(zip(self._output_names, outputs, strict=True))
 
     def profile(self, *args: Any, warmup: int = 1, number: int = 2, repeat: int = 10) -> list[float]:
         """After `warmup` calls, `repeat` means over `number` calls each, in milliseconds."""
@@ -224,22 +226,25 @@ class CompiledGraph:
         """The median time of each of `kernels` over `repeat` runs, in milliseconds."""
         if not isinstance(repeat, int | np.integer) or repeat < 1:
             raise HidetValueError(f"repeat must be at least 1, and a whole number, not {repeat!r}")
-        inputs, runs = self._ordered(feeds), [(c_double * len(self._plan.steps))() for _ in range(repeat)]
+        inputs, runs = self._placed(self._ordered(feeds)), [(c_double * len(self._plan.steps))() for _ in range(repeat)]
         for seconds in runs:
             self._ready().run(inputs, self._threads, seconds=seconds)
         return [1e3 * statistics.median(samples) for samples in zip(*runs, strict=True)]
 
-    def _ordered(self, feeds: Mapping[str, Any]) -> list[Tensor]:
+    def _ordered(self, feeds: Mapping[str, Any]) -> list[Any]:
         names = self._input_names
         if type(feeds) is not dict and not isinstance(feeds, Mapping):
             raise HidetTypeError(f"run takes a dict of arrays named {names}, not {type(feeds).__name__}")
-        if len(feeds) != len(names) or not all(name in feeds for name in names):
+        if len(feeds) != len(names) or not all(map(feeds.__contains__, names)):
             for name in feeds:
                 if name not in names:
                     raise HidetValueError(f"the model has no input {name!r}; {suggest(str(name), names)}")
             missing = [name for name in names if name not in feeds]
             raise HidetValueError(f"missing input{'s' * (len(missing) > 1)}: {', '.join(map(repr, missing))}")
-        return [tensor.to(device=self._device) for tensor in self._tensors([feeds[name] for name in names])]
+        return [feeds[name] for name in names]
+
+    def _placed(self, values: Sequence[Any]) -> list[Tensor]:
+        return [tensor.to(device=self._device) for tensor in self._tensors(values)]
 
     def _tensors(self, values: Sequence[Any]) -> list[Tensor]:
         if len(values) != len(self._input_names):

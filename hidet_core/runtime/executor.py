@@ -1,10 +1,13 @@
 """Running a plan: bind the sizes, find memory, and make the one native call."""
 
 from collections.abc import Sequence
-from ctypes import Array, c_double, c_int64, c_void_p
+from ctypes import Array, addressof, c_char, c_double, c_int64, c_void_p
 from functools import partial
+from typing import Any
 
+import numpy as np
 from attrs import frozen
+from numpy.typing import NDArray
 
 from hidet_core.errors import HidetValueError
 from hidet_core.ir.evaluate import size_evaluator
@@ -58,6 +61,8 @@ class Executor:
         self._launch, self._memory, self._dispatch = launch, memory, dispatch
         self._layouts: dict[tuple[object, ...], _Layout] = {}
         self._idle: list[_Frame] = []
+        specs, is_plain = plan.signature.inputs + plan.signature.outputs, not plan.donated and plan.program is None
+        self._array_types = [spec.dtype.numpy for spec in specs] if device == HOST and is_plain else None
 
     def run(
         self,
@@ -84,14 +89,38 @@ class Executor:
             for position, (_, nbytes) in enumerate(layout.outputs):
                 storages.append(donated[position] if position in donated else allocate(nbytes, self.device))
 
+        self._launch_on([storage.address for storage in storages], layout, seconds)
+        results = zip(plan.signature.outputs, layout.outputs, storages[len(inputs) :], strict=True)
+        return [Tensor(shape, spec.dtype, self.device, storage) for spec, (shape, _), storage in results]
+
+    def run_again(self, arrays: Sequence[Any], threads: int) -> list[NDArray[Any]] | None:
+        """A shortcut past `Tensor`, for plain arrays of shapes that `run` has accepted. None if only `run` will do."""
+        if self._array_types is None:
+            return None
+        key: list[object] = [threads, None]
+        for position, array in enumerate(arrays):
+            if type(array) is not np.ndarray or array.dtype != self._array_types[position] or not array.flags.carray:
+                return None
+            key.append(array.shape)
+        if (layout := self._layouts.get(tuple(key))) is None:
+            return None
+        buffers = list(arrays)
+        try:
+            for shape, _ in layout.outputs:
+                buffers.append(np.empty(shape, self._array_types[len(buffers)]))
+            addresses = list(map(addressof, map(c_char.from_buffer, buffers)))
+        except (MemoryError, ValueError):  # an empty array, or a type that has no buffer format
+            return None
+        self._launch_on(addresses, layout, None)
+        return buffers[len(arrays) :]
+
+    def _launch_on(self, addresses: list[int], layout: _Layout, seconds: "Array[c_double] | None") -> None:
         frame = self._frame(layout)
-        frame.addresses[: len(storages)] = [storage.address for storage in storages]
+        frame.addresses[: len(addresses)] = addresses
         failure = layout.launch(frame.addresses, layout.sizes, seconds)
         self._idle.append(frame)
         if failure is not None:
-            raise plan.steps[failure[0]].error(failure[1])
-        results = zip(plan.signature.outputs, layout.outputs, storages[len(inputs) :], strict=True)
-        return [Tensor(shape, spec.dtype, self.device, storage) for spec, (shape, _), storage in results]
+            raise self.plan.steps[failure[0]].error(failure[1])
 
     def rehearse(self, inputs: Sequence[Tensor], threads: int, choices: Choices) -> tuple[list[Tensor], list[float]]:
         """The outputs and each step's seconds, from a run that leaves even donated inputs as they were."""

@@ -36,6 +36,15 @@ def test_it_describes_itself(compiled):
     assert len(times) == len(compiled.kernels) and min(times) >= 0
 
 
+def test_known_shapes_are_still_checked_for_type_and_layout(compiled):
+    first, again = compiled.run(feeds()), compiled.run(feeds(odd=np.arange(5, dtype=np.float32)))
+    assert (first["a"], again["a"], again["a"].shape, again["z"].dtype) == (5, 10, (), np.float32)
+    assert compiled.run(feeds(odd=np.arange(10, dtype=np.float32)[::2]))["a"] == 20
+    assert compiled.run(feeds(odd=np.arange(5).astype(">f4")))["a"] == 10
+    with pytest.raises(TypeError, match="'odd' has dtype int32"):
+        compiled.run(feeds(odd=np.ones(5, np.int32)))
+
+
 def test_it_takes_arrays_as_users_have_them(compiled):
     strided = np.arange(12).reshape(3, 4).T[::2]
     strided.flags.writeable = False
