@@ -22,6 +22,7 @@ from hidet_core.ir.dtypes import (
     uint32,
     uint64,
 )
+from hidet_core.ir.evaluate import evaluate_task, size_evaluator
 from hidet_core.ir.expr import (
     Call,
     Const,
@@ -104,6 +105,7 @@ __all__ = [
     "ceil_div",
     "combine",
     "const",
+    "evaluate_task",
     "fail",
     "float16",
     "float32",
@@ -130,6 +132,7 @@ __all__ = [
     "scalar_type",
     "select",
     "simplify",
+    "size_evaluator",
     "strided_loads",
     "structure",
     "substitute",

@@ -8,7 +8,7 @@ from attrs import fields, frozen
 from hidet_core.ir.compute import Computed, GridCompute, TensorNode
 from hidet_core.ir.expr import Call, Const, Expr, Load, Readable, Reduce, Symbol, Var
 from hidet_core.ir.task import Task
-from hidet_core.ir.traverse import walk
+from hidet_core.ir.traverse import symbols_in, walk
 
 
 @frozen(eq=False)
@@ -44,6 +44,15 @@ class Fusion:
     direct: Mapping[Readable, TensorNode]
     prologues: Mapping[Readable, GridCompute]
     epilogues: Mapping[Readable, Epilogue]
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        """The sizes on which the result depends."""
+        writes = [write for epilogue in self.epilogues.values() for write in epilogue.writes]
+        parts = [size for node in self.inputs + self.outputs for size in node.shape]
+        parts += [prologue.value for prologue in self.prologues.values()]
+        parts += [part for write in writes for part in (*write.indices, write.value)]
+        return symbols_in([*self.task.symbols, *parts])
 
     def fingerprint(self) -> object:
         """Equal for two fusions that differ only in names, so that their code is generated once."""

@@ -1,8 +1,12 @@
 """Find plugins through their entry points and load those that are enabled."""
 
 import inspect
+import re
 import warnings
+from contextlib import suppress
 from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, Literal
 
 import pluggy
@@ -18,6 +22,8 @@ TOO_EARLY = (
     "a plugin cannot use the registry while it is being imported; "
     "build rules and patterns inside its hooks, and return them instead of registering them"
 )
+# The version of the hooks and of the names that plugins may use. It rises when one is added; none is ever taken away.
+INTERFACE_VERSION = 1
 _CORE_MODULE = "hidet_core.passes.pipeline"
 _UNSET = Setting((), "")
 
@@ -62,6 +68,25 @@ def _check_names(plugins: dict[str, Plugin], disabled: Setting, required: Settin
                 f"{disabled.origin} disables the plugin {name!r}, which is not installed; {suggest(name, plugins)}"
             )
             warnings.warn(message, PluginWarning, stacklevel=2)
+
+
+def _refusal_of(version: object) -> str | None:
+    """Why a plugin that declares this `HIDET_INTERFACE` cannot work here."""
+    if type(version) is not int or version < 1:
+        return f"its HIDET_INTERFACE must be a number from 1 on, not {version!r}"
+    if version > INTERFACE_VERSION:
+        return f"it is written for plugin interface {version}, and this has {INTERFACE_VERSION}; upgrade {DISTRIBUTION}"
+    return None
+
+
+def _declared_in_source(module: str) -> int:
+    """That of a module that cannot be imported, as one that needs newer names cannot."""
+    with suppress(Exception):
+        spec = find_spec(module)
+        source = Path(spec.origin).read_bytes() if spec and spec.origin else b""
+        if found := re.search(rb"^HIDET_INTERFACE\b[^=\n]*= *(\d+)", source, re.MULTILINE):
+            return int(found[1])
+    return 1
 
 
 def _is_bare_function(manager: pluggy.PluginManager, module: Any, attribute: str) -> bool:
@@ -119,14 +144,17 @@ def discover() -> tuple[pluggy.PluginManager, dict[str, Plugin]]:
             module = entries[name].load()
             if getattr(getattr(module, "__spec__", None), "_initializing", False):
                 raise PluginError(TOO_EARLY)  # its own import led here, so its hooks are not defined yet
-            if any(manager.parse_hookspec_opts(module, f) for f, _ in inspect.getmembers(module, inspect.isroutine)):
+            refusal = _refusal_of(getattr(module, "HIDET_INTERFACE", 1))
+            functions = [] if refusal else inspect.getmembers(module, inspect.isroutine)
+            if any(manager.parse_hookspec_opts(module, function) for function, _ in functions):
                 manager.add_hookspecs(module)
+        except (Exception, SystemExit) as error:  # whatever a stranger's import raises, the others must still load
+            too_new = _refusal_of(_declared_in_source(entries[name].module))
+            refusal = too_new or f"importing it raised {type(error).__name__}: {error}"
+        if refusal:
+            leave_out(plugin, refusal)
+        else:
             modules[name] = module
-        except (
-            Exception,
-            SystemExit,
-        ) as error:  # whatever a stranger's import raises, the other plugins must still load
-            leave_out(plugin, f"importing it raised {type(error).__name__}: {error}")
     # Hooks are checked only now that every plugin has had the chance to specify its own.
     for name, module in modules.items():
         _register(manager, plugins, name, module)

@@ -1,5 +1,6 @@
 """The records that plugins contribute, in their declared order."""
 
+import copy
 import inspect
 import threading
 from collections import defaultdict
@@ -73,6 +74,23 @@ class Registry:
         """Forget every record of a hook, the plugins' too."""
         self._collected[hook.name], self._direct[hook.name] = [], []
         self.is_altered = True
+
+    def copy(self) -> "Registry":
+        """One whose records can be added to and cleared, and whose plugins replaced, without changing this."""
+        twin = copy.copy(self)
+        twin.plugins, twin._collected = dict(self.plugins), dict(self._collected)
+        twin._direct = defaultdict(list, {hook: list(records) for hook, records in self._direct.items()})
+        return twin
+
+    def records_of(self, plugin: str) -> dict[str, list[Any]]:
+        """For showing: what each of a plugin's hooks returns, called anew."""
+        module = self._manager.get_plugin(plugin)
+        return {
+            hook: _call(Hook(hook, "records", lambda record: True), own.function, self.plugins[plugin])
+            for hook in self.hooks_of(plugin)
+            for own in getattr(self._manager.hook, hook).get_hookimpls()
+            if own.plugin is module
+        }
 
     def packages(self) -> dict[str, str]:
         """The top-level module of each active plugin."""

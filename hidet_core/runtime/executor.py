@@ -114,7 +114,7 @@ class Executor:
         self._launch_on(addresses, layout, None)
         return buffers[len(arrays) :]
 
-    def _launch_on(self, addresses: list[int], layout: _Layout, seconds: "Array[c_double] | None") -> None:
+    def _launch_on(self, addresses: list[Any], layout: _Layout, seconds: "Array[c_double] | None") -> None:
         frame = self._frame(layout)
         frame.addresses[: len(addresses)] = addresses
         failure = layout.launch(frame.addresses, layout.sizes, seconds)

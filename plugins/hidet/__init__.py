@@ -72,7 +72,7 @@ __version__ = "0.1.0"
 publish(option, "hidet.option")
 
 if TYPE_CHECKING:
-    from hidet import cuda, lang, onnx, torch
+    from hidet import cuda, lang, onnx, testing, torch
     from hidet.cuda import CudaError
     from hidet.lang import script, script_module
 else:
@@ -85,6 +85,7 @@ else:
             "onnx": "hidet.onnx",
             "script": "hidet.lang:script",
             "script_module": "hidet.lang:script_module",
+            "testing": "hidet.testing",
             "torch": "hidet.torch",
         },
     )
@@ -144,6 +145,7 @@ __all__ = [
     "script_module",
     "symbol",
     "symbol_like",
+    "testing",
     "torch",
     "trace_from",
     "uint8",

@@ -46,6 +46,8 @@ def install_and_run_a_model(requirement, folder):
     onnx.save(small_transformer(layers=1, width=32), folder / "model.onnx")
     np.savez(folder / "in.npz", **feeds)
     user.run(folder / "venv/bin/hidet", "doctor")
+    user.run(folder / "venv/bin/hidet", "new-plugin", "mine", "--kind", "rewrite")
+    assert (folder / "mine/mine.py").is_file()
     assert user.run(folder / "venv/bin/hidet", "run", "model.onnx", "--inputs", "in.npz", "-o", "out.npz").stderr == ""
     expected = ONNXRUNTIME.load(folder / "model.onnx", 1, folder).run(feeds)
     assert relative_error(dict(np.load(folder / "out.npz")), expected) <= TOLERANCE
@@ -58,6 +60,8 @@ def test_the_wheel_holds_every_file_of_the_packages_and_nothing_else(wheel):
         for path in package.rglob("*")
         if path.is_file() and (path.suffix in (".py", ".c", ".h", ".cuh") or path.name == "py.typed")
     }
+    examples = [path for path in ROOT.glob("examples/plugins/*/*") if path.is_file()]
+    files |= {f"hidet/templates/{path.parent.name}/{path.name}" for path in examples}
     assert {".c", ".h"} <= {name[-2:] for name in files}
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == files
@@ -71,7 +75,7 @@ def test_the_wheel_runs_a_model(wheel, tmp_path):
 def test_installing_from_git_runs_a_model(tmp_path):
     """The repository is a snapshot of the working tree, so the test sees changes that are not committed yet."""
     repository = tmp_path / "repository"
-    for name in "hidet_core", "plugins":
+    for name in "hidet_core", "plugins", "examples":
         shutil.copytree(ROOT / name, repository / name)
     for name in "pyproject.toml", "README.md", ".gitignore":
         shutil.copy(ROOT / name, repository)

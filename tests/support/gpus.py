@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from importlib import metadata
 from unittest import mock
 
-from hidet_core import FlowGraph, PassContext, asarray, optimize, recording, symbol, trace_from
+from hidet.testing.building import placed
+from hidet_core import PassContext, asarray, optimize, recording, symbol, trace_from
 from hidet_core.passes.pipeline import build
 from hidet_cuda import allocator
 from tests.cuda_rig import gpu
@@ -28,17 +29,7 @@ def strict_memory():
 
 def on_gpu(graph):
     """The same graph, traced for CUDA."""
-    new = {x: symbol(x.shape, x.dtype, "cuda") for x in graph.inputs}
-
-    def moved(x):
-        return new[x] if x in new else x.cuda()
-
-    with recording():
-        for op in graph.nodes:
-            inputs = list(map(moved, op.inputs))
-            twin = op.with_inputs(inputs) if inputs else type(op)(**op.attrs | {"device": "cuda"})
-            new.update(zip(op.outputs, twin.outputs, strict=True))
-        return FlowGraph(list(map(moved, graph.outputs)), [new[x] for x in graph.inputs])
+    return placed(graph, "cuda")
 
 
 def through_gpu(run):

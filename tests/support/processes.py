@@ -33,10 +33,12 @@ class Sandbox:
         (info / "entry_points.txt").write_text(f"[hidet]\n{name} = {name}_module\n")
         (self.site / f"{name}_module.py").write_text(textwrap.dedent(source))
 
-    def pip_install(self, project):
-        """A copy of the project in this folder, without its dependencies."""
-        source = shutil.copytree(project, self.folder / "source" / project.name)
-        self.run("-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation", "--target", "site", source)
+    def pip_install(self, *projects):
+        """Copies of the projects in these folders, without their dependencies."""
+        sources = [shutil.copytree(project, self.folder / "source" / project.name) for project in projects]
+        self.run(
+            "-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation", "--target", "site", *sources
+        )
 
     def run(self, *arguments, status=0, **env):
         """Run Python with these arguments and environment variables, and check its exit status."""

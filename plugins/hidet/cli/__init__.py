@@ -13,13 +13,15 @@ from hidet.cli.cache import CACHE
 from hidet.cli.check import CHECK
 from hidet.cli.doctor import DOCTOR
 from hidet.cli.inspect import INSPECT
+from hidet.cli.new_plugin import NEW_PLUGIN
 from hidet.cli.plugins import COMMANDS, PLUGINS
 from hidet.cli.run import RUN
 from hidet.cli.ship import COMPILE, EXPORT_C
 from hidet_core import Command, HidetError, PluginWarning
 
 _BUILT_IN = {
-    command.name: command for command in (COMPILE, RUN, BENCH, CHECK, INSPECT, EXPORT_C, CACHE, PLUGINS, DOCTOR)
+    command.name: command
+    for command in (COMPILE, RUN, BENCH, CHECK, INSPECT, EXPORT_C, CACHE, PLUGINS, NEW_PLUGIN, DOCTOR)
 }
 
 

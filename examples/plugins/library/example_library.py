@@ -1,4 +1,4 @@
-"""A whole library target. After `pip install ./examples/library`, compile with `libraries=["openblas"]`."""
+"""A whole library target: `hidet.compile(model, libraries=["example_library"])` runs its products on OpenBLAS."""
 
 import ctypes
 
@@ -6,6 +6,7 @@ from hidet_core import Invocation, LibraryCall, Match, PatternTable, TensorPatte
 from hidet_core.ir import float32
 from hidet_ops.matmul import MatmulOp
 
+HIDET_INTERFACE = 1
 ROW_MAJOR, AS_STORED = 101, 111
 
 
@@ -37,4 +38,4 @@ def lower(call: LibraryCall) -> list[Invocation]:
 @hookimpl
 def register_pattern_table() -> list[PatternTable]:
     product = op_pattern(MatmulOp, TensorPattern.tensors(2))
-    return [PatternTable("openblas", [("openblas.sgemm", product, check, lower)], load=load)]
+    return [PatternTable("example_library", [("example_library.sgemm", product, check, lower)], load=load)]

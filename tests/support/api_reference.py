@@ -1,0 +1,121 @@
+"""Writes docs/api.md from the code: `python -m tests.support.api_reference`.
+
+The page is also the snapshot of the public interface. A test compares it, so that every change shows in review.
+"""
+
+import importlib
+import inspect
+import pkgutil
+import re
+from functools import cached_property
+
+import hidet
+import hidet_ops
+from tests.support.processes import ROOT
+
+PAGE = ROOT / "docs/api.md"
+INTRODUCTION = """# Reference
+
+Every public name, with its arguments and the start of its docstring; `help` gives the rest. What is here keeps
+working in later releases, and all else is private. `hidet_ops` is also `hidet.ops` and `hidet.graph.ops`, and
+`hidet_lang` is also `hidet.lang`. `python -m tests.support.api_reference` writes this page, and `make test` checks it.
+"""
+_LANGUAGE = ["hidet_lang", *(f"hidet_lang.{part}" for part in ("types", "mapping", "layout", "cuda", "ir"))]
+_OTHERS = [
+    "hidet_ops",
+    *_LANGUAGE,
+    "hidet_core",
+    "hidet_core.ir",
+    "hidet_onnx",
+    "hidet_onnx.backend",
+    "hidet_torch",
+    "hidet_cpu",
+]
+
+
+def _modules():
+    walked = [found.name for found in pkgutil.walk_packages(hidet.__path__, "hidet.")]
+    own = [name for name in walked if not re.search(r"\.(_|cli|testing\.)", name)]
+    extras = sorted(folder.name for folder in ROOT.glob("plugins/extras/*/hidet_*"))
+    operators = [found.name for found in pkgutil.iter_modules(hidet_ops.__path__, "hidet_ops.")]
+    return [*sorted({"hidet", *own, "hidet.option"}), *_OTHERS, *extras], operators
+
+
+def _exports(module):
+    """`__all__`, or else what the module itself defines."""
+    if hasattr(module, "__all__"):
+        return sorted(module.__all__)
+    return sorted(k for k, v in vars(module).items() if k[0] != "_" and getattr(v, "__module__", "") == module.__name__)
+
+
+class _Shown(str):
+    __repr__ = str.__str__
+
+
+def _arguments(function, skip=0):
+    try:
+        parameters = list(inspect.signature(function).parameters.values())[skip:]
+    except (TypeError, ValueError):
+        return "(...)"
+
+    def bare(parameter):
+        is_plain = parameter.default is parameter.empty or not re.search(r"<|NOTHING", repr(parameter.default))
+        return parameter.replace(annotation=parameter.empty, default=parameter.default if is_plain else _Shown("..."))
+
+    return str(inspect.Signature(list(map(bare, parameters))))
+
+
+def _entry(heading, thing):
+    text = thing.__doc__ if inspect.isroutine(thing) or isinstance(thing, type | property | cached_property) else None
+    summary = " ".join((text or "").strip().split("\n\n")[0].split())
+    return f"- `{heading}`{': ' if summary else ''}{summary}"
+
+
+def _members(kind):
+    for name, member in vars(kind).items():
+        if name[0] == "_" or "own use" in (member.__doc__ or ""):
+            continue
+        if isinstance(member, property | cached_property):
+            yield _entry(name, member)
+        elif inspect.isfunction(member) or isinstance(member, staticmethod | classmethod):
+            yield _entry(name + _arguments(getattr(kind, name), inspect.isfunction(member)), getattr(kind, name))
+
+
+def _section(name, seen):
+    module, lines, again = importlib.import_module(name), [], []
+    for export in _exports(module):
+        thing = getattr(module, export)
+        if (
+            not (inspect.isclass(thing) or inspect.isroutine(thing))
+            or not thing.__module__.startswith("hidet")
+            or id(thing) in seen
+        ):
+            again.append(export)
+        else:
+            seen[id(thing)] = thing
+            is_error = inspect.isclass(thing) and issubclass(thing, BaseException)
+            lines.append(_entry(export + ("" if is_error else _arguments(thing)), thing))
+            lines += [f"  {line}" for line in _members(thing)] if inspect.isclass(thing) else []
+    also = f"{'Also' if lines else 'Has'} {', '.join(f'`{export}`' for export in again)}." if again else ""
+    return "\n\n".join(filter(None, [f"## {name}", "\n".join(lines), also])) if lines or again else ""
+
+
+def _operator_classes(names):
+    rows = []
+    for name in names:
+        module = importlib.import_module(name)
+        classes = [export for export in _exports(module) if export.endswith(("Op", "Task"))]
+        rows += [f"| `{name}` | {', '.join(f'`{each}`' for each in classes)} |"] if classes else []
+    return "\n".join(
+        ["## Operator classes", "", "| Module, also under `hidet.graph.ops` | Classes |", "|---|---|", *rows]
+    )
+
+
+def page():
+    (modules, operators), seen = _modules(), {}
+    sections = [_section(name, seen) for name in modules]
+    return "\n\n".join([INTRODUCTION.strip(), *filter(None, sections), _operator_classes(operators)]) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
