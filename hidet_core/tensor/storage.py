@@ -58,7 +58,7 @@ class Memory(ABC):
 
     @abstractmethod
     def download(self, storage: Storage) -> Array:
-        """The contents of `storage`, as a contiguous array of any shape and dtype."""
+        """The contents of `storage`, as a contiguous array of any shape and dtype. It may have no `owner`."""
 
     def allocate_together(self, sizes: Sequence[int], device: Device) -> list[Storage]:
         """Lasting blocks that will be read in this order, and freed together."""

@@ -1,3 +1,4 @@
+import ctypes
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -200,6 +201,10 @@ def test_profile_makes_the_calls_that_it_promises():
 
     module, calls = source.build(), hidet.zeros([1], "int32")  # one kernel gets a launch function
     assert list(module.functions) == ["launch"]
+    assert module["launch"].lib_path.is_file()
+    address = (ctypes.c_void_p * 1)((direct := hidet.zeros([1], "int32")).storage.address)
+    assert module["launch"].ctypes_func(address, (ctypes.c_int64 * 1)(1), None) is None
+    assert direct.item() == 1
     times = module.profile(calls, warmup=2, number=3, repeat=4)
     assert (calls.item(), len(times)) == (14, 4)
     assert all(type(time) is float for time in times)

@@ -45,7 +45,7 @@ class PlainMemory(Memory):
         return storage
 
     def download(self, storage: Storage) -> NDArray[Any]:
-        return np.array(storage.owner)
+        return np.frombuffer(ctypes.string_at(storage.address, storage.nbytes), np.uint8).copy()
 
 
 def _view(node: TensorNode, address: int | None, sizes: Mapping[Symbol, int]) -> NDArray[Any]:

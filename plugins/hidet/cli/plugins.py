@@ -1,6 +1,5 @@
 """`hidet plugins`: what is installed, and whether it is at work."""
 
-import inspect
 import warnings
 from argparse import ArgumentParser, Namespace
 from typing import Any
@@ -41,8 +40,8 @@ def _describe(record: Any) -> str:
             return f"{_describe(rule)} for {op_class.__name__}"
         case PatternTable(name, composites):
             return f"{name}: {', '.join(row.name for row in composites)}"
-    names = (getattr(record, field, None) for field in ("name", "op_type", "target"))
-    name = next((str(name) for name in names if name and not inspect.ismethod(name)), type(record).__name__)
+    names = (getattr(record, field, None) for field in ("name", "op_type", "op"))
+    name = next((str(name) for name in names if name), type(record).__name__)
     return f"{name} on {backend}" if (backend := getattr(record, "backend", None)) else name
 
 

@@ -18,6 +18,7 @@ def test_calling_and_naming():
     model = Scale(Scale())
     assert model(asarray(1.0), twice=True).tolist() == [4.0, 9.0]
     assert list(model.state_dict()) == ["gain", "count", "inner.gain", "inner.count"]
+    assert dict(model.named_parameters()) == model.state_dict()
     assert list(model.parameters()) == [model.gain, model.count, model.inner.gain, model.inner.count]
     with pytest.raises(UnsupportedError, match="does not define forward"):
         Module()()
