@@ -13,7 +13,7 @@ import torch
 
 import hidet
 from benchmarks.errors import BenchmarkError
-from benchmarks.gpu import kernels, models, runtime
+from benchmarks.gpu import kernels, libraries, models, runtime
 from benchmarks.gpu.card import Card
 from benchmarks.gpu.contest import Outcome, Settings, torch_device
 
@@ -26,6 +26,8 @@ def _each(function: Callable[[Any, Card, Settings], Outcome], table: Mapping[str
 
 PARTS: dict[str, Mapping[str, Case]] = {
     "checks": {**runtime.CHECKS, **_each(kernels.check_kernel, kernels.MATMULS | kernels.OTHERS)},
+    "cudnn": _each(libraries.check_offload, libraries.CUDNN),
+    "cublas": _each(libraries.check_offload, libraries.CUBLAS),
     "matmul": _each(kernels.time_kernel, kernels.MATMULS),
     "kernels": _each(kernels.time_kernel, kernels.OTHERS),
     "convnets": _each(models.time_model, models.CONVNETS),

@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from ctypes import Array, addressof, c_double, c_int64, c_uint64, c_void_p, memmove, sizeof
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
+
+from attrs import evolve
 
 from hidet_core import Binary, HidetValueError, Invocation, LibraryCalls, Plan, Step, UnsupportedError, Workspace
 from hidet_cuda.allocator import allocator_of, gpu_holding
@@ -111,7 +112,8 @@ class Launcher:
         steps, binary = plan.steps, library.binary()
         self._library, self._steps = library, steps
         self._launches = [() if step.call else binary.details["kernels"][step.kernel] for step in steps]
-        self._calls = LibraryCalls(plan, partial(find_target, binary.arch))
+        features = tuple(binary.details.get("features", ()))
+        self._calls = LibraryCalls(plan, lambda: evolve(find_target(binary.arch), features=features))
         self._workspaces: dict[Gpu, Workspace] = {}
         self._first_size = 1 + len(steps)
         self._first_buffer = self._first_size + 1 + max((i for step in steps for i in step.sizes), default=0)

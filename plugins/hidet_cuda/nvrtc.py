@@ -11,7 +11,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from hidet_core import Binary, BuildError, Target, cached, option, usable_cores
+from hidet_core import Binary, BuildError, PassContext, Target, cached, option, usable_cores
 from hidet_cuda.architectures import capability
 from hidet_cuda.codegen.kernel import Launch
 from hidet_cuda.driver import bindings
@@ -116,6 +116,7 @@ def compile_kernels(
         for kernel in kernels
     ]
     major, minor = capability(target.arch)
+    features = ["tf32"] if PassContext.current().configs.get("mma") == "mma" else []  # for the libraries' steps
     binary = Binary(
         backend=target.backend,
         arch=target.arch,
@@ -123,6 +124,6 @@ def compile_kernels(
         rank=10 * major + minor,
         files={f"{name}.cubin": (folder / f"{name}.cubin").read_bytes() for name in units},
         sources={name: text.encode() for name, text in texts.items()},
-        details={"abi": ABI, "toolkit": version()[0], "kernels": records},
+        details={"abi": ABI, "toolkit": version()[0], "kernels": records, "features": features},
     )
     return CudaLibrary(binary, folder)

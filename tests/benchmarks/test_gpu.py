@@ -37,7 +37,8 @@ def test_checks_come_first_and_then_the_timings(run, tmp_path):
 @pytest.mark.long
 def test_every_part_and_inductor(run):
     quick = "--tiny", "--seconds", 0
-    assert run(*quick, "--no-inductor").stdout.count(" ok") >= sum(map(len, PARTS.values())) - 1
+    own = [cases for part, cases in PARTS.items() if part not in ("cudnn", "cublas")]  # tests/extras runs those
+    assert run(*quick, "--no-inductor").stdout.count(" ok") >= sum(map(len, own)) - 1
     assert "times inductor's speed" in run("convnets:resnet18", *quick, "--dtype", "float32", "--batch", 2).stdout
 
 

@@ -30,3 +30,23 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, unsigned
 // NVRTC calls these two by name. Its cuInit must not do the work of the one that the product may have forgotten.
 int cuInit(unsigned flags) { return 0; }
 int cuGetExportTable(const void **table, const void *id) { return NOT_SUPPORTED; }
+
+// nvmath-python calls this one by name, to choose among the versions of a library.
+int cuDriverGetVersion(int *version) {
+    int (*own)(int *);
+    int status = cuGetProcAddress_v2("cuDriverGetVersion", (void **)&own, 0, 0, 0);
+    return status ? status : own(version);
+}
+
+// cuDNN offers the engines that it compiles at run time only if it finds these by name. With the first five it can
+// finish a plan; the code that it loads is dropped, and cannot be launched.
+#define LOADS(name) int name(void **handle) { *handle = handle; return 0; }
+#define ACCEPTS(name) int name() { return 0; }
+#define REFUSES(name) int name() { return NOT_SUPPORTED; }
+LOADS(cuLibraryLoadData) LOADS(cuLibraryGetKernel) LOADS(cuKernelGetFunction)
+ACCEPTS(cuKernelSetAttribute) ACCEPTS(cuLibraryUnload)
+REFUSES(cuCtxGetCurrent) REFUSES(cuCtxGetLimit) REFUSES(cuCtxPopCurrent) REFUSES(cuCtxPushCurrent)
+REFUSES(cuDeviceGet) REFUSES(cuDeviceGetCount) REFUSES(cuGetErrorName) REFUSES(cuGetErrorString)
+REFUSES(cuKernelGetAttribute) REFUSES(cuLaunchCooperativeKernel) REFUSES(cuLaunchKernel) REFUSES(cuLaunchKernelEx)
+REFUSES(cuLibraryLoadFromFile) REFUSES(cuLinkAddData) REFUSES(cuLinkComplete) REFUSES(cuLinkCreate)
+REFUSES(cuLinkDestroy) REFUSES(cuOccupancyMaxPotentialClusterSize) REFUSES(cuStreamGetCtx)

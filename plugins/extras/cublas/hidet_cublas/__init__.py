@@ -1,0 +1,12 @@
+"""cuBLASLt as a target for partitioning. The library itself is loaded only when a graph asks for it."""
+
+from hidet_core import PatternTable, hookimpl
+
+__all__: list[str] = []
+
+
+@hookimpl
+def register_pattern_table() -> list[PatternTable]:
+    from hidet_cublas.table import TABLE  # noqa: PLC0415 - entry modules are light
+
+    return [TABLE]
