@@ -113,7 +113,7 @@ def test_a_failure_names_the_step_and_ends_a_capture(toy):
 def test_it_runs_inside_a_branch(toy):
     x = hidet.symbol(["n", 4], device="cuda")
     w = hidet.asarray(WEIGHT, device="cuda")
-    y = cond(ops.sum(x * x, [0, 1]) >= 0, lambda: ops.abs(x) @ w, lambda: x @ w)
+    (y,) = cond(ops.sum(x * x, [0, 1]) >= 0, lambda: ops.abs(x) @ w, lambda: x @ w)
     compiled = hidet.compile(hidet.trace_from(ops.relu(y), [x]), device="cuda", libraries=["toy"])
     assert_right(compiled.run_async, 3, 5)
     assert len(toy.streams) == 2

@@ -75,7 +75,7 @@ def test_float32_keeps_off_the_tensor_cores_unless_asked(cudnn):
 @simulated_only
 def test_a_graph_with_no_engine_is_named(cudnn, monkeypatch):
     monkeypatch.setattr("hidet_cudnn.lowerings._BARRED", ("TENSOR_CORE",))
-    with pytest.raises(hidet.UnsupportedError, match=r"no engine for float16\[2, 3, 77, 32\]"):
+    with pytest.raises(hidet.HidetError, match=r"cudnn.attention, .*no engine for float16\[2, 3, 77, 32\]"):
         measure_error(CUDNN["attention"])
 
 

@@ -96,7 +96,7 @@ def test_a_missing_library_is_named_when_it_is_asked_for_and_not_before(tmp_path
         ("mobilenetv2", None, {"cudnn.conv_bias": 52}),
         ("minilm", None, {}),
         ("minilm", "float16", {"cudnn.attention_mask": 6}),
-        ("vit", "bfloat16", {"cudnn.conv": 1, "cudnn.attention": 12}),
+        ("vit", "bfloat16", {"cudnn.conv": 1, "cudnn.attention_mask": 12}),
         ("gpt2", "float16", {"cudnn.attention_mask": 12}),
     ],
 )

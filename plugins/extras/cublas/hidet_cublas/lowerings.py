@@ -11,7 +11,7 @@ import math
 
 import numpy as np
 
-from hidet_core import Invocation, LibraryCall, Operand, UnsupportedError
+from hidet_core import Invocation, LibraryCall, Operand
 from hidet_cublas.library import CublasLt, Descriptor
 
 TYPES = {"float16": "CUDA_R_16F", "bfloat16": "CUDA_R_16BF", "float32": "CUDA_R_32F", "float64": "CUDA_R_64F"}
@@ -59,7 +59,7 @@ def lower_matmul(epilogue: str, call: LibraryCall) -> list[Invocation]:
     lt.matmul_algo_get_heuristic(handle, *described, 1, best.ptr, found.ctypes.data)
     if not found:
         product = f"{y.dtype}{list(a.shape)} @ {list(b.shape)}"
-        raise UnsupportedError(f"cuBLASLt has no algorithm for {product} on this GPU; build without the library")
+        raise NotImplementedError(f"cuBLASLt has no algorithm for {product} on this GPU; build without the library")
     nbytes, one, zero = int(best.workspace_size), np.ones((), scale), np.zeros((), scale)
     workspace = call.workspace(nbytes)
 

@@ -6,7 +6,7 @@ from ctypes import byref, c_double, c_float, c_void_p
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from hidet_core import Device, Invocation, LibraryCall, Operand, UnsupportedError
+from hidet_core import Device, Invocation, LibraryCall, Operand
 from hidet_cudnn.library import Cudnn, TensorDescriptor
 
 # The frontend's name for each type, and the C interface's number.
@@ -71,7 +71,7 @@ def _plan(
         graph.build_plans()
     except frontend.cudnnGraphNotSupportedError as error:  # its text, which has a line for each engine, is the cause
         operands = ", ".join(f"{x.dtype}{list(x.shape)}" for x in inputs)
-        raise UnsupportedError(
+        raise NotImplementedError(
             f"cuDNN {cudnn.__version__} has no engine for {operands} on this GPU; build without the library"
         ) from error
     return graph
@@ -123,7 +123,7 @@ def four_axes(shape: tuple[Any, ...]) -> tuple[Any, ...]:
 def lower_attention(call: LibraryCall) -> list[Invocation]:
     """The keys are stored a key to a row, which is the shape in which the library wants them."""
     if int(call.target.arch.removeprefix("sm_")) < 80:
-        raise UnsupportedError(f"cuDNN's attention needs sm_80, not {call.target.arch}; build without the library")
+        raise NotImplementedError(f"cuDNN's attention needs sm_80, not {call.target.arch}; build without the library")
     operands = [*call.inputs, *call.outputs]
     shapes = [four_axes(x.shape) for x in operands]
     batch, heads, depth, keys = shapes[1]
@@ -135,7 +135,7 @@ def lower_softmax(log: bool, call: LibraryCall) -> list[Invocation]:
     """The axis becomes the channels of an image: [all before it, the axis, all after it, 1]."""
     (x,), axis, cudnn, device = call.inputs, call.attrs["axis"], call.library, call.device
     if x.size > _MOST_ELEMENTS:
-        raise UnsupportedError(f"cuDNN's softmax takes under 2^31 elements, not {x.size}; build without the library")
+        raise NotImplementedError(f"cuDNN's softmax takes under 2^31 elements, not {x.size}; build without the library")
     shape = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]), 1
     descriptor = TensorDescriptor(cudnn, TYPES[x.dtype.name][1], shape)
     one, zero = map(c_double if x.dtype.name == "float64" else c_float, (1, 0))
