@@ -16,7 +16,7 @@ test test-all: export PYTHONDONTWRITEBYTECODE :=
 test: lint
 	$(DEV)/python -m pytest -n 2 $(ARGS)
 
-test-all: lint
+test-all: lint .venv/nvidia
 	$(DEV)/python -m pytest -n 2 -m "long or not long" $(ARGS)
 
 lint: .venv/installed
@@ -50,4 +50,11 @@ bench: .venv/installed
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$(EXTRA)]"
 	$(if $(NO_DEPS),$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-deps $(NO_DEPS))
+	@touch $@
+
+# About 1.6 GB, for the long tests of the plugins cudnn and cublas. --no-deps leaves out the frontend's kernels in
+# Python, which need a GPU; all else that these require is in `dev`.
+.venv/nvidia: .venv/installed
+	$(DEV)/python -m pip install --quiet --disable-pip-version-check --no-deps "nvidia-cudnn-frontend==1.35.*" \
+		"nvidia-cudnn-cu13==9.29.*" "nvidia-cublas==13.*" "nvmath-python==1.1.*" "cuda-core==1.*"
 	@touch $@

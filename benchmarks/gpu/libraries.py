@@ -53,8 +53,8 @@ def _conv(tail: str, precision: str, channels: int, groups: int = 1, stride: int
 
 
 def _attention(precision: str, queries: int, keys: int, causal: bool = False, mask: Any = None) -> Offload:
-    def ours(q: Any, k: Any, v: Any, *masks: Any) -> Any:
-        return ops.attention(q, k.transpose(-1, -2), v, *masks, is_causal=causal, zero_rows="masked")
+    def ours(q: Any, k: Any, v: Any, mask: Any = None) -> Any:
+        return ops.attention(q, k.transpose(-1, -2), v, mask, causal, zero_rows="masked")
 
     shapes: list[Shape] = [(2, 3, queries, 32), (2, 3, keys, 32), (2, 3, keys, 32)]
     masks: list[Shape] = [(2, 1, queries, keys)] if mask else []

@@ -65,7 +65,9 @@ def test_sums_are_in_float32_and_nothing_is_rounded_to_tf32_unless_asked(cublas)
 @simulated_only
 def test_a_product_with_no_algorithm_is_named(cublas):
     cublas.algorithms = 0
-    with pytest.raises(hidet.HidetError, match=r"cublas.matmul_bias_relu, .*no algorithm for float16\[33, 37\] @ \[37, 35\]"):
+    with pytest.raises(
+        hidet.HidetError, match=r"cublas.matmul_bias_relu, .*no algorithm for float16\[33, 37\] @ \[37, 35\]"
+    ):
         measure_error(CUBLAS["unaligned"])
 
 

@@ -47,6 +47,11 @@ def test_a_convolution_that_is_turned_down(dtype, bias, claimed, reason):
     assert found == claimed and reason in reasons
 
 
+def test_a_volume_in_float32_keeps_a_lone_relu():
+    found, reasons = partitioned("cudnn", lambda x, w: ops.relu(ops.conv3d(x, w)), [1, 2, 4, 4, 4], [3, 2, 2, 2, 2])
+    assert found == ["cudnn.conv"] and "a lone ReLU" in reasons
+
+
 def heads(batch=(2, 3), width=16, queries="m", keys="n"):
     return [[2, 3, queries, width], [*batch, width, keys], [*batch, keys, width]]
 

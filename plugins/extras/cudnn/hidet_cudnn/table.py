@@ -45,6 +45,15 @@ def _check_bias(match: Match) -> str | None:
     return _check_types(match)
 
 
+def _check_relu(match: Match) -> str | None:
+    (y,) = match.outputs
+    return (
+        "in float32, it may have no engine for a lone ReLU after 3 axes"
+        if y.ndim == 5 and y.dtype.name == "float32"
+        else None
+    )
+
+
 def _channels_last(match: Match) -> list[tuple[int, ...] | None]:
     last = (0, *range(2, match.outputs[0].ndim), 1)
     return [last, last, *[None] * len(match.inputs[2:]), last]
@@ -58,7 +67,7 @@ def _convolutions() -> Iterator[Composite]:
             pattern = op_pattern(AddOp, [pattern, TensorPattern.tensor(is_const=True)])
         if relu:
             pattern = op_pattern(ReluOp, [pattern])
-        check = _check_bias if bias else None if relu else _check_conv
+        check = _check_bias if bias else _check_relu if relu else _check_conv
         name = "cudnn.conv" + "_bias" * bias + "_relu" * relu
         yield Composite(name, pattern, check, partial(lower_conv, relu), _channels_last)
 
