@@ -20,16 +20,18 @@ WEIGHT = np.arange(-10, 10, dtype=np.float32).reshape(4, 5)
 
 @pytest.fixture
 def toy(install):  # noqa: F811
-    """Its product passes through the workspace, reads a weight where the lowering saw it, and gives columns."""
+    """Its product passes through the workspace, and is stored by columns."""
 
     def lowering(call):
         (a, b), (y,) = call.inputs, call.outputs
         scratch = call.workspace(4 * y.size)
 
-        def launch(stream, left, out):
+        def launch(stream, left, right, out):
+            assert b.constant in (None, right)
+
             def kernel():
                 between = device_array(scratch, "float32", y.shape)
-                between[...] = device_array(left, "float32", a.shape) @ device_array(b.constant, "float32", b.shape)
+                between[...] = device_array(left, "float32", a.shape) @ device_array(right, "float32", b.shape)
                 device_array(out, "float32", y.shape, y.strides)[...] = between
 
             if lowering.broken:
@@ -38,7 +40,7 @@ def toy(install):  # noqa: F811
             queue(stream, kernel)
 
         lowering.calls.append(call)
-        return [Invocation(launch, call.stream, a, y)]
+        return [Invocation(launch, call.stream, a, b, y)]
 
     lowering.calls, lowering.streams, lowering.broken = [], [], False
     pattern = op_pattern(MatmulOp, TensorPattern.tensors(2))
@@ -74,7 +76,7 @@ def test_it_is_given_the_target_and_the_stream_of_the_run(toy):
         assert_right(compiled.run_async, 2)
     (call,) = toy.calls
     assert (call.target.arch, call.target.features, call.device) == ("sm_80", (), compiled.device)
-    assert toy.streams == [0, stream.handle]
+    assert toy.streams == [0, stream.handle] and [x.constant is None for x in call.inputs] == [True, False]
 
 
 def test_streams_take_the_workspace_in_turn(toy):
