@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from hidet_core.build.target import Target
 from hidet_core.errors import HidetTypeError, HidetValueError, UnsupportedError
+from hidet_core.graph.composite import CompositeOp
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.operator import ControlOp, Operator
-from hidet_core.graph.scopes import all_operators, everywhere
+from hidet_core.graph.scopes import all_graphs, all_operators, everywhere
 from hidet_core.ir.dtypes import float32
 from hidet_core.passes.collector import no_full_collections
 from hidet_core.passes.context import PassContext, check_reduce_precision, derived_context, recorded_configs
@@ -58,9 +59,14 @@ def optimize(graph: FlowGraph) -> FlowGraph:
         raise UnsupportedError("no enabled plugin applies the rules of add_quantize_rules")
     if not _has_precision(graph, precision := configs.get("precision")) and not any(_passes(["precision"])):
         raise UnsupportedError(f"no enabled plugin can convert this graph to {precision}; leave the precision unset")
+    converts = configs.get("quantize_patterns") or not _has_precision(graph, precision)
+    if converts and any(isinstance(op, CompositeOp) for each in all_graphs(graph) for op in each.nodes):
+        raise HidetValueError("a partitioned graph's precision cannot change; optimise first, and then partition")
     result = _run(graph, list(_passes(OPTIMIZE_PHASES)))
     result = result.with_outputs(result.outputs)
-    result.configs = recorded_configs(configs)
+    result.configs = recorded_configs(configs) | {
+        key: graph.configs[key] for key in graph.configs.keys() & {"declined"}
+    }
     return result
 
 

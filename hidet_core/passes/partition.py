@@ -124,6 +124,7 @@ def _inherited(match: Match, rows: Sequence[_Row], editor: GraphEditor) -> str |
 
 def _apply(graph: FlowGraph, table: PatternTable, declined: dict[object, Declined]) -> FlowGraph:
     rows, editor = [_Row(table, composite) for composite in table.composites], GraphEditor(graph)
+    refused: dict[frozenset[Operator], list[object]] = {}
 
     def claim(row: _Row, op: Operator) -> None:
         refusals = {}
@@ -133,10 +134,14 @@ def _apply(graph: FlowGraph, table: PatternTable, declined: dict[object, Decline
             reason = _obstacle(match, editor) or (None if row.is_single else _inherited(match, rows, editor))
             if (reason := reason or row.objection(match)) is None:
                 editor.replace(match.outputs, row.cut_out(match).outputs)
+                for key in refused.pop(frozenset(match.operators), ()):  # an earlier row's reason no longer matters
+                    declined.pop(key, None)
                 return
-            refusals[table.name, match.main.serial, reason] = Declined(row.composite.name, match.sources, reason)
-        for key, refusal in refusals.items():  # many rows may fail for one reason
-            declined.setdefault(key, refusal)
+            refusals[table.name, match.main.serial, reason] = match, reason
+        for key, (match, reason) in refusals.items():
+            if key not in declined:  # many rows may fail for one reason
+                declined[key] = Declined(row.composite.name, match.sources, reason)
+                refused.setdefault(frozenset(match.operators), []).append(key)
 
     for row in rows:
         for op in editor.operators():

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import hidet_ops as ops
-from hidet_core import FlowGraph, PluginError, TensorPattern, op_pattern, partition, recording
+from hidet_core import FlowGraph, PassContext, PluginError, TensorPattern, op_pattern, optimize, partition, recording
 from hidet_core.passes.partition import declined_in
 from hidet_ops.activation import ReluOp
 from hidet_ops.arithmetic import ExpOp
@@ -96,6 +96,19 @@ def test_what_one_row_turns_down_is_open_to_the_next(install):
     (match,) = seen
     assert [op.name for op in match.operators] == ["Matmul", "Relu"] and match.main is match.operators[0]
     assert [x.signature() for x in match.inputs] == [x.signature() for x in graph.nodes[0].inputs]
+
+
+def test_a_refusal_is_forgotten_once_another_row_takes_the_same_operators(install):
+    install(product(lambda match: "too hard", "toy.fussy"), product())
+    assert reasons(partition(two_layers(), ["toy"])) == []
+
+
+def test_a_partitioned_graph_keeps_its_reasons_and_its_precision(install):
+    install(product(lambda match: "too narrow" if match.outputs[0].shape[-1] == 5 else None))
+    result = partition(two_layers(), ["toy"])
+    assert reasons(optimize(result)) == [("toy.product", "too narrow")]
+    with PassContext().set_precision("int8"), pytest.raises(ValueError, match="optimise first"):
+        optimize(result)
 
 
 def test_work_on_weights_and_empty_tensors_are_not_offered(install):
