@@ -59,7 +59,8 @@ def optimize(graph: FlowGraph) -> FlowGraph:
         raise UnsupportedError("no enabled plugin applies the rules of add_quantize_rules")
     if not _has_precision(graph, precision := configs.get("precision")) and not any(_passes(["precision"])):
         raise UnsupportedError(f"no enabled plugin can convert this graph to {precision}; leave the precision unset")
-    converts = configs.get("quantize_patterns") or not _has_precision(graph, precision)
+    converts = precision != graph.configs.get("precision") and not _has_precision(graph, precision)
+    converts |= bool(configs.get("quantize_patterns")) and "quantized_by" not in graph.configs
     if converts and any(isinstance(op, CompositeOp) for each in all_graphs(graph) for op in each.nodes):
         raise HidetValueError("a partitioned graph's precision cannot change; optimise first, and then partition")
     result = _run(graph, list(_passes(OPTIMIZE_PHASES)))
