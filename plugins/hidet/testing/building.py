@@ -3,10 +3,10 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from hidet.testing.results import named
-from hidet_core import FlowGraph, Schedule, Task, Tensor, recording, symbol, trace_from
+from hidet_core import FlowGraph, Hook, Schedule, Task, Tensor, recording, symbol, trace_from
 from hidet_core.build.schedule import SCHEDULES
 from hidet_core.passes.graph_pass import PASSES
 from hidet_core.passes.resolve import RESOLVE_RULES
@@ -15,6 +15,7 @@ from hidet_core.plugin import registry as plugins
 from hidet_core.tensor.storage import BACKENDS
 
 Shapes: TypeAlias = Sequence[Sequence[int | str]]
+T = TypeVar("T")
 
 
 def trace(
@@ -64,6 +65,17 @@ def generic_only() -> Iterator[None]:
         for name in specialists - {found.plugin for found in BACKENDS.contributions()} & registry.plugins.keys():
             registry.plugins[name] = copy.copy(registry.plugins[name])
             registry.plugins[name].state = "disabled"
+        yield
+
+
+@contextmanager
+def without(hook: Hook[T], unwanted: Callable[[T], bool]) -> Iterator[None]:
+    """Build without some of a hook's records. What is checked may be installed, and is no reference for itself."""
+    with _scratch_registry() as registry:
+        kept = [record for record in hook.records() if not unwanted(record)]
+        registry.clear(hook)
+        for record in reversed(kept):
+            registry.add(hook, record)
         yield
 
 

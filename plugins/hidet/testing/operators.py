@@ -62,10 +62,12 @@ def check_operator(
         compare("eager", eager.values(), expected, tolerance)
         runs.append(([x.to(device=device) for x in tensors], expected))
 
+    kept = []  # or a kernel that leaves an element unwritten might be given the memory of a right result
     builds: list[tuple[str, Shapes, int]] = [("static", [array.shape for array in arrays], 1)]
     for kind, sizes, count in builds if shapes is None else [*builds, ("symbolic", shapes, len(runs))]:
         graph, _ = trace(fn, sizes, [array.dtype for array in arrays])
         _check_rebuilding(graph)
         for way, run in _ways(graph, device).items():
             for tensors, expected in runs[:count]:
-                compare(f"{kind} and {way}, on {[x.shape for x in tensors]}", run(tensors), expected, tolerance)
+                kept.append(run(tensors))
+                compare(f"{kind} and {way}, on {[x.shape for x in tensors]}", kept[-1], expected, tolerance)

@@ -26,8 +26,25 @@ def expect(condition: object, complaint: str) -> None:
         raise AssertionError(complaint)
 
 
-def compare(way: str, outputs: Iterable[Tensor], expected: Mapping[str, Any], tolerance: float | None = None) -> None:
-    """Types must be equal, floats close, and all else exact."""
+def magnitudes(results: Iterable[Mapping[str, Tensor]]) -> dict[str, float]:
+    """The largest finite magnitude under each name. A comparison with no numbers in it would prove nothing."""
+    largest: dict[str, float] = {}
+    for name, tensor in (pair for each in results for pair in each.items()):
+        values = np.abs(tensor.cpu().numpy().astype(float))
+        if not np.isnan(values).all():
+            largest[name] = max(largest.get(name, 0.0), values[np.isfinite(values)].max(initial=0.0))
+    expect(largest, "the reference's results are empty or all NaN, so nothing is checked; give other inputs or sizes")
+    return largest
+
+
+def compare(
+    way: str,
+    outputs: Iterable[Tensor],
+    expected: Mapping[str, Any],
+    tolerance: float | None = None,
+    largest: Mapping[str, float] | None = None,
+) -> None:
+    """Types must be equal, floats close, and all else exact. A result whose `largest` is under 1 is held to that."""
     for output, (name, value) in zip(outputs, expected.items(), strict=True):
         found, label = output.cpu().numpy(), f"{name}, {way}"
         wanted = value.cpu().numpy() if isinstance(value, Tensor) else np.asarray(value)
@@ -35,6 +52,7 @@ def compare(way: str, outputs: Iterable[Tensor], expected: Mapping[str, Any], to
         expect(types[0] == types[1], f"{label}: found {types[0]}, expected {types[1]}")
         if output.dtype.is_float():
             slack = TOLERANCES[found.dtype.name] if tolerance is None else tolerance
-            np.testing.assert_allclose(found.astype(float), wanted.astype(float), slack, slack, err_msg=label)
+            floor = slack * min(1.0, (largest or {}).get(name) or 1.0)
+            np.testing.assert_allclose(found.astype(float), wanted.astype(float), slack, floor, err_msg=label)
         else:
             np.testing.assert_array_equal(found, wanted, err_msg=label)

@@ -5,13 +5,19 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from hidet.testing.building import Shapes, trace
-from hidet.testing.results import compare, expect
-from hidet_core import HidetTypeError, Operator, ResolveRule, SubgraphRewriteRule, asarray, subgraph_rewrite_pass
+from hidet.testing.building import Shapes, trace, without
+from hidet.testing.results import compare, expect, magnitudes
+from hidet_core import FlowGraph, HidetTypeError, HidetValueError, Operator, ResolveRule, SubgraphRewriteRule, asarray
 from hidet_core.build.backend import find_backend
 from hidet_core.passes.context import derived_context
 from hidet_core.passes.resolve import RESOLVE_RULES, resolve_pass
+from hidet_core.passes.rewrite import REWRITE_RULES, subgraph_rewrite_pass
 from hidet_core.plugin.registry import DIRECT, Contribution
+
+
+def _content(graph: FlowGraph) -> object:
+    """The text alone would miss a weight that another has replaced."""
+    return str(graph), {x for x in graph.usage_count if x.storage is not None}
 
 
 def check_rule(
@@ -29,17 +35,24 @@ def check_rule(
     """
     if isinstance(rule, SubgraphRewriteRule):
         apply, backend = subgraph_rewrite_pass([rule]), rule.backend
+        uninstalled = without(REWRITE_RULES, lambda other: type(other) is type(rule))
     elif RESOLVE_RULES.admits(rule):
         apply, backend = resolve_pass("resolve", [Contribution(rule, DIRECT)]), rule[1].backend
+        uninstalled = without(RESOLVE_RULES, lambda other: type(other[1]) is type(rule[1]))
     else:
         raise HidetTypeError(f"expected a SubgraphRewriteRule, or an (Operator class, ResolveRule) pair, not {rule!r}")
     before, names = trace(fn, shapes or [x.shape for x in arrays], [x.dtype for x in arrays])
     with derived_context({"target": find_backend(backend).target(None)} if backend else {}):
         after = apply(before)
+    fired = _content(after) != _content(before)
     if not fires:
-        expect(str(after) == str(before), f"the rule should have left alone\n{before}\nbut made it\n{after}")
+        expect(not fired, f"the rule should have left alone\n{before}\nbut made it\n{after}")
         return
-    expect(str(after) != str(before), f"the rule did not fire on\n{before}")
+    expect(fired, f"the rule did not fire on\n{before}")
+    for op in before.nodes:
+        if op.task is None and isinstance(rule, tuple) and isinstance(op, rule[0]):
+            raise HidetValueError(f"{op.name} has no task to compare with; give check_operator a reference for it")
     inputs = [asarray(array) for array in arrays]
-    expected = dict(zip(names, before.forward(inputs), strict=True))
-    compare(f"once the rule has made\n{after}", after.forward(inputs), expected, tolerance)
+    with uninstalled:  # a large graph is built, which would apply a back end's rule to both sides
+        expected, outputs = dict(zip(names, before.forward(inputs), strict=True)), after.forward(inputs)
+    compare(f"once the rule has made\n{after}", outputs, expected, tolerance, magnitudes([expected]))
