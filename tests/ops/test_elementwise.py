@@ -39,6 +39,10 @@ def test_integer_arithmetic():
         "divide": (ops.divide, lambda x, y: np.trunc(x / y).astype(np.int32)),
         "pow": (lambda x, y: x ** abs(y), lambda x, y: x ** abs(y)),
         "shifts": (lambda x, y: [x << abs(y), x >> abs(y)],) * 2,
+        "named": (
+            lambda x, y: [ops.bitwise_left_shift(x, abs(y)), ops.bitwise_right_shift(x, abs(y)), ops.bitwise_invert(x)],
+            lambda x, y: [x << abs(y), x >> abs(y), ~x],
+        ),
         "unary": (lambda x, y: [~x, -x, abs(x)],) * 2,
         "whole": (lambda x, y: [ops.floor(x), ops.round(x), ops.sign(x)], lambda x, y: [x, x, np.sign(x)]),
     }

@@ -7,10 +7,13 @@ import importlib
 import inspect
 import pkgutil
 import re
+from enum import Enum
 from functools import cached_property
 
 import hidet
 import hidet_ops
+from hidet_core import Backend
+from hidet_core.runtime.binary import Loader
 from tests.support.processes import ROOT
 
 PAGE = ROOT / "docs/api.md"
@@ -31,6 +34,26 @@ _OTHERS = [
     "hidet_torch",
     "hidet_cpu",
 ]
+# Only builds, loads and frontends make these, so their constructors are no promise.
+_MADE_BY_US = {"CompiledFunction", "CompiledGraph", "CudaGraph", "OnnxNode"}
+# The public attributes that are neither properties nor a record's fields.
+_ATTRIBUTES = {
+    "Backend": "name memory priority",
+    "CompiledApp": "graphs modules tensors attributes name",
+    "CompiledFunction": "name func_type",
+    "CompiledGraph": "graph_string",
+    "CompiledModule": "functions",
+    "CompiledTask": "sizes",
+    "FlowGraph": "inputs outputs nodes usage_count input_names output_names",
+    "OnnxModule": "input_names output_names",
+    "OnnxNode": "name op_type opset num_outputs device guards",
+    "Operator": "name inputs attrs task outputs",
+    "PassContext": "instruments configs",
+    "ResolveRule": "phase backend priority",
+    "SubgraphRewriteRule": "name phase backend priority",
+    "Task": "name inputs outputs attrs",
+    "Tensor": "shape dtype device storage layout trace",
+}
 
 
 def _modules():
@@ -71,8 +94,20 @@ def _entry(heading, thing):
     return f"- `{heading}`{': ' if summary else ''}{summary}"
 
 
+def _attributes(kind):
+    if kind.__name__ in _ATTRIBUTES and kind.__module__ != "hidet_onnx.backend":  # it has a Backend too
+        names = _ATTRIBUTES[kind.__name__].split()
+        source = "".join(inspect.getsource(each) for each in kind.__mro__ if each.__module__.startswith("hidet"))
+        kept = [
+            name for name in names if hasattr(kind, name) or re.search(rf"self\.{name}\b|^    {name}:", source, re.M)
+        ]
+        yield f"- Attributes: {', '.join(f'`{name}`' for name in kept)}"
+
+
 def _members(kind):
-    for name, member in vars(kind).items():
+    yield from _attributes(kind)
+    inherited = vars(Loader) if kind is Backend else {}  # its base is private
+    for name, member in {**vars(kind), **inherited}.items():
         if name[0] == "_" or "own use" in (member.__doc__ or ""):
             continue
         if isinstance(member, property | cached_property):
@@ -93,8 +128,9 @@ def _section(name, seen):
             again.append(export)
         else:
             seen[id(thing)] = thing
-            is_error = inspect.isclass(thing) and issubclass(thing, BaseException)
-            lines.append(_entry(export + ("" if is_error else _arguments(thing)), thing))
+            # An enumeration's signature depends on Python's version.
+            is_bare = export in _MADE_BY_US or (inspect.isclass(thing) and issubclass(thing, BaseException | Enum))
+            lines.append(_entry(export + ("" if is_bare else _arguments(thing)), thing))
             lines += [f"  {line}" for line in _members(thing)] if inspect.isclass(thing) else []
     also = f"{'Also' if lines else 'Has'} {', '.join(f'`{export}`' for export in again)}." if again else ""
     return "\n\n".join(filter(None, [f"## {name}", "\n".join(lines), also])) if lines or again else ""
