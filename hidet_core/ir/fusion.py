@@ -35,7 +35,8 @@ class Fusion:
 
         inputs --prologue--> task.inputs --task--> task.outputs --epilogue--> outputs
 
-    Each of the task's tensors is either `direct`ly one of the kernel's, or has a prologue or an epilogue.
+    Each of the task's tensors is either `direct`ly one of the kernel's, or has a prologue or an epilogue. A scatter
+    finds its base already in its output, and has it among `inputs` only if it reads it for something else.
     """
 
     task: Task

@@ -61,6 +61,8 @@ def _run(fusion: Fusion, arrays: Mapping[Any, NDArray[Any]], sizes: Mapping[Symb
     def evaluate(*nodes: TensorNode) -> list[NDArray[Any]]:
         return evaluate_task(Task(task.name, list(given), nodes), list(given.values()), sizes)
 
+    if isinstance(task.primitive, ScatterCompute):  # it works in place: its base is what its output holds now
+        arrays = {**arrays, fusion.direct[task.primitive.base]: arrays[fusion.outputs[0]]}
     operands = [
         arrays[fusion.direct[x]] if x in fusion.direct else evaluate(fusion.prologues[x])[0] for x in task.inputs
     ]
