@@ -21,11 +21,12 @@ _IMPORTED_AT = time.time_ns()
 
 @cache
 def _stamps(package: str) -> list[tuple[str, int, int]]:
-    """The size and time of each of a top-level module's files."""
+    """The size and time of each of a package's files; or of a lone module, and of those beside it."""
     spec = find_spec(package)
     assert spec is not None
     roots = spec.submodule_search_locations
-    files = [path for root in roots for path in Path(root).rglob("*")] if roots else [Path(spec.origin or "")]
+    lone = Path(spec.origin or "")
+    files = [path for root in roots for path in Path(root).rglob("*")] if roots else {lone, *lone.parent.glob("*.py")}
     kept = sorted(path for path in files if path.suffix != ".pyc" and path.is_file())
     return [(str(path), (status := path.stat()).st_size, status.st_mtime_ns) for path in kept]
 

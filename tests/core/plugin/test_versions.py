@@ -37,7 +37,8 @@ def test_a_plugin_for_a_later_interface_is_refused_by_name(sandbox):
 
 
 def test_editing_a_plugin_never_serves_its_old_kernel(sandbox):
-    sandbox.install("edited", SCHEDULE)
+    sandbox.install("edited", "from beside import register_schedule")
+    (sandbox.site / "beside.py").write_text(SCHEDULE)
     assert sandbox.script(PROGRAM).stdout == "[[1.0, 0.0]]\n"
-    (sandbox.site / "edited_module.py").write_text(SCHEDULE.replace("1.0", "2.25"))
+    (sandbox.site / "beside.py").write_text(SCHEDULE.replace("1.0", "2.25"))
     assert sandbox.script(PROGRAM).stdout == "[[2.25, 0.0]]\n"
