@@ -68,7 +68,7 @@ class Declined:
     """A match of the row `composite`, on the model's nodes `sources`, that was left to other kernels."""
 
     composite: str
-    sources: tuple[str, ...] = field(converter=tuple)
+    sources: tuple[str, ...]
     reason: str
 
 
