@@ -1,0 +1,1 @@
+"""Sparse convolution against spconv: `python -m benchmarks.sparse [PLY]`."""

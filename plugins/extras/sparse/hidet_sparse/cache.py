@@ -1,0 +1,70 @@
+"""How a layer finds the geometry of its input. What is kept is found by its coordinates' values, so it cannot go stale."""
+
+from typing import Any
+
+import torch
+
+from hidet_core import HidetTypeError, HidetValueError, asarray
+from hidet_sparse.cloud import Cloud
+from hidet_sparse.knobs import CANDIDATES
+from hidet_sparse.offsets import checked_layout, checked_ndim
+from hidet_sparse.tensor import COORDINATE_TYPES, SparseTensor, boundaries_of, listed_boundaries, same_values
+from hidet_sparse.traced import Traced
+
+
+class KernelMapCache:
+    """Keeps the latest cloud's kernel maps, for the layers that are given it by `set_kernel_map_cache`.
+
+    `dtype` is that of the coordinates that strided layers make, and `layout` the order of the rows of their kernels.
+    """
+
+    def __init__(self, ndim: int, dtype: Any, device: Any, layout: str = "minuet") -> None:
+        self.ndim, self.layout = checked_ndim(ndim), checked_layout(layout)
+        named = {str(each).removeprefix("torch."): each for each in COORDINATE_TYPES}
+        if (name := str(dtype).removeprefix("torch.")) not in named:
+            raise HidetTypeError(
+                f"the dtype of a KernelMapCache is that of coordinates: {', '.join(named)}; not {dtype}"
+            )
+        try:
+            self.dtype, self.device = named[name], torch.device(str(device))
+        except RuntimeError:
+            raise HidetValueError(f"{device!r} is not a device") from None
+        if self.device.type not in CANDIDATES:
+            raise HidetValueError(f"sparse layers run on {' and '.join(CANDIDATES)}, not on {self.device}")
+        self._cloud: Cloud | None = None
+
+    def reset(self) -> None:
+        """Forget the cloud, and free its maps. Right answers never depend on this."""
+        self._cloud = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of a network starts with no maps."""
+        return self.__dict__ | {"_cloud": None}
+
+
+def _is_of(x: SparseTensor, cloud: Cloud | None) -> bool:
+    if cloud is None or (level := cloud.levels.get(x.stride)) is None:
+        return False
+    if isinstance(x.C, Traced):
+        batches = x.batch_dims is None or x.batch_dims.tensor is level.boundaries
+        return batches and x.C.tensor is level.coordinates
+    same_batches = level.boundaries.tolist() == listed_boundaries(x.batch_dims, len(x.C))
+    return bool(same_batches and same_values(x.C, level.coordinates.torch()))
+
+
+def find_cloud(x: SparseTensor, cache: KernelMapCache | None) -> Cloud:
+    """The cloud that `x` came from; or the cached one, if that has the same points; or else a new one."""
+    if cache is not None and cache.ndim != x.ndim:
+        raise HidetValueError(f"the KernelMapCache is for {cache.ndim} dimensions, and the input has {x.ndim}")
+    if isinstance(x.C, Traced):  # a trace leaves the cache as it is
+        if not _is_of(x, x.C.cloud):
+            x.C.cloud = Cloud(x.C.tensor, boundaries_of(x), x.stride)
+        traced: Cloud = x.C.cloud
+        return traced
+    if cache is not None and cache.device not in (x.C.device, torch.device(x.C.device.type)):
+        raise HidetValueError(f"the KernelMapCache is for {cache.device}, and the input is on {x.C.device}")
+    known = (cloud for cloud in (x._cloud, cache and cache._cloud) if _is_of(x, cloud))
+    cloud = next(known, None) or Cloud(asarray(x.C).copy(), boundaries_of(x), x.stride)
+    if cache is not None:
+        cache._cloud = cloud
+    return cloud

@@ -1,0 +1,5 @@
+"""The CPU schedules. None lets the number of threads change a bit of its result."""
+
+from hidet_sparse.cpu import convolution, pooling, search, sorting
+
+SCHEDULES = [sorting.SORT, sorting.INVERSE, search.SCHEDULE, convolution.SCHEDULE, pooling.SCHEDULE]

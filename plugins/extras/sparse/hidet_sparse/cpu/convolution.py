@@ -1,0 +1,149 @@
+"""Gather, multiply and accumulate in one kernel. A thread owns a block of output rows, whose sums stay in its cache.
+
+parallel over blocks of outputs, in sorted order
+    list the block's pairs (input row, output), offset after offset          a scan fills one place in seven
+    for each offset, and each panel of its weights                           the panel stays in L1
+        for each tile of up to 6 pairs
+            x[input rows] @ panel, in registers                              the rows are read where they lie
+            add it to the sums of those outputs
+    store the block, through the epilogue
+
+An output's terms are added in the order of the offsets, wherever the blocks and tiles are cut.
+"""
+
+# mypy: disable-error-code="valid-type"
+
+from functools import cache
+
+from hidet_core import THREADS, Schedule, Target, Task, TensorNode
+from hidet_core.ir import Dim, Expr, as_dim, ceil_div, primitives
+from hidet_lang import (
+    Script,
+    as_tensor_pointer,
+    attrs,
+    cast,
+    fma,
+    grid,
+    inline,
+    prefetch,
+    register_tensor,
+    script,
+    vload,
+    vstore,
+    workspace,
+)
+from hidet_lang.types import f32, i32, i64
+from hidet_sparse.operators.features import PANEL, SparseConvTask
+
+_TALLEST = 6
+_LINE = 16  # floats in a cache line
+# Fewer rows leave most tiles short, and stream the weights too often.
+_FEWEST_ROWS, _MOST_ROWS = 256, 1024
+
+
+@cache
+def _multiplier(lanes: int, registers: int, span: int) -> Script:
+    """`sums[panel, targets[i]] += x[sources[i]] @ w[panel]`, for `count` pairs and `span` panels."""
+    columns = [(panel, start) for panel in range(span) for start in range(0, PANEL, lanes)]
+    tallest = max(1, min(_TALLEST, (registers - 1) // len(columns) - 1))
+
+    @inline
+    def tile(
+        height: int, tensors: list[TensorNode], at: Expr, depth: Expr, pitch: Expr, ahead: Expr, pace: Expr
+    ) -> None:
+        x, sources, targets, w, sums = tensors
+        places = [(i, j) for i in range(height) for j in range(len(columns))]
+        totals = register_tensor(f32.vector(lanes), [height, len(columns)])
+        for i, j in places:
+            totals[i, j] = 0
+        rows = [as_tensor_pointer(~x[sources[at + i] * depth], f32, [depth]) for i in range(height)]
+        for c in range(depth):
+            prefetch(~w[ahead + c * pace])
+            line = [vload(~w[(panel * depth + c) * PANEL + start], lanes) for panel, start in columns]
+            for i, row in enumerate(rows):
+                element = row[c]
+                for j, vector in enumerate(line):
+                    totals[i, j] = fma(element, vector, totals[i, j])
+        for i in list(range(height)):
+            target = cast(targets[at + i], i64) * PANEL
+            for j, (panel, start) in enumerate(columns):
+                place = ~sums[panel * pitch + target + start]
+                vstore(place, vload(place, lanes) + totals[i, j])
+
+    @script
+    def multiply(
+        x: ~f32, sources: ~i32, targets: ~i32, count: i64, w: ~f32, depth: i64, sums: ~f32, pitch: i64, fetched: i64
+    ) -> None:
+        attrs.func_kind = "cpu_internal"
+        tiles = ceil_div(count, tallest)
+        pace, at = min(_LINE, ceil_div(span * PANEL, tiles)), cast(0, i64)
+        for number in range(tiles):
+            left = count - at
+            height = tallest if left >= 2 * tallest else left if left <= tallest else (left + 1) >> 1
+            for i, line in grid(tallest, fetched):
+                prefetch(~x[sources[at + 2 * tallest + i] * depth + line * _LINE])
+            ahead = depth * (span * PANEL + number * pace)  # this tile's share of the next panels
+            for each in list(range(tallest, 0, -1)):
+                if height == each:
+                    tile(each, [x, sources, targets, w, sums], at, depth, pitch, ahead, pace)
+            at += height
+
+    return multiply
+
+
+def _default_rows(target: Target, depth: Dim, columns: Dim) -> Dim:
+    """The block's sums and the rows that it reads take about half of the second cache."""
+    fitting = target.caches[1] // 2 // f32.nbytes // (depth + columns + 1)
+    return as_dim(primitives.max(_FEWEST_ROWS, primitives.min(_MOST_ROWS, fitting)))
+
+
+def _convolve(task: Task, target: Target) -> Script:
+    (x, w, table, order, _), (y,) = task.inputs, task.outputs
+    (volume, panels, depth, _), (count, columns) = w.shape, y.shape
+    most = task.attrs["block_rows"] or _default_rows(target, depth, columns)
+    lanes, registers = min(target.lanes(f32), PANEL), target.vector_registers
+    span = max(1, (registers - 1) // (_TALLEST + 1) * lanes // PANEL)  # the panels that fill the registers
+    spans = sorted({span, min(span, 2), 1}, reverse=True)
+
+    @script
+    def sparse_conv() -> None:
+        blocks = min(ceil_div(count, most * THREADS) * THREADS, count)
+        for block in grid(blocks, attrs="p"):
+            first = block * count // blocks
+            rows = (block + 1) * count // blocks - first
+            sums, ends = workspace(f32, [panels, most + 1, PANEL]), workspace(i64, [volume + 1])
+            sources, targets = workspace(i32, [volume * most + 3 * _TALLEST]), workspace(i32, [volume * most + 1])
+            pairs, ends[0] = cast(0, i64), 0
+            for k in grid(volume):
+                for i in grid(rows, attrs="u"):
+                    source = table[k, first + i]
+                    sources[pairs], targets[pairs] = source, i
+                    pairs += cast(source >= 0, i64)
+                ends[k + 1] = pairs
+            for i in grid(3 * _TALLEST):  # they are only prefetched
+                sources[pairs + i] = 0
+            for panel, i, j in grid(panels, rows, PANEL, attrs="..v"):
+                sums[panel, i, j] = 0.0
+            for k in grid(volume):
+                start, done = ends[k], cast(0, i64)
+                pair_list = ~x[0, 0], ~sources[start], ~targets[start], ends[k + 1] - start
+                for each in spans:
+                    while done + each <= panels and ends[k + 1] > start:
+                        fetched = ceil_div(depth, _LINE) if done == 0 else 0
+                        panel_sums = ~sums[done, 0, 0], (most + 1) * PANEL
+                        _multiplier(lanes, registers, each)(*pair_list, ~w[k, done, 0, 0], depth, *panel_sums, fetched)
+                        done += each
+            for i in grid(rows):
+                row = order[first + i]
+                for panel, j in grid(columns // PANEL, PANEL, attrs=".v"):
+                    y[row, panel * PANEL + j] = sums[panel, i, j]
+                if columns % PANEL != 0:
+                    for j in grid(columns % PANEL, attrs="v"):
+                        y[row, columns // PANEL * PANEL + j] = sums[columns // PANEL, i, j]
+
+    return sparse_conv
+
+
+SCHEDULE = Schedule(
+    "sparse_conv", "cpu", _convolve, task=SparseConvTask, applies=lambda task, target: task.outputs[0].dtype is f32
+)

@@ -1,0 +1,123 @@
+"""The kernel map and its lists.
+
+search:  a block for each offset and segment of the sorted queries
+             bisect all the keys for the segment's two ends: only the keys between them can match
+             for each tile of those, in shared memory
+                 each thread bisects the tile for its own query
+
+pairs:   a block for each offset, which walks along the outputs with a running count of the pairs
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from hidet_core import Schedule, Target, Task
+from hidet_core.ir import Dim, Expr, ceil_div, unravel, volume
+from hidet_lang import Script, attrs, cast, grid, inline, script, shared_tensor
+from hidet_lang.cuda import WARP, blockIdx, shfl_up_sync, syncthreads, threadIdx
+from hidet_lang.types import i32, i64
+from hidet_sparse.operators.groups import PairsTask
+from hidet_sparse.operators.keys import InverseTask, SearchTask
+
+_THREADS, _TILE = 256, 512
+_ALL_LANES = 0xFFFFFFFF
+
+
+@inline
+def _first_not_below(key: Callable[[Expr], Expr], count: Dim, wanted: Expr) -> Any:
+    low, high = cast(0, i64), cast(count, i64)
+    while low < high:
+        middle = (low + high) >> 1
+        if key(middle) < wanted:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+def _search(task: Task, target: Target) -> Script:
+    (keys, rows, queries, steps), (y,) = task.inputs, task.outputs
+    (sources,), (runs, length, count) = rows.shape, y.shape
+    blocks = [runs, length, ceil_div(count, _THREADS)]
+
+    @script
+    def search() -> None:
+        attrs.func_kind = "cuda_kernel"
+        attrs.cuda.grid_dim, attrs.cuda.block_dim = volume(blocks), _THREADS
+        tile = shared_tensor(i64, [_TILE])
+        run, j, segment = unravel(blockIdx.x, blocks)
+        first, step = segment * _THREADS, steps[run, j]
+        last = min(first + _THREADS, count) - 1
+        start = _first_not_below(keys.__getitem__, sources, queries[first] + step)
+        end = _first_not_below(keys.__getitem__, sources, queries[last] + step + 1)
+        wanted, found = queries[min(first + threadIdx.x, last)] + step, cast(-1, i32)
+        for number in grid(ceil_div(end - start, _TILE)):
+            base = start + number * _TILE
+            size = min(_TILE, end - base)
+            for turn in grid(_TILE // _THREADS, attrs="u"):
+                if turn * _THREADS + threadIdx.x < size:
+                    tile[turn * _THREADS + threadIdx.x] = keys[base + turn * _THREADS + threadIdx.x]
+            syncthreads()
+            at = _first_not_below(tile.__getitem__, size, wanted)
+            if at < size and tile[at] == wanted:
+                found = rows[base + at]
+            syncthreads()
+        if first + threadIdx.x < count:
+            y[run, j, first + threadIdx.x] = found
+
+    return search
+
+
+def _inverse(task: Task, target: Target) -> Script:
+    (order,), (rank,) = task.inputs, task.outputs
+
+    @script
+    def inverse() -> None:
+        attrs.func_kind = "cuda_kernel"
+        attrs.cuda.grid_dim, attrs.cuda.block_dim = ceil_div(order.shape[0], _THREADS), _THREADS
+        position = blockIdx.x * _THREADS + threadIdx.x
+        if position < order.shape[0]:
+            rank[order[position]] = position
+
+    return inverse
+
+
+def _pairs(task: Task, target: Target) -> Script:
+    (table,), (places, sources, counts) = task.inputs, task.outputs
+    offsets, count = table.shape
+
+    @script
+    def pairs() -> None:
+        attrs.func_kind = "cuda_kernel"
+        attrs.cuda.grid_dim, attrs.cuda.block_dim = offsets, _THREADS
+        of_warps, k, total = shared_tensor(i32, [_THREADS // WARP]), blockIdx.x, cast(0, i32)
+        for turn in grid(ceil_div(count, _THREADS)):
+            i = turn * _THREADS + threadIdx.x
+            source = table[k, i] if i < count else -1
+            so_far = cast(source >= 0, i32)
+            for distance in [1, 2, 4, 8, 16]:
+                earlier = shfl_up_sync(_ALL_LANES, so_far, distance)
+                so_far += earlier if threadIdx.x % WARP >= distance else 0
+            if threadIdx.x % WARP == WARP - 1:
+                of_warps[threadIdx.x // WARP] = so_far
+            syncthreads()
+            place = total + so_far - 1
+            for warp in grid(_THREADS // WARP, attrs="u"):
+                place += of_warps[warp] if warp < threadIdx.x // WARP else 0
+                total += of_warps[warp]
+            syncthreads()
+            if i < count:
+                places[k, i] = place if source >= 0 else -1
+            if source >= 0:
+                sources[k, place] = source
+        for turn in grid(ceil_div(count - total - threadIdx.x, _THREADS)):
+            sources[k, total + turn * _THREADS + threadIdx.x] = -1
+        if threadIdx.x == 0:
+            counts[k] = total
+
+    return pairs
+
+
+SEARCH = Schedule("segmented_search", "cuda", _search, task=SearchTask)
+INVERSE = Schedule("inverse", "cuda", _inverse, task=InverseTask)
+PAIRS = Schedule("pairs", "cuda", _pairs, task=PairsTask)

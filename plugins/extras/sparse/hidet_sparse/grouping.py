@@ -1,0 +1,68 @@
+"""The convolution on a GPU: gather each offset's input rows, multiply, and add the products to their outputs.
+
+Offsets with about as many pairs are padded to one height, and share a batched matmul. A larger threshold gives fewer
+launches, and more padding to multiply.
+
+    pairs of each offset     ########  ######  #####  ###  ##
+    padded, in groups       [########  ######..  #####...] [###  ##.]
+"""
+
+import hidet_ops as ops
+from hidet_core import Tensor, loop, size_from, sizes_from
+from hidet_core.ir import accumulator_type
+from hidet_ops.selection import true_positions
+from hidet_ops.transform import SliceScatterOp
+from hidet_sparse.operators.groups import GatherPairsOp, GroupsOp, PairsOp, ScatterPairsOp
+from hidet_sparse.operators.keys import InverseOp
+from hidet_sparse.staging import staged
+
+
+@staged("volume m")
+def list_pairs(map: Tensor) -> list[Tensor]:
+    """The three results of `PairsOp`, with the counts longest first; and the offset that each of those is for."""
+    places, sources, counts = PairsOp(map).outputs
+    offsets = ops.argsort(counts, descending=True)
+    return [places, sources, ops.take(counts, offsets), offsets]
+
+
+@staged("volume", "")
+def plan_groups(counts: Tensor, threshold: Tensor) -> list[Tensor]:
+    """A row for each group: its first offset in `counts`, members, height and first row. Then each offset's first row."""
+    members, heights = GroupsOp(counts, threshold).outputs
+    starts = ops.cumsum(heights, 0, exclusive=True)
+    columns = ops.arange(counts.shape[0], dtype="int64", device=counts.device), members, heights, starts
+    table = ops.concat([column.unsqueeze(1) for column in columns], 1)
+    return [ops.take(table, true_positions(members > 0)), starts]
+
+
+@staged("n depth", "volume depth columns", "volume", "volume m", "volume m", "volume", "volume", "m", "", "columns")
+def convolve(
+    x: Tensor,
+    kernel: Tensor,
+    slots: Tensor,
+    places: Tensor,
+    sources: Tensor,
+    counts: Tensor,
+    offsets: Tensor,
+    rank: Tensor,
+    threshold: Tensor,
+    *bias: Tensor,
+    gather_tile: int,
+    scatter_tile: int,
+) -> list[Tensor]:
+    """Row `k` of the kernel map goes with `kernel[slots[k]]`."""
+    groups, starts = plan_groups(counts, threshold)
+    wide, columns = accumulator_type(x.dtype), kernel.shape[2]
+
+    def multiply(number: Tensor, products: Tensor) -> list[Tensor]:
+        first, members, height, start = sizes_from(ops.take(groups, number))
+        chosen = ops.take(offsets, ops.arange(members, dtype="int64", device=x.device) + first)
+        (rows,) = GatherPairsOp(x, sources, chosen, height, gather_tile).outputs
+        product = rows @ ops.take(kernel, ops.take(slots, chosen))
+        return [SliceScatterOp(products, product.reshape([members * height, columns]), 0, start, 1).outputs[0]]
+
+    total = size_from(ops.sum(groups[:, 1] * groups[:, 2], 0))
+    (products,) = loop(multiply, [ops.full([total, columns], 0, x.dtype, x.device)], groups.shape[0])
+    by_offset = ops.take(starts, InverseOp(offsets).outputs[0])
+    (y,) = ScatterPairsOp(products, by_offset, places, rank, scatter_tile).outputs
+    return [(y.astype(wide) + bias[0].astype(wide)).astype(x.dtype) if bias else y]
