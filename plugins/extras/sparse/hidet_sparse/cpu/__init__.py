@@ -2,4 +2,4 @@
 
 from hidet_sparse.cpu import convolution, pooling, search, sorting
 
-SCHEDULES = [sorting.SORT, sorting.INVERSE, search.SCHEDULE, convolution.SCHEDULE, pooling.SCHEDULE]
+SCHEDULES = [sorting.BOX, sorting.SORT, sorting.INVERSE, search.SCHEDULE, convolution.SCHEDULE, pooling.SCHEDULE]

@@ -3,13 +3,13 @@
 parallel over chunks of the queries
     for each run of steps                      the offsets that differ only on the last axis
         find the cursor's start by bisection
-        for each query
-            move the cursor to the first step, and look on from there for the others
+        for each query:  move the cursor to the first step, and list the query if a key lies within the run
+        for each step:   look on from the cursor of each listed query
 """
 
 from hidet_core import Schedule, Target, Task
 from hidet_core.ir import ceil_div
-from hidet_lang import Script, cast, grid, script
+from hidet_lang import Script, cast, grid, register_tensor, script
 from hidet_lang.types import i32, i64
 from hidet_sparse.operators.keys import SENTINELS, SearchTask
 
@@ -31,22 +31,29 @@ def _search(task: Task, target: Target) -> Script:
                     cursor = middle + 1
                 else:
                     end = middle
-            for turn in grid(_CHUNK):
-                if first + turn >= count:
-                    break
-                query = queries[first + turn]
+            near, starts = register_tensor(i32, [_CHUNK + 1]), register_tensor(i32, [_CHUNK + 1])
+            size, farthest, listed = min(_CHUNK, count - first), steps[run, length - 1], cast(0, i64)
+            for i in grid(size):
+                query = queries[first + i]
                 # Most moves are short, and no branch could predict them.
                 cursor += sum([cast(keys[cursor + ahead] < query + nearest, i64) for ahead in range(SENTINELS)])
                 while keys[cursor] < query + nearest:
                     cursor += 1
-                at = cursor
-                for j in grid(length):
-                    wanted = query + steps[run, j]
-                    while keys[at] < wanted:
+                near[listed], starts[listed] = i, cursor
+                listed += cast(keys[cursor] <= query + farthest, i64)
+            found = register_tensor(i32, [_CHUNK])
+            for j in grid(length):
+                step = steps[run, j]
+                for i in grid(_CHUNK, attrs="v"):
+                    found[i] = -1
+                for entry in grid(listed):
+                    wanted, at = queries[first + near[entry]] + step, cast(starts[entry], i64)
+                    while keys[at] < wanted:  # only under a dilation
                         at += 1
-                    hit, row = cast(keys[at] == wanted, i32), rows[at] if at < sources else -1
-                    y[run, j, first + turn] = row | (hit - 1)
-                    at += hit
+                    hit = cast(keys[at] == wanted, i32)
+                    found[near[entry]], starts[entry] = rows[min(at, sources - 1)] | (hit - 1), at + hit
+                for i in grid(size, attrs="v"):
+                    y[run, j, first + i] = found[i]
 
     return search
 

@@ -1,4 +1,4 @@
-"""A radix sort of keys, which looks only at the bits that they use.
+"""A radix sort of keys, which looks only at the bits that they use; and the small kernels around it.
 
 for each digit, lowest first
     parallel over parts of the keys:  count each value of the digit
@@ -10,7 +10,7 @@ from hidet_core import THREADS, Schedule, Target, Task
 from hidet_core.ir import SortCompute, ceil_div, primitives
 from hidet_lang import Script, cast, grid, script, workspace
 from hidet_lang.types import i32, i64
-from hidet_sparse.operators.keys import InverseTask, SortKeysTask
+from hidet_sparse.operators.keys import BoxTask, InverseTask, SortKeysTask
 
 _WIDEST_DIGIT = 11
 _SMALLEST_PART = 4096
@@ -79,5 +79,22 @@ def _inverse(task: Task, target: Target) -> Script:
     return inverse
 
 
+def _box(task: Task, target: Target) -> Script:
+    (points,), (box,) = task.inputs, task.outputs
+    axes, count = points.shape
+
+    @script
+    def bounds() -> None:
+        for axis in grid(axes, attrs="p"):
+            low = points[axis, 0] if count > 0 else 0
+            high = low
+            for i in grid(count):  # few vector units can compare int64
+                low, high = min(low, points[axis, i]), max(high, points[axis, i])
+            box[0, axis], box[1, axis] = low, high
+
+    return bounds
+
+
+BOX = Schedule("box", "cpu", _box, task=BoxTask)
 SORT = Schedule("radix_sort", "cpu", _sort, task=SortKeysTask, primitive=SortCompute)
 INVERSE = Schedule("inverse", "cpu", _inverse, task=InverseTask)

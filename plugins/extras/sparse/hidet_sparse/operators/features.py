@@ -77,5 +77,5 @@ class GlobalPoolOp(Operator):
 
 
 def pooled(kind: str, total: Expr, count: Expr) -> Expr:
-    """The result, from the float64 sum or maximum of `count` rows."""
+    """The result, from the float64 sum or the maximum of `count` rows."""
     return select(count > 0, total / cast(primitives.max(count, 1), float64) if kind == "avg" else total, 0)

@@ -40,6 +40,10 @@ class PointsOp(Operator):
         super().__init__([coordinates, boundaries], {}, Task("points", [c, b], [y]))
 
 
+class BoxTask(Task):
+    pass
+
+
 class BoxOp(Operator):
     """[2, axes]: the lowest and the highest value on each axis, or zeros if there are no points."""
 
@@ -52,7 +56,7 @@ class BoxOp(Operator):
 
         low, high = extremes("min"), extremes("max")
         y = compute("box", [2, axes], lambda end, a: select(low[a] <= high[a], select(end == 0, low[a], high[a]), 0))
-        super().__init__([points], {}, Task("box", [p], [y]))
+        super().__init__([points], {}, BoxTask("box", [p], [y]))
 
 
 class FrameOp(Operator):
