@@ -2,6 +2,7 @@
 
 # mypy: disable-error-code="misc"
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -38,9 +39,9 @@ class SparseResUNet42(Module):
         self.stem = Sequential(*_unit(4, 32, 3), *_unit(32, 32, 3))
         self.encoders = ModuleList(
             Sequential(*_unit(ins, ins, 2, 2), Residual(ins, outs), Residual(outs, outs))
-            for ins, outs in zip(down, down[1:], strict=False)
+            for ins, outs in pairwise(down)
         )
-        self.ups = ModuleList(_unit(ins, outs, 2, 2, transposed=True) for ins, outs in zip(up, up[1:], strict=False))
+        self.ups = ModuleList(_unit(ins, outs, 2, 2, transposed=True) for ins, outs in pairwise(up))
         self.decoders = ModuleList(
             Sequential(Residual(outs + skip, outs), Residual(outs, outs))
             for outs, skip in zip(up[1:], down[-2::-1], strict=True)
@@ -57,7 +58,7 @@ class SparseResUNet42(Module):
 
 
 def network(name: str) -> Any:
-    """ "layer" or "unet", with the same weights every time. They keep the activations near 1."""
+    """The "layer" or the "unet", with the same weights every time. They keep the activations near 1."""
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)
         model = nn.SparseConv3d(64, 64, 3) if name == "layer" else SparseResUNet42()

@@ -10,7 +10,7 @@ from benchmarks.errors import BenchmarkError
 
 _TYPES = {"char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4"}
 _TYPES |= {"float": "f4", "double": "f8"}
-_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
+_ORDERS: dict[str, Any] = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
 # A multiple of every stride in the networks, so that a shifted cloud has the same maps.
 _ALIGNMENT = 16
 
@@ -23,7 +23,7 @@ def read_ply(path: Path) -> NDArray[Any]:
         (encoding,) = [line[1] for line in lines if line[:1] == ["format"]]
         first, *later = [number for number, line in enumerate(lines) if line[:1] == ["element"]]
         properties = [line[1:] for line in lines[first : min(later, default=None)] if line[:1] == ["property"]]
-        dtype = np.dtype([(name, _TYPES.get(kind, kind)) for kind, name in properties]).newbyteorder(_ORDERS[encoding])  # type: ignore[call-overload]
+        dtype = np.dtype([(name, _TYPES.get(kind, kind)) for kind, name in properties]).newbyteorder(_ORDERS[encoding])
         count, body = int(lines[first][2]), body.partition(b"\n")[2]
         if encoding == "ascii":
             vertices = np.loadtxt(body.decode().splitlines()[:count], dtype, ndmin=1)
@@ -43,7 +43,9 @@ def synthetic_scan() -> NDArray[Any]:
     turn, tilt = np.meshgrid(np.linspace(0, 2 * np.pi, 2000), np.radians(np.linspace(-25, 10, 32)), indexing="ij")
     walls = random.uniform(2.5, 12, 41)[(turn / (2 * np.pi) * 40).astype(int)]
     reach = np.minimum(walls, 1.7 / np.tan(np.maximum(-tilt, 1e-6)))
-    points = np.stack([reach * np.cos(turn), reach * np.sin(turn), reach * np.tan(tilt)], -1).reshape(-1, 3)
+    points: NDArray[Any] = np.stack([reach * np.cos(turn), reach * np.sin(turn), reach * np.tan(tilt)], -1).reshape(
+        -1, 3
+    )
     return points + random.normal(0, 0.01, points.shape)
 
 

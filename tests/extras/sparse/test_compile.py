@@ -137,3 +137,12 @@ def test_sparse_res_unet_42():
     assert_close(compiled.run(feeds(x)), wanted, 1e-5 * float(wanted.F.abs().max()))
     assert_close(model(x), wanted, 1e-5 * float(wanted.F.abs().max()))
     assert not [kernel for kernel in compiled.kernels if "relu" in kernel.name and "sparse_conv" not in kernel.name]
+
+
+@pytest.mark.long
+def test_a_tensor_made_anew_without_its_batches_is_one_batch_as_in_the_modules():
+    first, second = nn.SparseConv3d(5, 5, 3), nn.SparseConv3d(5, 5, 3)
+    model, x = Applying(lambda y, x: second(SparseTensor(y.F, y.C)), first), cloud(200)
+    x = SparseTensor(x.F, x.C, batch_dims=[0, 100, 200])
+    found = hidet.compile(model, (x,)).run(feeds(x))
+    np.testing.assert_array_equal(found["output_features"], model(x).F.detach().numpy())

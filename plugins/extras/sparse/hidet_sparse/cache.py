@@ -1,4 +1,4 @@
-"""How a layer finds the geometry of its input. What is kept is found by its coordinates' values, so it cannot go stale."""
+"""How a layer finds the geometry of its input. What is kept is recognised by value, so it cannot go stale."""
 
 from typing import Any
 
@@ -46,7 +46,7 @@ def _is_of(x: SparseTensor, cloud: Cloud | None) -> bool:
     if cloud is None or (level := cloud.levels.get(x.stride)) is None:
         return False
     if isinstance(x.C, Traced):
-        batches = x.batch_dims is None or x.batch_dims.tensor is level.boundaries
+        batches = not cloud.batched if x.batch_dims is None else x.batch_dims.tensor is level.boundaries
         return batches and x.C.tensor is level.coordinates
     same_batches = level.boundaries.tolist() == listed_boundaries(x.batch_dims, len(x.C))
     return bool(same_batches and same_values(x.C, level.coordinates.torch()))
@@ -58,12 +58,12 @@ def find_cloud(x: SparseTensor, cache: KernelMapCache | None) -> Cloud:
         raise HidetValueError(f"the KernelMapCache is for {cache.ndim} dimensions, and the input has {x.ndim}")
     if isinstance(x.C, Traced):  # a trace leaves the cache as it is
         if not _is_of(x, x.C.cloud):
-            x.C.cloud = Cloud(x.C.tensor, boundaries_of(x), x.stride)
+            x.C.cloud = Cloud(x.C.tensor, boundaries_of(x), x.stride, batched=x.batch_dims is not None)
         traced: Cloud = x.C.cloud
         return traced
     if cache is not None and cache.device not in (x.C.device, torch.device(x.C.device.type)):
         raise HidetValueError(f"the KernelMapCache is for {cache.device}, and the input is on {x.C.device}")
-    known = (cloud for cloud in (x._cloud, cache and cache._cloud) if _is_of(x, cloud))
+    known = (cloud for cloud in (x._cloud, cache._cloud if cache else None) if _is_of(x, cloud))
     cloud = next(known, None) or Cloud(asarray(x.C).copy(), boundaries_of(x), x.stride)
     if cache is not None:
         cache._cloud = cloud

@@ -47,7 +47,8 @@ def _runs(window: Window) -> Any:
 class Cloud:
     """Its tensors are symbols while a network is traced, and otherwise values that nobody else can write to."""
 
-    def __init__(self, coordinates: Tensor, boundaries: Tensor, stride: Axes) -> None:
+    def __init__(self, coordinates: Tensor, boundaries: Tensor, stride: Axes, *, batched: bool = False) -> None:
+        self.batched = batched  # a trace cannot read the boundaries to tell
         self.levels = {stride: Level(coordinates, boundaries, *steps.index(coordinates, boundaries))}
         self._maps: dict[object, list[Tensor]] = {}
 

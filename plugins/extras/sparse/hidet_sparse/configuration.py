@@ -46,7 +46,7 @@ def _tunable_children(module: Any) -> dict[str, Any]:
 
 
 def dump_tunable_config(module: Any) -> dict[str, Any]:
-    """Each convolution's shape and knobs, nested by the names of the children that lead to it. It is plain JSON data."""
+    """Each convolution's shape and knobs, nested by the names of the children that lead to it. It is JSON data."""
     if convolutions(module) and isinstance(module, SparseConv):
         return {"shape": _shape(module), "knobs": asdict(module._knobs)}
     return {name: dump_tunable_config(child) for name, child in _tunable_children(module).items()}

@@ -9,7 +9,7 @@ launches, and more padding to multiply.
 
 import hidet_ops as ops
 from hidet_core import Tensor, loop, size_from, sizes_from
-from hidet_core.ir import accumulator_type
+from hidet_core.ir import Dim, accumulator_type
 from hidet_ops.selection import true_positions
 from hidet_ops.transform import SliceScatterOp
 from hidet_sparse.operators.groups import GatherPairsOp, GroupsOp, PairsOp, ScatterPairsOp
@@ -27,7 +27,7 @@ def list_pairs(map: Tensor) -> list[Tensor]:
 
 @staged("volume", "")
 def plan_groups(counts: Tensor, threshold: Tensor) -> list[Tensor]:
-    """A row for each group: its first offset in `counts`, members, height and first row. Then each offset's first row."""
+    """Each group's first place in `counts`, members, height and first row of products; and each list's first row."""
     members, heights = GroupsOp(counts, threshold).outputs
     starts = ops.cumsum(heights, 0, exclusive=True)
     columns = ops.arange(counts.shape[0], dtype="int64", device=counts.device), members, heights, starts
@@ -54,8 +54,8 @@ def convolve(
     groups, starts = plan_groups(counts, threshold)
     wide, columns = accumulator_type(x.dtype), kernel.shape[2]
 
-    def multiply(number: Tensor, products: Tensor) -> list[Tensor]:
-        first, members, height, start = sizes_from(ops.take(groups, number))
+    def multiply(number: Dim, products: Tensor) -> list[Tensor]:
+        first, members, height, start = sizes_from(groups[number])
         chosen = ops.take(offsets, ops.arange(members, dtype="int64", device=x.device) + first)
         (rows,) = GatherPairsOp(x, sources, chosen, height, gather_tile).outputs
         product = rows @ ops.take(kernel, ops.take(slots, chosen))

@@ -140,7 +140,7 @@ def _same_batches(a: SparseTensor, b: SparseTensor) -> bool:
 
 
 def common_points(tensors: list[SparseTensor], name: str) -> SparseTensor:
-    """One of `tensors`, which must all have the same points in the same order: one that knows its cloud, if any does."""
+    """One of `tensors`, which must have the same points in the same order: one that knows its cloud, if any does."""
     first = tensors[0]
     for number, x in enumerate(tensors):
         validate(x)

@@ -46,6 +46,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "neg": ops.negative,
     **{name: getattr(ops, name) for name in "abs exp log sqrt relu relu6 sigmoid silu tanh hardswish".split()},  # noqa: SIM905
     "leaky_relu": lambda x, negative_slope=0.01: ops.leaky_relu(x, negative_slope),
+    "hardtanh": lambda x, min_val=-1.0, max_val=1.0: ops.clip(x, min_val, max_val),
     "gelu": lambda x, approximate="none": ops.gelu(x, approximate == "tanh"),
     "softmax": lambda x, dim, _stacklevel=0: ops.softmax(x, dim),
     "log_softmax": lambda x, dim, _stacklevel=0: ops.logsoftmax(x, dim),
@@ -116,9 +117,6 @@ class Traced:
             _refuse(f"Tensor.{name}")
         return lambda *args, **kwargs: _apply(name, self.tensor.device, [self, *args], kwargs)
 
-    def __bool__(self) -> bool:
-        _refuse("a branch on a tensor")
-
     def __neg__(self) -> Traced:
         return Traced(-self.tensor)
 
@@ -139,7 +137,7 @@ for _name in [*_ARITHMETIC, "matmul"]:
     _define(f"__{_name}__", _name)
     _define(f"__r{_name}__", _name, order=-1)
     _define(f"__i{_name}__", f"{_name}_")
-for _name in ["getitem", "setitem", "eq", "ne", "lt", "le", "gt", "ge", "pow", "floordiv", "mod", "len"]:
+for _name in ["getitem", "setitem", "eq", "ne", "lt", "le", "gt", "ge", "pow", "floordiv", "mod", "len", "bool"]:
     setattr(Traced, f"__{_name}__", lambda *args, name=_name: _refuse(f"Tensor.__{name}__"))
 
 

@@ -2,7 +2,7 @@
 
 parallel over blocks of outputs, in sorted order
     list the block's pairs (input row, output), offset after offset          a scan fills one place in seven
-    for each offset, and each panel of its weights                           the panel stays in L1
+    for each offset, strip of its pairs, and panel of its weights            the panel stays in L1
         for each tile of up to 6 pairs
             x[input rows] @ panel, in registers                              the rows are read where they lie
             add it to the sums of those outputs
@@ -35,7 +35,7 @@ from hidet_lang import (
 from hidet_lang.types import f32, i32, i64
 from hidet_sparse.operators.features import PANEL, SparseConvTask
 
-_TALLEST = 6
+_TALLEST, _STRIP = 6, 48
 _LINE = 16  # floats in a cache line
 # Fewer rows leave most tiles short, and stream the weights too often.
 _FEWEST_ROWS, _MOST_ROWS = 256, 1024
@@ -43,7 +43,10 @@ _FEWEST_ROWS, _MOST_ROWS = 256, 1024
 
 @cache
 def _multiplier(lanes: int, registers: int, span: int) -> Script:
-    """`sums[panel, targets[i]] += x[sources[i]] @ w[panel]`, for `count` pairs and `span` panels."""
+    """`sums[panel, targets[i]] += x[sources[i]] @ w[panel]`, for `count` pairs and `span` panels.
+
+    Meanwhile it prefetches the next panels, and these `lines` of the input rows that are a strip further on.
+    """
     columns = [(panel, start) for panel in range(span) for start in range(0, PANEL, lanes)]
     tallest = max(1, min(_TALLEST, (registers - 1) // len(columns) - 1))
 
@@ -57,7 +60,7 @@ def _multiplier(lanes: int, registers: int, span: int) -> Script:
         for i, j in places:
             totals[i, j] = 0
         rows = [as_tensor_pointer(~x[sources[at + i] * depth], f32, [depth]) for i in range(height)]
-        for c in range(depth):
+        for c in grid(depth):
             prefetch(~w[ahead + c * pace])
             line = [vload(~w[(panel * depth + c) * PANEL + start], lanes) for panel, start in columns]
             for i, row in enumerate(rows):
@@ -72,16 +75,25 @@ def _multiplier(lanes: int, registers: int, span: int) -> Script:
 
     @script
     def multiply(
-        x: ~f32, sources: ~i32, targets: ~i32, count: i64, w: ~f32, depth: i64, sums: ~f32, pitch: i64, fetched: i64
+        x: ~f32,
+        sources: ~i32,
+        targets: ~i32,
+        count: i64,
+        w: ~f32,
+        depth: i64,
+        sums: ~f32,
+        pitch: i64,
+        first_line: i64,
+        lines: i64,
     ) -> None:
         attrs.func_kind = "cpu_internal"
         tiles = ceil_div(count, tallest)
         pace, at = min(_LINE, ceil_div(span * PANEL, tiles)), cast(0, i64)
-        for number in range(tiles):
+        for number in grid(tiles):
             left = count - at
             height = tallest if left >= 2 * tallest else left if left <= tallest else (left + 1) >> 1
-            for i, line in grid(tallest, fetched):
-                prefetch(~x[sources[at + 2 * tallest + i] * depth + line * _LINE])
+            for line, i in grid(lines, tallest, attrs=".u"):
+                prefetch(~x[sources[at + _STRIP + i] * depth + (first_line + line) * _LINE])
             ahead = depth * (span * PANEL + number * pace)  # this tile's share of the next panels
             for each in list(range(tallest, 0, -1)):
                 if height == each:
@@ -104,6 +116,7 @@ def _convolve(task: Task, target: Target) -> Script:
     lanes, registers = min(target.lanes(f32), PANEL), target.vector_registers
     span = max(1, (registers - 1) // (_TALLEST + 1) * lanes // PANEL)  # the panels that fill the registers
     spans = sorted({span, min(span, 2), 1}, reverse=True)
+    lines = ceil_div(ceil_div(depth, _LINE), primitives.max(panels, 1))  # of an input row, for each panel to prefetch
 
     @script
     def sparse_conv() -> None:
@@ -112,7 +125,7 @@ def _convolve(task: Task, target: Target) -> Script:
             first = block * count // blocks
             rows = (block + 1) * count // blocks - first
             sums, ends = workspace(f32, [panels, most + 1, PANEL]), workspace(i64, [volume + 1])
-            sources, targets = workspace(i32, [volume * most + 3 * _TALLEST]), workspace(i32, [volume * most + 1])
+            sources, targets = workspace(i32, [volume * most + _STRIP + _TALLEST]), workspace(i32, [volume * most + 1])
             pairs, ends[0] = cast(0, i64), 0
             for k in grid(volume):
                 for i in grid(rows, attrs="u"):
@@ -120,19 +133,22 @@ def _convolve(task: Task, target: Target) -> Script:
                     sources[pairs], targets[pairs] = source, i
                     pairs += cast(source >= 0, i64)
                 ends[k + 1] = pairs
-            for i in grid(3 * _TALLEST):  # they are only prefetched
+            for i in grid(_STRIP + _TALLEST):  # they are only prefetched
                 sources[pairs + i] = 0
             for panel, i, j in grid(panels, rows, PANEL, attrs="..v"):
                 sums[panel, i, j] = 0.0
             for k in grid(volume):
-                start, done = ends[k], cast(0, i64)
-                pair_list = ~x[0, 0], ~sources[start], ~targets[start], ends[k + 1] - start
-                for each in spans:
-                    while done + each <= panels and ends[k + 1] > start:
-                        fetched = ceil_div(depth, _LINE) if done == 0 else 0
-                        panel_sums = ~sums[done, 0, 0], (most + 1) * PANEL
-                        _multiplier(lanes, registers, each)(*pair_list, ~w[k, done, 0, 0], depth, *panel_sums, fetched)
-                        done += each
+                start = ends[k]
+                while start < ends[k + 1]:
+                    left = ends[k + 1] - start
+                    strip, done = left if left < 2 * _STRIP else _STRIP, cast(0, i64)
+                    for each in spans:
+                        while done + each <= panels:
+                            lists = ~x[0, 0], ~sources[start], ~targets[start], strip
+                            operands = ~w[k, done, 0, 0], depth, ~sums[done, 0, 0], (most + 1) * PANEL
+                            _multiplier(lanes, registers, each)(*lists, *operands, done * lines, each * lines)
+                            done += each
+                    start += strip
             for i in grid(rows):
                 row = order[first + i]
                 for panel, j in grid(columns // PANEL, PANEL, attrs=".v"):

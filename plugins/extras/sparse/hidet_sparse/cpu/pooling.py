@@ -1,7 +1,7 @@
 """Global pooling: parallel over the batches and strips of columns, each of which walks down its own rows."""
 
 from hidet_core import Schedule, Target, Task
-from hidet_core.ir import accumulator_type, ceil_div, combine, float64, identity
+from hidet_core.ir import accumulator_type, ceil_div, combine, float64, identity, primitives
 from hidet_lang import Script, cast, grid, register_tensor, script
 from hidet_sparse.operators.features import PoolTask, pooled
 
@@ -16,7 +16,7 @@ def _pool(task: Task, target: Target) -> Script:
     @script
     def pool() -> None:
         for batch, strip in grid(batches, ceil_div(columns, _STRIP), attrs="pp"):
-            first, end = max(boundaries[batch], 0), min(boundaries[batch + 1], x.shape[0])
+            first, end = primitives.max(boundaries[batch], 0), primitives.min(boundaries[batch + 1], x.shape[0])
             totals, width = register_tensor(wide, [_STRIP]), min(_STRIP, columns - strip * _STRIP)
             for j in grid(_STRIP, attrs="v"):
                 totals[j] = identity(fold, wide)

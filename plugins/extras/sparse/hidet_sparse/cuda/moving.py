@@ -7,7 +7,7 @@ pool:             a block for each batch and channel, whose threads share that b
 """
 
 from hidet_core import Schedule, Target, Task
-from hidet_core.ir import accumulator_type, ceil_div, combine, float64, identity, unravel, volume
+from hidet_core.ir import accumulator_type, ceil_div, combine, float64, identity, primitives, unravel, volume
 from hidet_lang import Script, attrs, cast, grid, register_tensor, script
 from hidet_lang.cuda import block_reduce, blockIdx, threadIdx
 from hidet_sparse.operators.features import PoolTask, pooled
@@ -74,7 +74,7 @@ def _pool(task: Task, target: Target) -> Script:
         attrs.func_kind = "cuda_kernel"
         attrs.cuda.grid_dim, attrs.cuda.block_dim = volume(y.shape), _THREADS
         batch, j = unravel(blockIdx.x, y.shape)
-        first, end = max(boundaries[batch], 0), min(boundaries[batch + 1], x.shape[0])
+        first, end = primitives.max(boundaries[batch], 0), primitives.min(boundaries[batch + 1], x.shape[0])
         own = cast(identity(fold, float64), float64)
         for turn in grid(ceil_div(end - first - threadIdx.x, _THREADS)):
             own = combine(fold, own, cast(x[first + turn * _THREADS + threadIdx.x, j], float64))

@@ -29,7 +29,7 @@ def voxelize(
     batch_dims: Any = None,
     return_inverse: bool = False,
 ) -> Any:
-    """A `SparseTensor` of the voxels `floor(points / voxel_size)`, in sorted order, each with its points' mean features.
+    """A `SparseTensor` of the voxels `floor(points / voxel_size)`, sorted, each with its points' mean features.
 
     With `return_inverse`, also the row of each point's voxel.
     """

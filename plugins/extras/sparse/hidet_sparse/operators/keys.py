@@ -76,11 +76,15 @@ class FrameOp(Operator):
             high = primitives.max(a[1, axis], b[1, axis])
             return cast(high, dtype) - cast(low(axis), dtype) + cast(r[axis] + 1, dtype)
 
+        def at_least(axis: int) -> Expr:
+            """An int64 width may have wrapped, and a float64 one may have been rounded away."""
+            return primitives.max(width(axis, float64), cast(width(axis, int64), float64))
+
         def pitch(axis: Expr) -> Any:
             return math.prod(select(axis < later, width(later, int64), 1) for later in axes)
 
         frame = compute("frame", a.shape, lambda row, axis: select(row == 0, low(axis), pitch(axis)))
-        cells = math.prod(width(axis, float64) for axis in axes)
+        cells = math.prod(at_least(axis) for axis in axes)
         overflows = compute("overflows", [], lambda: cast(cells > MOST_CELLS, int64))
         super().__init__([first, second, reach], {}, Task("frame", [a, b, r], [frame, overflows]))
 
