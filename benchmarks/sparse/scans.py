@@ -43,10 +43,8 @@ def synthetic_scan() -> NDArray[Any]:
     turn, tilt = np.meshgrid(np.linspace(0, 2 * np.pi, 2000), np.radians(np.linspace(-25, 10, 32)), indexing="ij")
     walls = random.uniform(2.5, 12, 41)[(turn / (2 * np.pi) * 40).astype(int)]
     reach = np.minimum(walls, 1.7 / np.tan(np.maximum(-tilt, 1e-6)))
-    points: NDArray[Any] = np.stack([reach * np.cos(turn), reach * np.sin(turn), reach * np.tan(tilt)], -1).reshape(
-        -1, 3
-    )
-    return points + random.normal(0, 0.01, points.shape)
+    points = np.stack([reach * np.cos(turn), reach * np.sin(turn), reach * np.tan(tilt)], -1).reshape(-1, 3)
+    return np.asarray(random.normal(points, 0.01))
 
 
 def voxels(points: NDArray[Any], size: float) -> NDArray[np.int32]:

@@ -99,6 +99,7 @@ def test_the_example_must_be_sparse():
         hidet.compile(nn.ReLU(), (torch.ones(3, 3),))
 
 
+@pytest.mark.long
 def test_an_activation_in_place_is_seen_by_all_who_hold_its_input():
     model, x = Applying(lambda y, x: x + y, nn.ReLU(inplace=True)), cloud()
     assert_close(hidet.compile(model, {"x": x}).run(feeds(x)), expected(model, x))

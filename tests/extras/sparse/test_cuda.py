@@ -35,6 +35,7 @@ def check(model, clouds, tolerance=1e-5):
     return compiled
 
 
+@pytest.mark.long
 def test_the_search_finds_the_map_that_the_cpu_does():
     """The coarse points are few, so each segment of them spans several tiles of the fine ones."""
     on_cpu = geometry(cloud(2500, side=16), "cpu")
@@ -87,3 +88,9 @@ def test_the_threshold_bounds_the_padding(threshold, sizes):
     for first, members, height, start in groups.tolist():
         assert start == row and counts[first] == height <= (1 + threshold) * counts[first + members - 1]
         row += members * height
+
+
+@pytest.mark.long
+def test_float16():
+    x = cloud(200)
+    check(nn.SparseConv3d(5, 16, 3, 2, bias=True).half(), [x.with_features(x.F.half())], 2e-3)

@@ -45,7 +45,7 @@ def compare(name, device):
 
 
 @pytest.mark.parametrize(
-    ("name", "device"), sampled(PLACES, ("pairs", "cuda"), ("gather", "cuda"), ("scatter", "cuda"))
+    ("name", "device"), sampled(PLACES, ("search", "cuda"), ("pairs", "cuda"), ("gather", "cuda"), ("scatter", "cuda"))
 )
 def test_a_schedule_agrees_with_its_definition(name, device):
     with strict_memory():

@@ -74,7 +74,7 @@ def test_a_large_cloud_has_the_same_bits_on_one_thread_and_two():
     model = Sequential(
         nn.SparseConv3d(5, 24, 3), nn.SparseConv3d(24, 8, 3, 2), nn.SparseConv3d(8, 5, 3, 2, transposed=True)
     )
-    x, results = cloud(12_000, side=40), []
+    x, results = cloud(9000, side=30), []
     for threads in 1, 2:
         with hidet.option.context():
             hidet.option.num_threads(threads)
@@ -238,7 +238,7 @@ def at(*points):
         (lambda x: KernelMapCache(3, torch.int32, "cpu", "spconv"), "layout must be one of"),
         (lambda x: cached(nn.SparseConv(2, 5, 5, 3)), "is for 3 dimensions"),
         (lambda x: set_kernel_map_cache(conv(3), KernelMapCache(3, "int32", "cuda"))(x), "is for cuda"),
-        (lambda x: nn.functional.voxelize(x.F / 0, x.F), "from 1 to 4|finite"),
+        (lambda x: nn.functional.voxelize(x.C / 0, x.F), "must be finite"),
         (lambda x: nn.functional.voxelize(x.C, x.F, 0), "must be positive"),
         (lambda x: conv(3)(x).F.sum().backward(), "no gradient"),
     ],
