@@ -17,6 +17,8 @@ MAP = np.maximum(random.integers(-20, 20, (3, 20)), -1).astype(np.int32)
 KEYS = np.append(np.sort(random.choice(50, 20, replace=False)), [2**63 - 1] * keys.SENTINELS)
 X = random.standard_normal((20, 6), np.float32)
 PANELS = random.standard_normal((3, 7, 6, features.PANEL), np.float32)
+WIDE = np.maximum(random.standard_normal((20, 70), np.float32), 0)
+WIDE_PANELS = random.standard_normal((9, 10, 70, features.PANEL), np.float32) / 20
 
 CASES = {
     "sort": (keys.SortKeysOp, [random.integers(0, 9, 50) << 40], {}),
@@ -25,11 +27,16 @@ CASES = {
     "search": (keys.SearchOp, [KEYS, ORDER, np.arange(0, 60, 2), np.array([[-9, -8, 0], [1, 5, 30]])], {}),
     "pool": (features.GlobalPoolOp, [X, np.array([0, 7, 7, 20])], {"kind": "avg"}),
     "conv": (features.SparseConvOp, [X, PANELS, MAP, ORDER, RANK], {"columns": 100, "block_rows": 0}),
+    "zeros": (
+        features.SparseConvOp,
+        [WIDE, WIDE_PANELS, np.tile(MAP, (3, 1)), ORDER, RANK],
+        {"columns": 150, "block_rows": 0},
+    ),
     "pairs": (groups.PairsOp, [MAP], {}),
     "gather": (groups.GatherPairsOp, [X, MAP, np.array([2, 0])], {"height": 9, "tile": 4}),
     "scatter": (groups.ScatterPairsOp, [X, np.array([0, 3, 9]), MAP // 2, RANK], {"tile": 4}),
 }
-PLACES = [(name, "cpu") for name in ("box", "sort", "inverse", "search", "pool", "conv")]
+PLACES = [(name, "cpu") for name in ("box", "sort", "inverse", "search", "pool", "conv", "zeros")]
 PLACES += [(name, "cuda") for name in ("inverse", "search", "pool", "pairs", "gather", "scatter")]
 
 
@@ -57,3 +64,4 @@ def test_a_schedule_agrees_with_its_definition(name, device):
 def test_the_convolution_at_each_vector_width(width, registers):
     with pretend_target(vector_bytes=width, vector_registers=registers):
         compare("conv", "cpu")
+        compare("zeros", "cpu")

@@ -63,6 +63,16 @@ def test_any_channel_count(ins, outs):
     assert_close(layer(x), expected(layer, x))
 
 
+@pytest.mark.parametrize(("ins", "outs"), [(16, 64), (64, 96), (67, 125), (130, 160)])
+def test_features_with_many_zeros_which_are_skipped(ins, outs):
+    layer, x = nn.SparseConv3d(ins, outs, 3), cloud(100, channels=ins, side=6)
+    x.F = x.F.relu()
+    x.F[0], x.F[1], x.F[2] = 0.0, -0.0, 1.0
+    assert_close(layer(x), expected(layer, x))
+    x.F[3, -1] = torch.nan
+    assert torch.equal(layer(x).F.isnan().all(1), (x.C - x.C[3]).abs().amax(1) <= 1)
+
+
 @pytest.mark.parametrize("count", [0, 1])
 @pytest.mark.parametrize("kind", ["submanifold", "overlapping", "transposed"])
 def test_empty_clouds_and_single_points(kind, count):
@@ -72,7 +82,10 @@ def test_empty_clouds_and_single_points(kind, count):
 
 def test_a_large_cloud_has_the_same_bits_on_one_thread_and_two():
     model = Sequential(
-        nn.SparseConv3d(5, 24, 3), nn.SparseConv3d(24, 8, 3, 2), nn.SparseConv3d(8, 5, 3, 2, transposed=True)
+        nn.SparseConv3d(5, 24, 3),
+        nn.ReLU(),
+        nn.SparseConv3d(24, 64, 3, 2),
+        nn.SparseConv3d(64, 5, 3, 2, transposed=True),
     )
     x, results = cloud(9000, side=30), []
     for threads in 1, 2:

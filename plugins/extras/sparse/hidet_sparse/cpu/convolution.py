@@ -8,6 +8,7 @@ parallel over blocks of outputs, in sorted order
             add it to the sums of those outputs
     store the block, through the epilogue
 
+Where many features are zero, `zeros.py` takes the place of the tiles.
 An output's terms are added in the order of the offsets, wherever the blocks and tiles are cut.
 """
 
@@ -16,7 +17,7 @@ An output's terms are added in the order of the offsets, wherever the blocks and
 from functools import cache
 
 from hidet_core import THREADS, Schedule, Target, Task, TensorNode
-from hidet_core.ir import Dim, Expr, as_dim, ceil_div, primitives
+from hidet_core.ir import Dim, Expr, as_dim, ceil_div, logical_not, primitives, provable, uint8
 from hidet_lang import (
     Script,
     as_tensor_pointer,
@@ -33,10 +34,10 @@ from hidet_lang import (
     workspace,
 )
 from hidet_lang.types import f32, i32, i64
+from hidet_sparse.cpu import zeros
 from hidet_sparse.operators.features import PANEL, SparseConvTask
 
 _TALLEST, _STRIP = 6, 48
-_LINE = 16  # floats in a cache line
 # Fewer rows leave most tiles short, and stream the weights too often.
 _FEWEST_ROWS, _MOST_ROWS = 256, 1024
 
@@ -88,12 +89,12 @@ def _multiplier(lanes: int, registers: int, span: int) -> Script:
     ) -> None:
         attrs.func_kind = "cpu_internal"
         tiles = ceil_div(count, tallest)
-        pace, at = min(_LINE, ceil_div(span * PANEL, tiles)), cast(0, i64)
+        pace, at = min(zeros.LINE, ceil_div(span * PANEL, tiles)), cast(0, i64)
         for number in grid(tiles):
             left = count - at
             height = tallest if left >= 2 * tallest else left if left <= tallest else (left + 1) >> 1
             for line, i in grid(lines, tallest, attrs=".u"):
-                prefetch(~x[sources[at + _STRIP + i] * depth + (first_line + line) * _LINE])
+                prefetch(~x[sources[at + _STRIP + i] * depth + (first_line + line) * zeros.LINE])
             ahead = depth * (span * PANEL + number * pace)  # this tile's share of the next panels
             for each in list(range(tallest, 0, -1)):
                 if height == each:
@@ -116,10 +117,21 @@ def _convolve(task: Task, target: Target) -> Script:
     lanes, registers = min(target.lanes(f32), PANEL), target.vector_registers
     span = max(1, (registers - 1) // (_TALLEST + 1) * lanes // PANEL)  # the panels that fill the registers
     spans = sorted({span, min(span, 2), 1}, reverse=True)
-    lines = ceil_div(ceil_div(depth, _LINE), primitives.max(panels, 1))  # of an input row, for each panel to prefetch
+    lines = ceil_div(
+        ceil_div(depth, zeros.LINE), primitives.max(panels, 1)
+    )  # of an input row, for each panel to prefetch
+    can_skip, (slices, size) = zeros.can_skip(target, w), zeros.slices(depth)
+    may_skip = not provable(logical_not(can_skip))
 
     @script
     def sparse_conv() -> None:
+        skipping, lists = cast(False, "bool"), workspace(uint8, [x.shape[0] if may_skip else 0, slices, size + 1])
+        if may_skip and can_skip:
+            skipping = zeros.has_many_zeros(x)
+            for row in grid(x.shape[0] if skipping else 0, attrs="p"):
+                for part in grid(slices):
+                    bits = as_tensor_pointer(~x[row, part * size], i32, [size])
+                    zeros.list_nonzero(bits, min(size, depth - part * size), ~lists[row, part, 0])
         blocks = min(ceil_div(count, most * THREADS) * THREADS, count)
         for block in grid(blocks, attrs="p"):
             first = block * count // blocks
@@ -139,14 +151,18 @@ def _convolve(task: Task, target: Target) -> Script:
                 sums[panel, i, j] = 0.0
             for k in grid(volume):
                 start = ends[k]
+                if may_skip and skipping and start < ends[k + 1]:
+                    whole = ~sources[start], ~targets[start], ends[k + 1] - start
+                    zeros.multiply_skipping(lanes, x, lists, whole, w, k, sums)
+                    start = ends[k + 1]
                 while start < ends[k + 1]:
                     left = ends[k + 1] - start
                     strip, done = left if left < 2 * _STRIP else _STRIP, cast(0, i64)
                     for each in spans:
                         while done + each <= panels:
-                            lists = ~x[0, 0], ~sources[start], ~targets[start], strip
+                            listed = ~x[0, 0], ~sources[start], ~targets[start], strip
                             operands = ~w[k, done, 0, 0], depth, ~sums[done, 0, 0], (most + 1) * PANEL
-                            _multiplier(lanes, registers, each)(*lists, *operands, done * lines, each * lines)
+                            _multiplier(lanes, registers, each)(*listed, *operands, done * lines, each * lines)
                             done += each
                     start += strip
             for i in grid(rows):
