@@ -25,6 +25,7 @@ CASES = {
     "box": (keys.BoxOp, [MAP.astype(np.int64)], {}),
     "inverse": (keys.InverseOp, [ORDER], {}),
     "search": (keys.SearchOp, [KEYS, ORDER, np.arange(0, 60, 2), np.array([[-9, -8, 0], [1, 5, 30]])], {}),
+    "pack": (features.PackKernelOp, [WIDE.reshape(4, 5, 70), np.array([2, 0, 3, 1])], {}),
     "pool": (features.GlobalPoolOp, [X, np.array([0, 7, 7, 20])], {"kind": "avg"}),
     "conv": (features.SparseConvOp, [X, PANELS, MAP, ORDER, RANK], {"columns": 100, "block_rows": 0}),
     "zeros": (
@@ -36,7 +37,7 @@ CASES = {
     "gather": (groups.GatherPairsOp, [X, MAP, np.array([2, 0])], {"height": 9, "tile": 4}),
     "scatter": (groups.ScatterPairsOp, [X, np.array([0, 3, 9]), MAP // 2, RANK], {"tile": 4}),
 }
-PLACES = [(name, "cpu") for name in ("box", "sort", "inverse", "search", "pool", "conv", "zeros")]
+PLACES = [(name, "cpu") for name in ("box", "sort", "inverse", "search", "pool", "pack", "conv", "zeros")]
 PLACES += [(name, "cuda") for name in ("inverse", "search", "pool", "pairs", "gather", "scatter")]
 
 

@@ -166,6 +166,7 @@ def test_writing_to_outputs_or_weights_spoils_nothing():
     assert_close(model(x), expected(model, x))
 
 
+@pytest.mark.long
 def test_knobs_change_no_bit():
     layer, x = nn.SparseConv3d(5, 9, 3), cloud(300)
     config, usual = dump_tunable_config(layer), layer(x).F

@@ -40,6 +40,7 @@ def test_a_file_that_is_no_ply_is_named(tmp_path):
         scans.read_ply(tmp_path / "scan.ply")
 
 
+@pytest.mark.long
 def test_the_hooks_load_no_torch():
     code = "import sys, hidet_sparse.plugin as p; p.register_schedule(); print(p.register_frontend()[0].accepts(''))"
     assert python("-c", code + "; print('torch' in sys.modules)").split() == ["False", "False"]

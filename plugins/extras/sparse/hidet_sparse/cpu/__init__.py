@@ -1,5 +1,13 @@
 """The CPU schedules. None lets the number of threads change a bit of its result."""
 
-from hidet_sparse.cpu import convolution, pooling, search, sorting
+from hidet_sparse.cpu import convolution, packing, pooling, search, sorting
 
-SCHEDULES = [sorting.BOX, sorting.SORT, sorting.INVERSE, search.SCHEDULE, convolution.SCHEDULE, pooling.SCHEDULE]
+SCHEDULES = [
+    sorting.BOX,
+    sorting.SORT,
+    sorting.INVERSE,
+    search.SCHEDULE,
+    packing.SCHEDULE,
+    convolution.SCHEDULE,
+    pooling.SCHEDULE,
+]

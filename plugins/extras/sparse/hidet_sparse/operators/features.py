@@ -12,6 +12,10 @@ from hidet_core.ir import Expr, cast, ceil_div, float64, identity, if_then_else,
 PANEL = 16
 
 
+class PackKernelTask(Task):
+    pass
+
+
 class PackKernelOp(Operator):
     """`kernel[slots]` as [offsets, panels, in, PANEL], padded with zeros."""
 
@@ -23,7 +27,7 @@ class PackKernelOp(Operator):
             [volume, ceil_div(columns, PANEL), depth, PANEL],
             lambda k, panel, i, j: if_then_else(panel * PANEL + j < columns, w[s[k], i, panel * PANEL + j], 0),
         )
-        super().__init__([kernel, slots], {}, Task("pack_kernel", [w, s], [y]))
+        super().__init__([kernel, slots], {}, PackKernelTask("pack_kernel", [w, s], [y]))
 
 
 class SparseConvTask(Task):
