@@ -139,3 +139,10 @@ def test_float64_is_rounded_to_float16_only_once():
     x = np.concatenate([ties + 2.0**-30, ties - 2.0**-30, -ties - 2.0**-40, [65519.999999999, 1e300, 1e-300]])
     with np.errstate(over="ignore"):
         np.testing.assert_array_equal(both_ways([lambda x: cast(x, "float16")], x)[0][0], x.astype(np.float16))
+
+
+def test_widened_floats_can_be_compared():
+    x, y = np.meshgrid(corners(dtypes.float32), corners(dtypes.float32))
+    x, y = x.ravel(), y.ravel()
+    (found,) = both_ways([lambda x, y: call("max", cast(x, "float64"), cast(y, "float64"))], x, y)
+    np.testing.assert_array_equal(found, [np.maximum(x, y).astype(float)] * 2)

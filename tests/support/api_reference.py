@@ -54,6 +54,7 @@ _ATTRIBUTES = {
     "Task": "name inputs outputs attrs",
     "Tensor": "shape dtype device storage layout trace",
 }
+_SPARSE = ["hidet_sparse.nn", "hidet_sparse.nn.functional", "hidet_sparse.utils.helpers"]
 
 
 def _modules():
@@ -61,7 +62,7 @@ def _modules():
     own = [name for name in walked if not re.search(r"\.(_|cli|testing\.)", name)]
     extras = sorted(folder.name for folder in ROOT.glob("plugins/extras/*/hidet_*"))
     operators = [found.name for found in pkgutil.iter_modules(hidet_ops.__path__, "hidet_ops.")]
-    return [*sorted({"hidet", *own, "hidet.option"}), *_OTHERS, *extras], operators
+    return [*sorted({"hidet", *own, "hidet.option"}), *_OTHERS, *extras, *_SPARSE], operators
 
 
 def _exports(module):

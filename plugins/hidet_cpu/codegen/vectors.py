@@ -100,6 +100,8 @@ class Vectors:
             wrapped = self._converted(self._converted(x, int64.vector(dtype.lanes)), dtype)
             is_wide = dtype.scalar is uint64
             return self.select(dtype, f"({x} < 0)", wrapped, self._converted(x, dtype)) if is_wide else wrapped
+        if source.is_float() and dtype.is_float() and dtype.scalar.nbytes == 8:
+            return f"HIDET_OPAQUE({self._converted(x, dtype)})"
         return self._rounded(dtype, self._converted(f"-{x}" if source.is_boolean() else x, dtype))
 
     def operation(self, op: str, operand: DataType, args: list[str]) -> str:

@@ -19,6 +19,9 @@
 #define HIDET_SELECT(type, bits, mask, a, b)                                    \
     ({ bits mask_ = __builtin_convertvector(mask, bits); (type)((mask_ & (bits)(a)) | (~mask_ & (bits)(b))); })
 
+/* gcc 12 crashes when it tries to compare widened floats as they were before, so it must not see where they came from. */
+#define HIDET_OPAQUE(x) ({ __auto_type hidden_ = (x); __asm__("" : "+m"(hidden_)); hidden_; })
+
 #ifdef __clang__
 #define HIDET_SHUFFLE(bits, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
