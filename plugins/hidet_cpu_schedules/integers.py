@@ -13,9 +13,10 @@ def byte_operands(op: Operator) -> tuple[Tensor, Tensor] | None:
     return (a, b) if a.dtype in (int8, uint8) and b.dtype is int8 else None
 
 
-def in_native_type(a: Tensor, given: DataType, target: Target) -> tuple[Tensor, int]:
+def in_native_type(a: Tensor, given: DataType, target: Target, *, grouped: bool = False) -> tuple[Tensor, int]:
     """The `given` levels in the type that the target's dot product takes, and what that has added to each of them."""
-    if target.vector_bytes >= 32 and "unsigned_dot" not in target.features:  # x86 can multiply pairs of int16
+    # x86 can multiply pairs of int16. Their tile takes every register, and leaves none for a group's scales.
+    if target.vector_bytes >= 32 and "unsigned_dot" not in target.features and not grouped:
         return a.astype(int16), 0
     native = uint8 if "unsigned_dot" in target.features else int8 if "signed_dot" in target.features else given
     shift = int(native.lowest - given.lowest)

@@ -55,7 +55,7 @@ def _quantized_matmul(op: Operator, target: Target) -> Tensor | None:
 
 def _grouped_integer_matmul(op: Operator, target: Target) -> Tensor | None:
     (a, scales, b), (c,) = op.inputs, op.outputs
-    levels, shift = in_native_type(a, a.dtype, target)
+    levels, shift = in_native_type(a, a.dtype, target, grouped=True)
     encoding = Encoding(levels.dtype, int8, group=b.shape[0] // scales.shape[-1])
     if not encoding.group or encoding.group % encoding.steps:
         return None
