@@ -32,6 +32,8 @@ _LOAD_COST = 0.3
 _STREAMING_ROWS, _STREAMS = 2, 4
 # A single stream is prefetched this many bytes ahead.
 _STREAMING_DISTANCE, _CACHE_LINE = 4096, 64
+# Beside so few multiply-adds, a loop's own instructions count, and most of all on a core that two threads share.
+_SHORT_STEP, _UNROLLED = 12, 4
 
 
 @frozen
@@ -89,6 +91,8 @@ def microkernel(
     scales_rows, scales_columns = (bool(encoding.group) and encoding.is_integer == rows for rows in (True, False))
     streams = _STREAMS if alone and height <= _STREAMING_ROWS and not encoding.group else 1
     copies = max(1, min(streams, tile.rows // height))  # of the sums, so that the streams do not wait for each other
+    is_usual = height >= tile.rows - 1 and height > _STREAMING_ROWS
+    steps = _UNROLLED if is_usual and tile.rows * tile.vectors <= _SHORT_STEP and not encoding.group else streams
     # A stream of narrow weights ends before the processor's own prefetcher has got going.
     fetches_ahead = height <= _STREAMING_ROWS and (streams == 1 or encoding.b is not f32)
     streamed = list(range(0, line_length * fetches_ahead, _CACHE_LINE // encoding.b.nbytes))
@@ -134,19 +138,19 @@ def microkernel(
         for run in range(count):
             lines = [as_tensor_pointer(~a[rows[i] + runs[run]], word, [depth]) for i in range(height)]
             factors = [vload(~scales[run * tile.width + j * lanes], lanes) for j in columns if scales_columns]
-            length = depth // streams
+            length = depth // steps
             distance = depth * line_length if streams > 1 else _STREAMING_DISTANCE // encoding.b.nbytes
             for turn in range(length):
-                if height > _STREAMING_ROWS:
-                    prefetch(~ahead[(run * depth + turn) * pace])
-                for stream in list(range(streams)):
-                    k = stream * length + turn
+                for step in list(range(steps)):
+                    k = step * length + turn if streams > 1 else turn * steps + step
                     start = (run * depth + k) * line_length
+                    if height > _STREAMING_ROWS and step % 2 == 0:
+                        prefetch(~ahead[(run * depth + k) * pace])
                     for offset in streamed:
                         prefetch(~b[start + distance + offset], near=True)
-                    add_line(sums, stream % copies, lines, k, ~b[start], factors)
-            if streams > 1:
-                for rest in range(streams * length, depth):
+                    add_line(sums, step % copies, lines, k, ~b[start], factors)
+            if steps > 1:
+                for rest in range(steps * length, depth):
                     add_line(sums, 0, lines, rest, ~b[(run * depth + rest) * line_length], factors)
             for i in list(range(height * scales_rows)):
                 factor = scales[(rows[i] + runs[run]) // encoding.group]
