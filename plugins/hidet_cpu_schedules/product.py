@@ -105,6 +105,12 @@ def _default_split(product: Product) -> int:
     return max(1, min(depth // _SHALLOWEST_PART, 2 * _FEW_TILES // tiles))
 
 
+def _default_block(product: Product, target: Target) -> int:
+    """If all of `b` stays in the cache, a block has nothing to share, and finishing each row writes memory in order."""
+    nbytes = volume([*product.b.shape, product.b.dtype.nbytes])
+    return 1 if provable(nbytes <= 2 * target.caches[0]) else _TILES_PER_BLOCK
+
+
 def product_candidates(product: Product, space: int) -> list[dict[str, Any]]:
     """Knobs for `tiled_product`. Each of space 1 changes one thing; space 2 adds their combinations."""
     blocks, shares = (1, 4, 12), ("rows", "panels")
@@ -128,7 +134,7 @@ def tiled_product(
     target: Target,
     *,
     by: str | None = None,
-    block: int = _TILES_PER_BLOCK,
+    block: int | None = None,
     slice_share: int = 4,
     height: int | None = None,
     split: int | None = None,
@@ -139,6 +145,7 @@ def tiled_product(
     """
     tile, rows, columns, batches = product.tile, product.rows, product.columns, product.batches
     width, most, parts = tile.width, height or tile.rows, split or _default_split(product)
+    block = block or _default_block(product, target)
     slices = _Slices.of(product, target.caches[1] // slice_share, parts)
     tiles, panels, turns = ceil_div(rows, most), ceil_div(columns, width), as_dim(slices.count // parts)
     encoding, lines = product.encoding, len(product.runs) * product.depth
