@@ -7,12 +7,13 @@ from hidet_core.errors import HidetTypeError, HidetValueError, UnsupportedError
 from hidet_core.graph.composite import CompositeOp
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.operator import ControlOp, Operator
-from hidet_core.graph.scopes import all_graphs, all_operators, everywhere
+from hidet_core.graph.scopes import all_operators, everywhere
 from hidet_core.ir.dtypes import float32
 from hidet_core.passes.collector import no_full_collections
 from hidet_core.passes.context import PassContext, check_reduce_precision, derived_context, recorded_configs
 from hidet_core.passes.graph_pass import BUILD_PHASES, OPTIMIZE_PHASES, PASSES, GraphPass, runs_in
 from hidet_core.passes.handwritten import adopt_kernels
+from hidet_core.passes.partition import declined_in, with_declined
 from hidet_core.passes.resolve import RESOLVE_RULES, resolve_pass
 from hidet_core.passes.rewrite import REWRITE_RULES, rewrite_pass
 from hidet_core.runtime.signature import name_sources
@@ -61,14 +62,12 @@ def optimize(graph: FlowGraph) -> FlowGraph:
         raise UnsupportedError(f"no enabled plugin can convert this graph to {precision}; leave the precision unset")
     converts = precision != graph.configs.get("precision") and not _has_precision(graph, precision)
     converts |= bool(configs.get("quantize_patterns")) and "quantized_by" not in graph.configs
-    if converts and any(isinstance(op, CompositeOp) for each in all_graphs(graph) for op in each.nodes):
+    if converts and any(isinstance(op, CompositeOp) for op in all_operators(graph)):
         raise HidetValueError("a partitioned graph's precision cannot change; optimise first, and then partition")
     result = _run(graph, list(_passes(OPTIMIZE_PHASES)))
     result = result.with_outputs(result.outputs)
-    result.configs = recorded_configs(configs) | {
-        key: graph.configs[key] for key in graph.configs.keys() & {"declined"}
-    }
-    return result
+    result.configs = recorded_configs(configs)
+    return with_declined(result, declined_in(graph))
 
 
 @no_full_collections()
