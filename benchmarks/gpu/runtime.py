@@ -74,6 +74,19 @@ def torch_tensors(card: Card, settings: Settings) -> Outcome:
     return Outcome()
 
 
+def torch_compile(card: Card, settings: Settings) -> Outcome:
+    if torch_device() != "cuda":
+        return Outcome(skipped="this torch has no CUDA")
+    weight = torch.from_numpy(_WEIGHT).cuda()
+    layer = torch.compile(lambda x: torch.relu(x @ weight), backend="hidet", options={"strict": True})
+    inputs = [_rows(count, seed) for seed, count in enumerate((5, 5, 5, 70, 9, 70, 70))]
+    with torch.no_grad():
+        outputs = [layer(torch.from_numpy(x).cuda()) for x in inputs]
+    for number, (y, x) in enumerate(zip(outputs, inputs, strict=True)):
+        _expect(y, x, f"call {number} under torch.compile, read after all the others,")
+    return Outcome()
+
+
 def bad_index(card: Card, settings: Settings) -> Outcome:
     indices = hidet.symbol([1], "int64", device="cuda")
     taken = hidet.ops.take(hidet.asarray(_WEIGHT, device="cuda"), indices)
@@ -87,4 +100,7 @@ def bad_index(card: Card, settings: Settings) -> Outcome:
     raise BenchmarkError("an index out of range raised no error")
 
 
-CHECKS = {each.__name__.replace("_", "-"): each for each in (saved_file, cuda_graph, streams, torch_tensors, bad_index)}
+CHECKS = {
+    each.__name__.replace("_", "-"): each
+    for each in (saved_file, cuda_graph, streams, torch_tensors, torch_compile, bad_index)
+}
