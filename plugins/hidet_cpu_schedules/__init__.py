@@ -7,12 +7,13 @@ from hidet_core import GraphPass, Operator, ResolveRule, Schedule, hookimpl
 
 @hookimpl
 def register_pass() -> list[GraphPass]:
+    from hidet_cpu_schedules.bottleneck.operator import JOIN_BOTTLENECKS
     from hidet_cpu_schedules.layout import CHANNELS_LAST
     from hidet_cpu_schedules.precision import WIDE_ACTIVATIONS
     from hidet_cpu_schedules.projections import MERGE_PROJECTIONS
     from hidet_cpu_schedules.tied import SHARE_TABLES
 
-    return [WIDE_ACTIVATIONS, MERGE_PROJECTIONS, SHARE_TABLES, CHANNELS_LAST]
+    return [WIDE_ACTIVATIONS, MERGE_PROJECTIONS, SHARE_TABLES, CHANNELS_LAST, JOIN_BOTTLENECKS]
 
 
 @hookimpl
@@ -29,9 +30,10 @@ def register_resolve_rule() -> list[tuple[type[Operator], ResolveRule]]:
 @hookimpl
 def register_schedule() -> list[Schedule]:
     from hidet_cpu_schedules import attention, conv, depthwise, elementwise, matmul, pooling, rows, transpose
+    from hidet_cpu_schedules.bottleneck import schedule as bottleneck
     from hidet_cpu_schedules.winograd import schedule as winograd
 
-    specific = [each.SCHEDULE for each in (matmul, conv, winograd, depthwise, attention)]
+    specific = [each.SCHEDULE for each in (matmul, conv, winograd, depthwise, bottleneck, attention)]
     return [
         *specific,
         rows.SOFTMAX,

@@ -71,7 +71,7 @@ def packed_conv(x: Tensor, w: Tensor, geometry: Geometry, target: Target, *, pla
     return PackedConvOp(x, pack(matrices, tile.width, encoding), geometry, tile, planar).outputs[0]
 
 
-def _product(task: PackedConvTask) -> Product:
+def conv_product(task: PackedConvTask) -> Product:
     (x, w), (y,), planar = task.inputs, task.outputs, task.attrs["planar"]
     geometry: Geometry = task.attrs["geometry"]
     groups, kernel, pixels = geometry.groups, geometry.kernel, y.shape[:-1]
@@ -104,4 +104,4 @@ def _product(task: PackedConvTask) -> Product:
     )
 
 
-SCHEDULE = product_schedule("packed_conv", PackedConvTask, _product)
+SCHEDULE = product_schedule("packed_conv", PackedConvTask, conv_product)

@@ -9,7 +9,9 @@ In a group of `members` channels, filter `f` meets channel `f ^ r` for each `r` 
 the loaded vector, so that no lane is wasted.
 """
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeAlias
 
 import hidet_ops as ops
 from hidet_core import Operator, Schedule, Target, Task, Tensor, TensorNode, compute, input_like, reduce
@@ -21,6 +23,9 @@ from hidet_lang.types import f32
 
 # Enough sums to hide the latency of a multiply-add.
 _PIXELS_PER_STRIP = 8
+
+# It takes a pixel, a channel and their value.
+Put: TypeAlias = Callable[[Any, Any, Any], None]
 
 
 class RotatedWeightsOp(Operator):
@@ -79,47 +84,82 @@ def _strip_length(width: Dim) -> int:
     return -(-width // -(-width // _PIXELS_PER_STRIP))
 
 
-def _implement(task: DepthwiseConvTask, target: Target, strip: int | None = None) -> Script:
-    (x, w), (y,), lanes = task.inputs, task.outputs, target.lanes(f32)
-    geometry: Geometry = task.attrs["geometry"]
-    *lines, width, channels = y.shape
-    *window, taps, members, _ = fixed(w.shape)
-    length, stride, dilation = strip or _strip_length(width), geometry.stride[-1], geometry.dilations[-1]
-    # For each input pixel under a strip, counted from the first: the sums that it joins, and through which tap.
-    uses: dict[int, list[tuple[int, int]]] = {}
-    for offset, p, tap in sorted((p * stride + t * dilation, p, t) for p in range(length) for t in range(taps)):
-        uses.setdefault(offset, []).append((p, tap))
+class Strip:
+    """`length` neighbouring pixels of the output. If the input's lines are `padded`, no pixel needs a test."""
+
+    def __init__(
+        self, w: TensorNode, geometry: Geometry, lanes: int, length: int | None = None, *, padded: bool = False
+    ) -> None:
+        self._w, self._lanes, self._padded = w, lanes, padded
+        self.length = length or _strip_length(geometry.shape[-2])
+        *self._window, self._taps, self._members, self._channels = fixed(w.shape)
+        stride, dilation = geometry.stride[-1], geometry.dilations[-1]
+        # For each input pixel under a strip, counted from the first: the sums that it joins, and through which tap.
+        self._uses: dict[int, list[tuple[int, int]]] = {}
+        every = ((p * stride + tap * dilation, p, tap) for p in range(self.length) for tap in range(self._taps))
+        for offset, p, tap in sorted(every):
+            self._uses.setdefault(offset, []).append((p, tap))
 
     @inline
-    def add_line(sums: TensorNode, source: list[Any], first: Expr, line: list[Any], c: Expr, count: Dim) -> None:
-        for turn in list(range(members)):
-            weights = [vload(~w[*line, tap, turn, c], lanes, count) for tap in range(taps)]
-            for offset, joined in uses.items():
-                if is_inside([first + offset], x.shape[-2:-1]):
+    def _add_line(
+        self, sums: TensorNode, x: TensorNode, source: Any, first: Expr, line: Any, c: Expr, count: Dim
+    ) -> None:
+        lanes = self._lanes
+        for turn in list(range(self._members)):
+            weights = [vload(~self._w[*line, tap, turn, c], lanes, count) for tap in range(self._taps)]
+            for offset, joined in self._uses.items():
+                if self._padded or is_inside([first + offset], x.shape[-2:-1]):
                     loaded = vload(~x[*source, first + offset, c], lanes, count)
                     pixel = shuffle(loaded, loaded, [i ^ turn for i in range(lanes)]) if turn else loaded
                     for p, tap in joined:
                         sums[p] = fma(pixel, weights[tap], sums[p])
 
+    @inline
+    def convolve(self, x: TensorNode, find_line: Callable[[Any], Any], first: Expr, pixels: Dim, put: Put) -> None:
+        """`put` the sums of the first `pixels`, whose windows start at the pixel `first` of their lines.
+
+        `find_line(line)` says whether a line of the window is there or is padding, and gives its indices in `x`.
+        """
+        lanes, channels, length = self._lanes, self._channels, self.length
+        for vector in grid(ceil_div(channels, lanes)):
+            c = vector * lanes
+            count = lanes if channels % lanes == 0 else minimum(lanes, channels - c)
+            sums, tile = register_tensor(f32.vector(lanes), [length]), register_tensor(f32, [length, lanes])
+            for p in list(range(length)):
+                sums[p] = 0.0
+            for line in grid(self._window):
+                is_there, source = find_line(line)
+                if is_there:
+                    self._add_line(sums, x, source, first, line, c, count)
+            for p in list(range(length)):
+                vstore(~tile[p, 0], sums[p])
+            for p, j in grid(pixels, count, attrs=".v"):
+                put(p, c + j, tile[p, j])
+
+
+@inline
+def put_in(tensor: TensorNode, corner: Sequence[Dim], pixel: Expr, channel: Expr, value: Expr) -> None:
+    """With its first two arguments given, a `Put` into the line of `tensor` that starts at the pixel `corner`."""
+    tensor[*corner[:-1], corner[-1] + pixel, channel] = value
+
+
+def _implement(task: DepthwiseConvTask, target: Target, strip: int | None = None) -> Script:
+    (x, w), (y,) = task.inputs, task.outputs
+    geometry: Geometry = task.attrs["geometry"]
+    (*lines, width, _), strips = y.shape, Strip(w, geometry, target.lanes(f32), strip)
+    length = strips.length
+
+    def find_line(n: Expr, outputs: list[Expr], line: list[Expr]) -> tuple[Expr, list[Dim]]:
+        source = geometry.pixel(outputs, line)
+        return is_inside(source, x.shape[1:-2]), [n, *source]
+
     @script
     def depthwise() -> None:
         for n, *outputs, part in grid(*lines, ceil_div(width, length), attrs="p" * (len(lines) + 1)):
-            first = part * length * stride - geometry.padding[len(window)]
+            first = part * length * geometry.stride[-1] - geometry.padding[len(outputs)]
             pixels = length if provable(width % length == 0) else minimum(length, width - part * length)
-            for vector in grid(ceil_div(channels, lanes)):
-                c = vector * lanes
-                count = lanes if provable(channels % lanes == 0) else minimum(lanes, channels - c)
-                sums, tile = register_tensor(f32.vector(lanes), [length]), register_tensor(f32, [length, lanes])
-                for p in list(range(length)):
-                    sums[p] = 0.0
-                for line in grid(window):
-                    source = geometry.pixel(outputs, line)
-                    if is_inside(source, x.shape[1:-2]):
-                        add_line(sums, [n, *source], first, line, c, count)
-                for p in list(range(length)):
-                    vstore(~tile[p, 0], sums[p])
-                for p, j in grid(pixels, count, attrs=".v"):
-                    y[n, *outputs, part * length + p, c + j] = tile[p, j]
+            put = partial(put_in, y, [n, *outputs, part * length])
+            strips.convolve(x, partial(find_line, n, outputs), first, pixels, put)
 
     return depthwise
 

@@ -38,7 +38,8 @@ def test_checks_come_first_and_then_the_timings(run, tmp_path):
 def test_every_part_and_inductor(run):
     quick = "--tiny", "--seconds", 0
     own = [cases for part, cases in PARTS.items() if part not in ("cudnn", "cublas")]  # tests/extras runs those
-    assert run(*quick, "--no-inductor").stdout.count(" ok") >= sum(map(len, own)) - 1
+    report = run(*quick, "--no-inductor").stdout
+    assert report.count(" ok") + report.count("skipped: this torch has no CUDA") >= sum(map(len, own))
     assert "times inductor's speed" in run("convnets:resnet18", *quick, "--dtype", "float32", "--batch", 2).stdout
 
 

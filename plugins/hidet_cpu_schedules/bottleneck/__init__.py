@@ -1,0 +1,1 @@
+"""A convolution, a depthwise one and perhaps a pointwise one as one kernel, whose wide tensors never reach memory."""

@@ -1,0 +1,174 @@
+"""Find the layers that are worth running depth first, and join them into one operator.
+
+    x -> [ expand -> elementwise -> depthwise -> elementwise -> project ] -> y
+           any direct convolution                               pointwise; it may be absent
+
+Apart, these layers do so little for each element that they wait for memory. Together, their weights must stay in the
+second-level cache, since each line of the image passes through all of them.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from attrs import frozen
+
+from hidet_core import (
+    FlowGraph,
+    GraphPass,
+    Operator,
+    PassContext,
+    Target,
+    Task,
+    Tensor,
+    TensorNode,
+    compute,
+    input_like,
+    known_values,
+    recording,
+)
+from hidet_core.ir import Expr, Load, as_expr, float32, loads, provable, replace_loads, volume
+from hidet_cpu_schedules.conv import PackedConvOp, PackedConvTask
+from hidet_cpu_schedules.depthwise import DepthwiseConvOp, DepthwiseConvTask
+
+_MOST_BETWEEN = 12
+
+
+@frozen
+class Member:
+    """An operand is a position among the joined operator's inputs and then the members' results; or a literal."""
+
+    task: Task
+    operands: tuple[int | Expr, ...]
+
+
+@frozen
+class Layer:
+    """A convolution: its own `task`, and the nodes that stand for its tensors in the joined one."""
+
+    task: Any
+    x: TensorNode
+    weights: TensorNode
+    y: TensorNode
+
+
+class BottleneckTask(Task):
+    def __init__(self, inputs: Sequence[TensorNode], members: Sequence[Member]) -> None:
+        values = list(inputs)
+        self.layers: list[Layer] = []
+
+        def element(task: Task, operands: list[Any], *indices: Expr) -> Expr:
+            (stage,), actual = task.stages.values(), dict[object, Any](zip(task.inputs, operands, strict=True))
+
+            def read(load: Load) -> Expr:
+                operand = actual[load.tensor]
+                return operand if isinstance(operand, Expr) else Load(operand, load.indices)
+
+            return replace_loads(stage.at(indices), read)
+
+        for member in members:
+            task = member.task
+            operands: list[Any] = [values[each] if isinstance(each, int) else each for each in member.operands]
+            values.append(compute("y", task.outputs[0].shape, partial(element, task, operands)))
+            if isinstance(task, PackedConvTask | DepthwiseConvTask):
+                self.layers.append(Layer(task, operands[0], operands[1], values[-1]))
+        attributes = {"layers": [layer.task.attrs for layer in self.layers]}
+        super().__init__("bottleneck_conv", inputs, values[-1:], attributes=attributes)
+
+
+class BottleneckOp(Operator):
+    def __init__(self, *inputs: Tensor, members: tuple[Member, ...]) -> None:
+        super().__init__(inputs, {"members": members}, BottleneckTask([input_like(x, "x") for x in inputs], members))
+
+
+def _is_direct(op: Operator | None) -> bool:
+    return isinstance(op, PackedConvOp) and op.attrs["geometry"].groups == 1 and op.outputs[0].dtype is float32
+
+
+def _is_pointwise(op: Operator) -> bool:
+    return _is_direct(op) and {*op.attrs["geometry"].kernel, *op.attrs["geometry"].stride} == {1}
+
+
+def _follows(op: Operator, made: set[Tensor]) -> bool:
+    """Whether `op` is a formula that reads `made` only at the element in hand, and else only constants."""
+    if op.task is None or type(op.task) is not Task or op.effectful or (formula := op.task.formula) is None:
+        return False
+    wide = {node for node, x in zip(op.task.inputs, op.inputs, strict=True) if x in made}
+    reads = [load for load in loads(formula.value) if load.tensor in wide]
+    return (
+        all(x.shape == formula.shape if x in made else x.is_const for x in op.inputs)
+        and all(provable(i == axis) for load in reads for i, axis in zip(load.indices, formula.axes, strict=True))
+        and not op.task.guards
+    )
+
+
+def _stretch(first: Operator, users: Mapping[Tensor, Sequence[Operator | None]]) -> list[Operator]:
+    """The formulas after `first`, and then the operator whose data they make; or nothing, if others read them too."""
+    made, formulas = list(first.outputs), list[Operator]()
+    while len(formulas) <= _MOST_BETWEEN:
+        readers = list(dict.fromkeys(op for x in made for op in users[x] if op not in formulas))
+        if (op := next((op for op in readers if op and _follows(op, set(made))), None)) is None:
+            last = readers[0] if len(readers) == 1 else None
+            return [*formulas, last] if last and set(made).isdisjoint(last.inputs[1:]) else []
+        formulas.append(op)
+        made += op.outputs
+    return []
+
+
+def _fit(nbytes: int, *tensors: Tensor) -> bool:
+    total: Any = sum(as_expr(volume([*x.shape, x.dtype.nbytes])) for x in tensors)
+    return provable(total <= nbytes)
+
+
+def _chains(graph: FlowGraph, target: Target) -> Iterator[list[Operator]]:
+    users: defaultdict[Tensor, list[Operator | None]] = defaultdict(list, {y: [None] for y in graph.outputs})
+    for op in graph.nodes:
+        for x in op.inputs:
+            users[x].append(op)
+    cache, taken = target.caches[1], set[Operator]()
+    for op in graph.nodes:
+        wide = op.outputs[0]
+        if op in taken or not _is_direct(op) or wide.ndim != 4 or _fit(cache // LIMIT, wide):
+            continue
+        if not (front := _stretch(op, users)) or not isinstance(depthwise := front[-1], DepthwiseConvOp):
+            continue
+        weights = [op.inputs[1], depthwise.inputs[1]]
+        back = _stretch(depthwise, users)
+        if not (back and _is_pointwise(back[-1]) and _fit(cache // 2, *weights, back[-1].inputs[1])):
+            back = []
+        if _fit(cache // 2, *weights):
+            taken.update(back)
+            yield [op, *front, *back]
+
+
+LIMIT = 2
+
+
+def _joined(chain: Sequence[Operator], new: Mapping[Tensor, Tensor]) -> Tensor:
+    results, read = [op.outputs[0] for op in chain], dict.fromkeys(x for op in chain for x in op.inputs)
+    scalars = [x for op in chain if type(op.task) is Task for x in op.inputs if x.is_const and x.size == 1]
+    operands: dict[Tensor, int | Expr] = {x: known[0] for x in scalars if (known := known_values(x))}
+    inputs = [x for x in read if x not in {*results, *operands}]
+    operands |= {x: position for position, x in enumerate(inputs + results)}
+    members = tuple(Member(op.task, tuple(operands[x] for x in op.inputs)) for op in chain if op.task)
+    return BottleneckOp(*(new.get(x, x) for x in inputs), members=members).outputs[0]
+
+
+def _join(graph: FlowGraph, context: PassContext) -> FlowGraph:
+    if isinstance(context.configs.get("parallel_k"), int):  # the joined kernel splits no sum
+        return graph
+    chains = {chain[-1]: chain for chain in _chains(graph, context.configs["target"])}
+    if not chains:
+        return graph
+    joined, new = {op for chain in chains.values() for op in chain}, dict[Tensor, Tensor]()
+    for op in graph.nodes:
+        if chain := chains.get(op):
+            with recording(tuple(dict.fromkeys(name for each in chain for name in each.sources))):
+                new[op.outputs[0]] = _joined(chain, new)
+        elif op not in joined and not new.keys().isdisjoint(op.inputs):
+            op.retrace(new)
+    return graph.with_outputs([new.get(y, y) for y in graph.outputs])
+
+
+JOIN_BOTTLENECKS = GraphPass("join_bottlenecks", _join, phase="layout", backend="cpu", priority=-1)

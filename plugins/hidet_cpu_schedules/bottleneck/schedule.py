@@ -1,0 +1,172 @@
+"""Each thread takes a patch of the image through all the layers, a line at a time.
+
+    x, line r  --expand-->  [ 0 | ring, line r % 3 | 0 ]
+                            [ 0 | ring             | 0 ]  --depthwise-->  one line  --project-->  y
+                            [ 0 | ring             | 0 ]
+
+The ring holds the lines under one window, with real zeros for the padding at their ends. Neighbouring patches both
+expand the pixels along their border, so there are as few patches as keep the threads evenly busy.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from hidet_core import THREADS, Schedule, Target, TensorNode
+from hidet_core.ir import Dim, Expr, GridCompute, Load, as_expr, ceil_div, provable, ravel, replace_loads
+from hidet_cpu_schedules.bottleneck.operator import BottleneckTask, Layer
+from hidet_cpu_schedules.conv import conv_product
+from hidet_cpu_schedules.depthwise import Put, Strip, put_in
+from hidet_cpu_schedules.geometry import Geometry, fixed, is_inside
+from hidet_cpu_schedules.microkernel import microkernel, multiply_tile
+from hidet_cpu_schedules.product import flat_view
+from hidet_cpu_schedules.sharing import maximum, minimum, share
+from hidet_lang import Script, grid, inline, register_tensor, script, workspace
+from hidet_lang.types import f32, i64
+
+
+def _passed_on(layer: Layer, following: Layer, corner: Sequence[Dim], put: Put) -> Put:
+    """Takes the sums of `layer` from the pixel `corner` on, and `put`s what the formulas make of them."""
+
+    def pass_on(pixel: Expr, channel: Expr, value: Expr) -> None:
+        def read(load: Load) -> Expr | None:
+            if load.tensor is layer.y:
+                return value
+            return replace_loads(load.tensor.at(load.indices), read) if isinstance(load.tensor, GridCompute) else None
+
+        put(pixel, channel, replace_loads(following.x[*corner[:-1], corner[-1] + pixel, channel], read))
+
+    return pass_on
+
+
+@inline
+def _multiply_line(layer: Layer, a: TensorNode, start: Dim, step: Dim, pixels: Dim, put: Put) -> None:
+    """A direct convolution of `pixels`, whose windows lie `step` apart in `a` from `start` on."""
+    product = conv_product(layer.task)
+    tile, encoding, (columns,) = product.tile, product.encoding, fixed([product.columns])
+    kernels = {height: microkernel(height, tile, encoding, alone=False) for height in range(tile.rows, 0, -1)}
+    sums, starts = register_tensor(f32, [tile.rows, tile.width]), register_tensor(i64, [tile.rows])
+    runs, tiles = register_tensor(i64, [len(product.runs)]), ceil_div(pixels, tile.rows)
+    for number, offset in enumerate(product.runs):
+        runs[number] = offset
+    for t in grid(tiles):
+        first, tall = share(t, tiles, pixels)
+        for i in list(range(tile.rows)):
+            starts[i] = start + (first + i) * step
+        for panel in grid(ceil_div(columns, tile.width)):
+            b = ~flat_view(layer.weights)[panel * len(product.runs) * product.depth * encoding.line(tile.width)]
+            operands = flat_view(a), starts, runs, len(product.runs), product.depth, b, sums
+            multiply_tile(tall, kernels, *operands, False, b, 0, sums)
+            used = minimum(tile.width, columns - panel * tile.width) if columns % tile.width else tile.width
+            for i, j in grid(tall, used, attrs=".v"):
+                put(first + i, panel * tile.width + j, sums[i, j])
+
+
+class _Patches:
+    """A patch is some lines of one image, and at most `widest` strips of each."""
+
+    def __init__(self, task: BottleneckTask, target: Target, ring_bytes: int) -> None:
+        (self.expand, self.depthwise, *self.project), (self.y,) = task.layers, task.outputs
+        self.geometry: Geometry = self.depthwise.task.attrs["geometry"]
+        self.strip = Strip(self.depthwise.weights, self.geometry, target.lanes(f32), padded=True)
+        self.images, self.height, self.width, _ = self.y.shape
+        self.strips: Any = ceil_div(self.width, self.strip.length)
+        (self.channels,) = fixed(self.depthwise.y.shape[-1:])
+        self.ring_lines = self.under(0, 1)
+        pixels = (self.ring_lines * self.geometry.stride[1] + 1) * self.strip.length
+        self.widest = max(1, ring_bytes // (pixels * self.channels * f32.nbytes))
+        self.fewest: Any = maximum(1, ceil_div(self.strips, self.widest))
+
+    def under(self, axis: int, outputs: Dim) -> Any:
+        """How many pixels the windows of neighbouring `outputs` cover."""
+        geometry = self.geometry
+        return (outputs - 1) * geometry.stride[axis] + (geometry.kernel[axis] - 1) * geometry.dilations[axis] + 1
+
+    @inline
+    def count(self) -> tuple[Dim, Dim]:
+        """How many to make down and across an image, so that the last thread finishes soonest."""
+        best_down, best_across, least = 1, 1, -1
+        for across in range(self.fewest, self.strips + 1):
+            down = maximum(1, minimum(self.height, THREADS // maximum(1, self.images * across)))
+            pixels = ceil_div(self.strips, across) * self.strip.length
+            area = self.under(0, ceil_div(self.height, down)) * self.under(1, pixels)
+            time = ceil_div(self.images * across * down, THREADS) * area
+            if least < 0 or time < least:
+                best_down, best_across, least = down, across, time  # type: ignore[assignment]
+        return best_down, best_across
+
+    @inline
+    def _expand_line(self, ring: TensorNode, n: Expr, line: Expr, left: Expr, begin: Expr, end: Expr) -> None:
+        layer = self.expand
+        step = layer.task.attrs["geometry"].stride[1] * (1 if layer.task.attrs["planar"] else layer.x.shape[-1])
+        start = (
+            conv_product(layer.task).row_start(as_expr(0), ravel([n, line, 0], layer.y.shape[:-1]))
+            + (left + begin) * step
+        )
+        put = partial(put_in, ring, [line % self.ring_lines, begin])
+        passed = _passed_on(layer, self.depthwise, [n, line, left + begin], put)
+        _multiply_line(layer, layer.x, start, step, end - begin, passed)
+
+    @inline
+    def _finish_line(self, ring: TensorNode, kept: Any, n: Expr, line: Expr, first: Expr, pixels: Expr) -> None:
+        geometry, length, slots = self.geometry, self.strip.length, register_tensor(i64, self.geometry.kernel[:1])
+        for i in list(range(geometry.kernel[0])):
+            slots[i] = geometry.pixel([line], [i])[0] % self.ring_lines
+        find_line = lambda i: (is_inside(geometry.pixel([line], i), self.depthwise.x.shape[1:2]), [slots[*i]])  # noqa: E731
+        for part in grid(ceil_div(pixels, length)):
+            here, corner = part * length, [n, line, first + part * length]
+            used = length if provable(self.width % length == 0) else minimum(length, pixels - here)
+            self.strip.convolve(ring, find_line, here * geometry.stride[1], used, self._after(kept, here, corner))
+        for layer in self.project:
+            _multiply_line(layer, kept, 0, self.channels, pixels, partial(put_in, self.y, [n, line, first]))
+
+    def _after(self, kept: Any, pixel: Dim, corner: Sequence[Dim]) -> Put:
+        """Where a strip's sums go."""
+        if not self.project:
+            return partial(put_in, self.y, corner)
+        return _passed_on(self.depthwise, self.project[0], corner, partial(put_in, kept, [pixel]))
+
+    @inline
+    def run(self, n: Expr, first_line: Any, lines: Expr, first_strip: Expr, strips: Expr) -> None:
+        geometry, length, (_, height, width, _) = self.geometry, self.strip.length, self.depthwise.x.shape
+        most = minimum(self.widest, self.strips) * length
+        ring = workspace(f32, [self.ring_lines, self.under(1, maximum(most, 1)), self.channels])
+        kept = workspace(f32, [most, self.channels]) if self.project else None
+        first, needed = first_strip * length, self.under(1, strips * length)
+        # The ring starts at the pixel `left`. Of the `needed` ones, those from `begin` to `end` lie in the image.
+        left = first * geometry.stride[1] - geometry.padding[1]
+        begin = min(needed, max(0, -left))
+        end = max(begin, min(needed, width - left))
+        for slot, p in grid(self.ring_lines, needed - (end - begin)):
+            for c in grid(self.channels, attrs="v"):
+                ring[slot, p if p < begin else p + end - begin, c] = 0.0
+        made = 0
+        for line in range(first_line, first_line + lines):
+            top = line * geometry.stride[0] - geometry.padding[0]
+            start = max(made, top)
+            for i in grid(min(top + self.ring_lines, height) - start):
+                self._expand_line(ring, n, start + i, left, begin, end)
+            made = max(0, top + self.ring_lines)
+            self._finish_line(ring, kept, n, line, first, min(strips * length, self.width - first))
+
+
+def _implement(task: BottleneckTask, target: Target, ring_share: int = 2) -> Script:
+    """The ring and the line take at most one part in `ring_share` of the second-level cache."""
+    patches = _Patches(task, target, target.caches[1] // ring_share)
+
+    @script
+    def bottleneck() -> None:
+        down, across = patches.count()
+        for n, band, column in grid(patches.images, down, across, attrs="ppp"):
+            patches.run(n, *share(band, down, patches.height), *share(column, across, patches.strips))
+
+    return bottleneck
+
+
+SCHEDULE = Schedule(
+    "bottleneck_conv",
+    "cpu",
+    _implement,
+    task=BottleneckTask,
+    candidates=lambda task, target, space: [{"ring_share": share} for share in (4, 16)],
+)

@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+
+import hidet_ops as ops
+from hidet_core import PassContext, option, recording, symbol, trace_from
+from tests.cpu_schedules.test_conv import schedules, weight
+from tests.support.operators import randn
+from tests.support.schedules import pretend_target
+
+SIZES = [dict(zip("nhw", row, strict=True)) for row in [(1, 1, 1), (2, 7, 9), (3, 4, 61), (1, 23, 16), (0, 3, 3)]]
+
+
+def block(x, wide=20, activation=ops.relu6, window=(3, 3), **geometry):
+    """Up to the projection. The bias makes a padded pixel differ from an expanded zero."""
+    x = activation(ops.conv(x, weight(wide, x.shape[1], 1, 1)) + weight(wide, 1, 1))
+    return activation(ops.conv(x, weight(wide, 1, *window), groups=wide, **geometry) + weight(wide, 1, 1))
+
+
+def project(x, filters):
+    return ops.conv(x, weight(filters, x.shape[1], 1, 1))
+
+
+def test_blocks_of_free_sizes_are_one_kernel_each(against_generic):
+    def network(x):
+        x = project(block(x, activation=lambda y: ops.clip(y, 0, 0.5), padding=1), 9) + x
+        return [block(x, 16, lambda y: y * ops.sigmoid(y), stride=2, padding=(0, 0, 2, 2))]
+
+    assert schedules(against_generic(network, [["n", 9, "h", "w"]], SIZES)).count("bottleneck_conv") == 2
+
+
+@pytest.mark.long
+def test_any_window_and_any_first_layer(against_generic):
+    def network(x, image):
+        stem = ops.relu(ops.conv(image, weight(24, 3, 3, 3), stride=2, padding=1))
+        strided = ops.conv(x, weight(16, 10, 2, 3), stride=(1, 2), padding=(1, 2))
+        return [
+            project(block(x, window=(5, 2), stride=(2, 3), dilations=(1, 2), padding=(2, 9, 3, 14)), 33),
+            project(block(x, window=(2, 1), stride=(3, 2), dilations=(2, 1), padding=(4, 0, 5, 0)), 1),
+            project(ops.conv(stem, weight(24, 1, 3, 3), groups=24, padding=1), 8),
+            ops.conv(strided * weight(16, 1, 1), weight(16, 2, 3, 3), groups=8, padding=1),
+        ]
+
+    compiled = against_generic(network, [["n", 10, "h", "w"], ["n", 3, "h", "w"]], SIZES)
+    assert schedules(compiled).count("bottleneck_conv") == 4
+
+
+def built(
+    network,
+):
+    x = symbol([1, 9, 30, 30])
+    with recording():
+        graph = trace_from(network(x), x)
+    with pretend_target(caches=(4096, 32 << 10)):
+        return graph.build()
+
+
+@pytest.mark.long
+def test_the_bits_are_the_same_on_any_number_of_threads():
+    x, results = randn(1, 9, 30, 30), set()
+    for threads in 1, 2, 7, 64:
+        np.random.seed(1)
+        with option.context():
+            option.num_threads(threads)
+            compiled = built(lambda x: project(block(x, padding=1), 9))
+        assert "bottleneck_conv" in schedules(compiled)
+        results.add(compiled(x).numpy().tobytes())
+    assert len(results) == 1
+
+
+def shared(x):
+    wide = project(x, 20)
+    return [ops.conv(ops.relu(wide), weight(20, 1, 3, 3), groups=20), wide]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "network",
+    [
+        pytest.param(shared, id="a wide tensor is wanted"),
+        pytest.param(lambda x: block(x, activation=lambda y: y + x[:, :1], padding=1), id="a formula reads data"),
+        pytest.param(lambda x: block(x, activation=lambda y: y[:, :, ::-1]), id="a formula moves pixels"),
+        pytest.param(lambda x: block(x, 1024), id="the weights would leave the cache"),
+        pytest.param(lambda x: block(x[:, :, :5, :5]), id="the image stays in the cache"),
+    ],
+)
+def test_layers_are_left_apart_where(network):
+    assert "bottleneck_conv" not in schedules(built(network))
+
+
+@pytest.mark.long
+def test_split_sums_keep_the_layers_apart():
+    with PassContext() as context:
+        context.set_parallel_k(nparts=2)
+        assert "bottleneck_conv" not in schedules(built(block))
