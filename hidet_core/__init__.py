@@ -27,7 +27,8 @@ from hidet_core.graph.literals import ValuesNeeded, known_values, require_values
 from hidet_core.graph.module import Module
 from hidet_core.graph.operator import Operator, input_like, recording
 from hidet_core.graph.parameters import parameter
-from hidet_core.graph.tracing import cond, host_call, loop, random_stream, size_from, sizes_from
+from hidet_core.graph.run_values import host_call, random_stream, size_from, sizes_from
+from hidet_core.graph.tracing import cond, loop
 from hidet_core.ir.compute import TensorNode, arg_reduce, compute, reduce, scan, tensor_input
 from hidet_core.ir.dtypes import DataType, data_type
 from hidet_core.ir.guards import Guard, Guards

@@ -23,9 +23,9 @@ from hidet_core.graph.parameters import has_values
 from hidet_core.graph.pipeline import Pipeline
 from hidet_core.graph.prepare import Split, split_weights
 from hidet_core.graph.program_lowering import lower_program
+from hidet_core.graph.replay import replay
 from hidet_core.graph.scopes import all_graphs, has_control
 from hidet_core.graph.sizes import is_late
-from hidet_core.graph.tracing import replay
 from hidet_core.ir.fusion import Fusion, structure
 from hidet_core.passes.context import PassContext, derived_context
 from hidet_core.passes.fuse import fuse
