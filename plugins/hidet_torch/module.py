@@ -135,7 +135,8 @@ class Interpreter(Module):
         if (weights := list(self.parameters())) != self._traced_weights:
             self._traces, self._traced_weights = {}, weights
         kinds = [(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else (type(x), x) for x in leaves]
-        if (key := (layout, *kinds)) not in self._traces:
+        modes = tuple(part.training for part in self._module.modules())
+        if (key := (modes, layout, *kinds)) not in self._traces:
             self._traces[key] = self._trace(leaves, layout, tensors)
         conversion = self._traces[key]
         outputs = conversion.graph.forward(tensors)

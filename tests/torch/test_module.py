@@ -107,7 +107,7 @@ class TestInterpreter:
     def test_it_computes_on_concrete_tensors_and_follows_its_parameters(self):
         model, other, x, weights = Tagger().eval(), Tagger().eval(), ids(2, 4), randn(2, 4)
         interpreter = from_torch(model, concrete_args={"doubled": True})
-        assert isinstance(interpreter, hidet.nn.Module)
+        assert isinstance(interpreter, hidet.torch.Interpreter) and isinstance(interpreter, hidet.nn.Module)
         same(tensors(interpreter(hidet.from_torch(x), hidet.from_torch(weights))), model(x, True, weights))
         interpreter.load_state_dict(other.state_dict() | {"positions": other.positions})
         same(tensors(interpreter(hidet.from_torch(x))), other(x, True))
@@ -118,6 +118,20 @@ class TestInterpreter:
         for _ in range(2):
             same(interpreter(x).torch(), model(x))
             model.load_state_dict(nn.Conv2d(2, 3, 3).state_dict())
+
+    def test_it_follows_the_torch_modules_mode(self):
+        class Doubling(nn.Module):
+            def forward(self, x):
+                return x * 2 if self.training else x + 1
+
+        model, x = nn.Sequential(Doubling(), nn.Dropout()).eval(), randn(2, 3)
+        interpreter = from_torch(model)
+        for training in False, True, False:
+            model[0].train(training)
+            same(interpreter(x).torch(), model(x))
+        model.train()
+        with pytest.raises(hidet.UnsupportedError, match="training mode"):
+            interpreter(x)
 
     def test_it_traces_on_symbols_and_keeps_composite_operators_whole(self):
         model, symbol = Tagger().eval(), hidet.symbol(["batch", "tokens"], "int64")

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hidet_core import HidetIndexError
 from tests.torch.compiling import check, compiled, same
@@ -66,6 +67,19 @@ def test_attention_and_what_only_looks_like_it(regions):
     assert not outputs[0][:, :, :2].any()
     assert outputs[3][:, :, :2].isnan().all()
     assert len(regions) == 1
+
+
+def test_causal_attention_with_a_scale_that_is_not_positive():
+    """Eager's fused CPU kernel scales the mask's -inf too, and gives NaN; so the reference is its plain one."""
+
+    def fn(q, k, v):
+        return [functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale) for scale in (-0.5, 0.0)]
+
+    operands = [randn(1, 2, 6, 8) for _ in range(3)]
+    with sdpa_kernel(SDPBackend.MATH):
+        wanted = fn(*operands)
+    assert all(y.isfinite().all() for y in wanted)
+    same(compiled(fn)(*operands), wanted)
 
 
 def test_empty_tensors_and_those_of_rank_zero():
