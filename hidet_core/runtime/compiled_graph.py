@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import statistics
 from collections.abc import Mapping, Sequence
 from ctypes import c_double
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from attrs import evolve
 
 from hidet_core.errors import HidetTypeError, HidetValueError, UnsupportedError, suggest
 from hidet_core.ir.semantics import Array
@@ -68,6 +70,24 @@ class CompiledGraph:
             remedy = "bind its parameters" if self.parameters else "call set_weights with those of the original"
             raise HidetValueError(f"the graph has no weights; {remedy}")
         return self._executor
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._executor is not None:
+            raise HidetTypeError(
+                "a CompiledGraph cannot be pickled, since its native code is loaded in this process; "
+                "write it with save(path), and open that with hidet.load_compiled_graph(path)"
+            )
+        return vars(self)
+
+    # Without these two, `copy` would go by way of pickling.
+    def __copy__(self) -> CompiledGraph:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> CompiledGraph:
+        variants = [evolve(each, weights=copy.deepcopy(each.weights, memo)) for each in self._variants]
+        return CompiledGraph(variants, self._device, self._threads, self.graph_string, self._outline)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, specs)) for specs in (self.inputs, self.outputs))

@@ -1,4 +1,6 @@
+import copy
 import mmap
+import pickle
 import platform
 import random
 import subprocess
@@ -246,3 +248,17 @@ def test_a_failed_save_keeps_the_old_file(original, saved):
     with full, pytest.raises(HidetValueError, match=r"cannot write .*model\.hidet: No space left"):
         original.save(saved, save_source=False)
     assert (saved.read_bytes(), list(saved.parent.iterdir())) == (before, [saved])
+
+
+def test_pickling_is_refused_in_favour_of_saving(original):
+    with pytest.raises(hidet_core.HidetTypeError, match=r"cannot be pickled.*save\(path\).*load_compiled_graph"):
+        pickle.dumps(original)
+
+
+def test_copying_needs_no_pickling():
+    check(compiled := build())
+    check(copy.copy(compiled))
+    twin = copy.deepcopy(compiled)
+    assert not {w.storage.address for w in twin.weights} & {w.storage.address for w in compiled.weights}
+    compiled.set_weights(build(W * 0).weights)
+    check(twin)
