@@ -45,8 +45,6 @@ _EXTRA = struct.Struct("<HH")
 _PADDING_FIELD = 0xD935
 _ZIP64_FIELD_BYTES = 20
 _CHUNK = 1 << 20
-# The file most often given by mistake: a small version number in field 1, and then the tag of a later field.
-_ONNX_START = re.compile(rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a]")
 _MOST_PRIVATE_MAPPINGS = 256  # each holds a file descriptor, of which a process often has 1024
 
 
@@ -218,9 +216,7 @@ def reading(path: PathLike, kind: Kind) -> Iterator[ArchiveReader]:
         raise HidetValueError(f"cannot read {given}: {error.strerror or error}") from None
     with file:
         if (start := file.read(4)) != b"PK\3\4":
-            found = "does not begin as one does" if start else "is empty"
-            if _ONNX_START.match(start):
-                found = "looks like an ONNX model, which `hidet compile` turns into one"
+            found = "does not begin as one does; if it is a model, `hidet compile` builds it" if start else "is empty"
             raise HidetValueError(f"{given} is not a saved {kind.name}: it {found}")
         try:
             if not zipfile.is_zipfile(file):

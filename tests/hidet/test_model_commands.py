@@ -125,7 +125,7 @@ def test_a_mistake_is_one_line(hidet_, saved, command, cause):
 def test_each_file_in_the_wrong_place_is_named_for_what_it_is(hidet_, saved):
     with pytest.raises(hidet.HidetValueError, match=r"model\.hidet is a saved compiled graph.*load_compiled_graph"):
         hidet.compile("model.hidet")
-    with pytest.raises(hidet.HidetValueError, match="looks like an ONNX model"):
+    with pytest.raises(hidet.HidetValueError, match=r"model\.onnx is not a saved .*a model, `hidet compile` builds it"):
         hidet.load_compiled_graph("model.onnx")
     Path("cut.hidet").write_bytes(Path("model.hidet").read_bytes()[:2000])
     assert "its end is missing" in hidet_("inspect cut.hidet", 1)
