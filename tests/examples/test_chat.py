@@ -2,8 +2,10 @@
 
 import json
 import shutil
+import textwrap
 from itertools import islice
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -13,6 +15,7 @@ from benchmarks.generators import CHECKPOINTS, checkpoint
 from examples.chat.build import build_app
 from examples.chat.chat import Chat, Generator
 from tests.support.checkpoints import FAMILIES, write_checkpoint
+from tests.support.manual import blocks_of
 from tests.support.processes import ROOT, Sandbox
 
 CAPACITY = 48
@@ -43,6 +46,17 @@ def test_generation_follows_transformers_until_the_caches_are_full(built):
     for prompt in [], [1] * (CAPACITY + 1):
         with pytest.raises(hidet.HidetValueError, match=f"from 1 to {CAPACITY} tokens"):
             next(generator.generate(prompt))
+
+
+def test_the_loop_of_the_generation_page(built):
+    _, model, app = built
+    prefill, decode, prompt = app.graphs["prefill"], app.graphs["decode"], [3, 4, 5]
+    inputs = [hidet.zeros(spec.shape, spec.dtype) for spec in decode.inputs]
+    prefill.run_async([*inputs, np.array(prompt)])
+    scope = {"decode": decode, "inputs": inputs, "state": inputs[0].numpy()}
+    (block,) = blocks_of("generation")
+    exec("def tokens():\n" + textwrap.indent(block, "    "), scope)
+    assert regret(model, prompt, [scope["state"].item(0), *islice(scope["tokens"](), 8)]) < 1e-4
 
 
 def test_the_graphs_share_their_weights_and_copy_no_cache(built):

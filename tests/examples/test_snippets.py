@@ -1,15 +1,17 @@
-"""The `python` blocks of the pages for users, on small models in place of the reader's own."""
+"""The `python` blocks of the pages for users, on small models in place of the reader's own.
+
+Those that need a GPU, a library, a decoder or several ranks are run beside the tests of those.
+"""
 
 import re
 
 import numpy as np
-import onnx
 import pytest
 import torch
 
 import hidet
+from tests.support.manual import run_blocks, write_model
 from tests.support.marks import sampled
-from tests.support.onnx_models import make_model, randn, run_reference
 from tests.support.processes import ROOT
 
 QUICK = ["onnx", "deployment", "precision", "configuration", "graphs"]
@@ -24,34 +26,23 @@ class Tagger(torch.nn.Module):
         return {"logits": self.embedding(input_ids).relu()}
 
 
-def run_blocks(path, **given):
-    """Each block starts from the same names. It gives the `outputs` of those that have some."""
-    blocks = re.findall(r"^```python\n(.*?)^```", path.read_text(), re.MULTILINE | re.DOTALL)
-    scopes = {block: {"hidet": hidet, "torch": torch, **given} for block in blocks if "task=MyTask" not in block}
-    assert scopes
-    for block, scope in scopes.items():
-        with hidet.option.context():
-            exec(block, scope)
-        hidet.torch.dynamo_config.reset()
-    return [scope["outputs"] for scope in scopes.values() if "outputs" in scope]
+def outputs_of(page, **given):
+    """The `outputs` of those blocks that have some."""
+    return [scope["outputs"] for scope in run_blocks(page, torch=torch, **given) if "outputs" in scope]
 
 
 @pytest.mark.parametrize("page", sampled([*QUICK, "tuning", "../README"], *QUICK))
 def test_on_an_onnx_model(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    body = "_h = Gather(table, input_ids) y = MatMul(_h, w)"
-    onnx.save(
-        model := make_model("int64[batch,sequence] input_ids", body, table=randn(9, 32), w=randn(32, 8)), "model.onnx"
-    )
+    ids, expected = write_model()
     hidet.compile("model.onnx").save("model.hidet")
-    ids = np.array([[1, 8, 0]])
-    for outputs in run_blocks(ROOT / f"docs/{page}.md", ids=ids, model=Tagger()):
-        np.testing.assert_allclose(outputs["y"], run_reference(model, {"input_ids": ids})["y"], atol=1e-4)
+    for outputs in outputs_of(page, ids=ids, model=Tagger()):
+        np.testing.assert_allclose(outputs["y"], expected, atol=1e-4)
 
 
 def test_on_a_torch_module():
     ids, model = torch.tensor([[1, 8, 0], [2, 3, 4]]), Tagger()
-    (outputs,) = run_blocks(ROOT / "docs/torch.md", ids=ids, inputs=ids, model=model)
+    (outputs,) = outputs_of("torch", ids=ids, inputs=ids, model=model)
     torch.testing.assert_close(outputs, model(ids))
 
 

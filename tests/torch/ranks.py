@@ -3,6 +3,7 @@
 import copy
 import faulthandler
 import sys
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ import hidet_torch.program
 from examples.distributed.tensor_parallel import WIDTH, Block
 from hidet_core import UnsupportedError, option, program
 from hidet_torch.region import Region
+from tests.support.manual import run_blocks
 from tests.torch.compiling import compiled, refused
 
 REGIONS, BUILDS = [], []
@@ -132,6 +134,14 @@ def other_collectives(mesh):
 
     ours, theirs = (torch.arange(8.0).reshape(4, 2) + dist.get_rank() for _ in range(2))
     close([compiled(function)(ours), ours], [function(theirs), theirs])
+
+
+def the_manuals_example(mesh):
+    whole = nn.Sequential(OrderedDict(up=nn.Linear(4, 6), relu=nn.ReLU(), down=nn.Linear(6, 4))).eval()
+    names = {each.__name__: each for each in (torch, parallelize_module, ColwiseParallel, RowwiseParallel)}
+    (scope,), x = run_blocks("distributed", model=copy.deepcopy(whole), mesh=mesh, **names), torch.randn(3, 4)
+    close(scope["model"](x), whole(x))
+    assert host_calls() == [["all_reduce"]]
 
 
 def settings(mesh):

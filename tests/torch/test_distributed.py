@@ -42,8 +42,9 @@ def test_a_restart_builds_nothing(tmp_path):
         "sequence_parallel_at_any_length uneven_shards dtensors_in_and_out",
         "a_gathered_weight_is_gathered_on_every_call order_holds_where_ranks_use_different_results other_collectives",
         "settings tuned",
+        "the_manuals_example",
     ],
-    ids=["layouts", "order", "settings"],
+    ids=["layouts", "order", "settings", "manual"],
 )
 def test_more(tmp_path, cases):
     on_two_ranks(tmp_path, *cases.split())

@@ -15,6 +15,7 @@ from benchmarks.small_transformer import VOCABULARY, small_transformer
 from hidet import ops
 from hidet_onednn.library import SETTING, load
 from tests.support.graphs import trace, weight
+from tests.support.manual import run_blocks, write_model
 from tests.support.onnx_models import make_model, randn, run_reference
 from tests.support.processes import Sandbox
 
@@ -157,3 +158,13 @@ def test_a_real_model(dnnl, model, tmp_path):
     reference = ONNXRUNTIME.load(path, 1, tmp_path)
     for feeds in model.cases(2).values():
         assert relative_error(compiled.run(feeds), reference.run(feeds)) <= 1e-4
+
+
+@pytest.mark.long
+def test_the_example_of_the_libraries_page(dnnl, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ids, expected = write_model()
+    (scope,) = run_blocks("libraries")
+    compiled = scope["compiled"]
+    np.testing.assert_allclose(compiled.run({"input_ids": ids})["y"], expected, atol=1e-4)
+    assert offloaded(compiled) + [each.composite.removeprefix("onednn.") for each in compiled.declined] == ["matmul"]
