@@ -1,6 +1,7 @@
 """The core of the compiler, and what plugins build on. It knows no operator, model format or device.
 
-The exports of this package, of `hidet_core.ir` and of `hidet_core.ir.primitives` are public. All else is private.
+The exports of this package, of its `option` and `program`, of `hidet_core.ir` and of `hidet_core.ir.primitives` are
+public. All else is private.
 """
 
 from hidet_core.build.backend import Backend, KernelCode

@@ -16,6 +16,26 @@ from hidet_core.ir.expr import Dim, Expr, Symbol
 from hidet_core.ir.guards import Guard
 from hidet_core.runtime.signature import TensorSpec
 
+__all__ = [
+    "NEEDS_PROGRAM",
+    "Allocate",
+    "Append",
+    "Block",
+    "Check",
+    "HostCall",
+    "If",
+    "Instruction",
+    "Launch",
+    "Let",
+    "Machine",
+    "Program",
+    "Read",
+    "Stop",
+    "Swap",
+    "While",
+    "instructions",
+]
+
 # At the start of a run, a count that no earlier run of the graph has reached; and a number that nobody can foresee.
 DRAWS, ENTROPY = Symbol("<draws>"), Symbol("<entropy>")
 

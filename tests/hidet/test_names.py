@@ -9,6 +9,8 @@ import hidet
 import hidet_core.ir.primitives
 import hidet_lang
 import hidet_ops
+from hidet.graph.transforms.graph_patterns import MatchDict, OperatorPattern, SubgraphRewriteRule, TensorPattern
+from hidet_ops.arithmetic import NegativeOp
 
 MODULES = ["hidet", *(found.name for found in pkgutil.walk_packages(hidet.__path__, "hidet."))]
 
@@ -81,3 +83,30 @@ def test_the_short_path_through_the_public_names():
     compiled = graph.build()
     assert isinstance(compiled, hidet.runtime.CompiledGraph)
     np.testing.assert_array_equal(compiled(hidet.asarray([[1.0, 1, 1], [1, 2, 3]])).numpy(), [[0, 0], [2, 2]])
+
+
+def test_a_rule_written_with_the_classes_of_graph_patterns():
+    class Absolute(SubgraphRewriteRule):
+        def __init__(self):
+            super().__init__()
+            self.x = TensorPattern.tensor()
+            self.negative = OperatorPattern(NegativeOp, [self.x])
+
+        def source(self):
+            return self.negative.outputs
+
+        def target(self, matched: MatchDict):
+            assert isinstance(matched[self.negative], NegativeOp)
+            return [hidet.ops.abs(matched[self.x])]
+
+    rewrite = hidet.graph.transforms.subgraph_rewrite_pass(rewrite_rules=[Absolute()])
+    assert rewrite(hidet.trace_from(-hidet.symbol([2])))(hidet.asarray([-1.0, 2.0])).tolist() == [1, 2]
+
+
+def test_what_is_made_for_users_has_its_public_class():
+    x = hidet.symbol([2])
+    task = hidet.drivers.build_task((-x).op.task, target="cpu")
+    assert isinstance(task, hidet.runtime.CompiledModule)
+    assert isinstance(task["launch_0"], hidet.runtime.CompiledFunction)
+    assert isinstance(hidet.graph.ops.utils.input_like(x, "x"), hidet.ir.compute.TensorNode)
+    assert isinstance(hidet.script_module().ir_module(), hidet.lang.IRModule)

@@ -13,7 +13,11 @@ from functools import cached_property
 import hidet
 import hidet_ops
 from hidet_core import Backend
+from hidet_core.plugin import hooks
 from hidet_core.runtime.binary import Loader
+from hidet_lang.module import ScriptModule
+from hidet_onnx.plugin import register_onnx_converter
+from hidet_torch.plugin import register_torch_converter
 from tests.support.processes import ROOT
 
 PAGE = ROOT / "docs/api.md"
@@ -21,7 +25,8 @@ INTRODUCTION = """# Reference
 
 Every public name, with its arguments and the start of its docstring; `help` gives the rest. What is here keeps
 working in later releases, and all else is private. `hidet_ops` is also `hidet.ops` and `hidet.graph.ops`, and
-`hidet_lang` is also `hidet.lang`. `python -m tests.support.api_reference` writes this page, and `make test` checks it.
+`hidet_lang` is also `hidet.lang`. `hidet_core.program` is imported as `from hidet_core import program`.
+`python -m tests.support.api_reference` writes this page, and `make test` checks it.
 """
 _LANGUAGE = ["hidet_lang", *(f"hidet_lang.{part}" for part in ("types", "mapping", "layout", "cuda", "ir"))]
 _OTHERS = [
@@ -29,6 +34,7 @@ _OTHERS = [
     *_LANGUAGE,
     "hidet_core",
     "hidet_core.ir",
+    "hidet_core.program",
     "hidet_onnx",
     "hidet_onnx.backend",
     "hidet_torch",
@@ -61,7 +67,8 @@ def _modules():
     walked = [found.name for found in pkgutil.walk_packages(hidet.__path__, "hidet.")]
     own = [name for name in walked if not re.search(r"\.(_|cli|testing\.)", name)]
     extras = sorted(folder.name for folder in ROOT.glob("plugins/extras/*/hidet_*"))
-    operators = [found.name for found in pkgutil.iter_modules(hidet_ops.__path__, "hidet_ops.")]
+    parts = [found.name for found in pkgutil.iter_modules(hidet_ops.__path__)]
+    operators = [f"hidet_ops.{part}" for part in parts if part[0] != "_" and part != "plugin"]
     return [*sorted({"hidet", *own, "hidet.option"}), *_OTHERS, *extras, *_SPARSE], operators
 
 
@@ -118,7 +125,7 @@ def _members(kind):
 
 
 def _section(name, seen):
-    module, lines, again = importlib.import_module(name), [], []
+    module, lines, again = pkgutil.resolve_name(name), [], []
     for export in _exports(module):
         thing = getattr(module, export)
         if (
@@ -132,7 +139,8 @@ def _section(name, seen):
             # An enumeration's signature depends on Python's version.
             is_bare = export in _MADE_BY_US or (inspect.isclass(thing) and issubclass(thing, BaseException | Enum))
             lines.append(_entry(export + ("" if is_bare else _arguments(thing)), thing))
-            lines += [f"  {line}" for line in _members(thing)] if inspect.isclass(thing) else []
+            kind = ScriptModule if export == "script_module" else thing  # only that function makes one
+            lines += [f"  {line}" for line in _members(kind)] if inspect.isclass(kind) else []
     also = f"{'Also' if lines else 'Has'} {', '.join(f'`{export}`' for export in again)}." if again else ""
     return "\n\n".join(filter(None, [f"## {name}", "\n".join(lines), also])) if lines or again else ""
 
@@ -148,10 +156,32 @@ def _operator_classes(names):
     )
 
 
+def _operator_helpers(names, seen):
+    """What an operator module exports besides its classes, and `hidet_ops` does not."""
+    lines = []
+    for name in names:
+        module = importlib.import_module(name)
+        for export in _exports(module):
+            thing = getattr(module, export)
+            if not export.endswith(("Op", "Task")) and id(thing) not in seen:
+                lines.append(_entry(f"{name}.{export}{_arguments(thing) if inspect.isroutine(thing) else ''}", thing))
+    return "\n".join(["## Only in the operator modules", "", *lines])
+
+
+def _hooks():
+    own = [getattr(hooks, name) for name in _exports(hooks) if name.startswith("register_")]
+    public = [hook for hook in own if not hook.__doc__.startswith("The core's own")]
+    lines = [
+        _entry(f"{hook.__name__}()", hook) for hook in (*public, register_onnx_converter, register_torch_converter)
+    ]
+    return "\n".join(["## Hooks", "", *lines])
+
+
 def page():
     (modules, operators), seen = _modules(), {}
     sections = [_section(name, seen) for name in modules]
-    return "\n\n".join([INTRODUCTION.strip(), *filter(None, sections), _operator_classes(operators)]) + "\n"
+    sections += [_operator_classes(operators), _operator_helpers(operators, seen), _hooks()]
+    return "\n\n".join([INTRODUCTION.strip(), *filter(None, sections)]) + "\n"
 
 
 if __name__ == "__main__":
