@@ -227,10 +227,11 @@ class CompiledGraph:
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
         """Run on arrays, by name. The outputs are NumPy arrays, in the model's order."""
-        executor, values = self._executor or self._ready(), self._ordered(feeds)
-        if (outputs := executor.run_again(values, self._threads)) is None:
-            outputs = [y.cpu().numpy() for y in executor.run(self._placed(values), self._threads)]
-        return dict(zip(self._output_names, outputs, strict=True))
+        executor = self._executor or self._ready()
+        if type(feeds) is dict and (results := executor.run_again(feeds, self._threads)) is not None:
+            return results
+        outputs = executor.run(self._placed(self._ordered(feeds)), self._threads)
+        return {name: y.cpu().numpy() for name, y in zip(self._output_names, outputs, strict=True)}
 
     def profile(self, *args: Any, warmup: int = 1, number: int = 2, repeat: int = 10) -> list[float]:
         """After `warmup` calls, `repeat` means over `number` calls each, in milliseconds."""

@@ -20,14 +20,16 @@ from hidet_core.tensor.tensor import Tensor
 
 _REMEMBERED_SHAPES = 256
 _ADDRESS_SPACE = 1 << 62
+_first_byte = c_char.from_buffer
 
 
 @frozen(eq=False)
 class _Layout:
-    """All that follows from the input shapes and the thread count."""
+    """All that follows from the input shapes and the thread count. `arrays` are the `outputs` as NumPy makes them."""
 
     sizes: "Array[c_int64]"
     outputs: list[tuple[Shape, int]]
+    arrays: list[tuple[str, Any, np.dtype[Any]]]
     offsets: list[int]
     workspace_bytes: int
     launch: Launcher
@@ -61,8 +63,8 @@ class Executor:
         self._launch, self._memory, self._dispatch = launch, memory, dispatch
         self._layouts: dict[tuple[object, ...], _Layout] = {}
         self._idle: list[_Frame] = []
-        specs, is_plain = plan.signature.inputs + plan.signature.outputs, not plan.donated and plan.program is None
-        self._array_types = [spec.dtype.numpy for spec in specs] if device == HOST and is_plain else None
+        is_plain = device == HOST and not plan.donated and plan.program is None
+        self._named_inputs = [(spec.name, spec.dtype.numpy) for spec in plan.signature.inputs] if is_plain else None
 
     def run(
         self,
@@ -93,26 +95,27 @@ class Executor:
         results = zip(plan.signature.outputs, layout.outputs, storages[len(inputs) :], strict=True)
         return [Tensor(shape, spec.dtype, self.device, storage) for spec, (shape, _), storage in results]
 
-    def run_again(self, arrays: Sequence[Any], threads: int) -> list[NDArray[Any]] | None:
+    def run_again(self, feeds: dict[str, Any], threads: int) -> dict[str, NDArray[Any]] | None:
         """A shortcut past `Tensor`, for plain arrays of shapes that `run` has accepted. None if only `run` will do."""
-        if self._array_types is None:
+        if self._named_inputs is None or len(feeds) != len(self._named_inputs):
             return None
         key: list[object] = [threads, None]
-        for position, array in enumerate(arrays):
-            if type(array) is not np.ndarray or array.dtype != self._array_types[position] or not array.flags.carray:
-                return None
-            key.append(array.shape)
-        if (layout := self._layouts.get(tuple(key))) is None:
-            return None
-        buffers = list(arrays)
+        held, results = [], {}
         try:
-            for shape, _ in layout.outputs:
-                buffers.append(np.empty(shape, self._array_types[len(buffers)]))
-            addresses = list(map(addressof, map(c_char.from_buffer, buffers)))
-        except (MemoryError, ValueError):  # an empty array, or a type that has no buffer format
+            for name, dtype in self._named_inputs:
+                array = feeds[name]
+                if type(array) is not np.ndarray or array.dtype != dtype or not array.flags.carray:
+                    return None
+                key.append(array.shape)
+                held.append(_first_byte(array))
+            layout = self._layouts[tuple(key)]
+            for name, shape, dtype in layout.arrays:
+                results[name] = array = np.empty(shape, dtype)
+                held.append(_first_byte(array))
+        except (KeyError, MemoryError, ValueError):  # the last for an empty array, or a type with no buffer format
             return None
-        self._launch_on(addresses, layout, None)
-        return buffers[len(arrays) :]
+        self._launch_on([*map(addressof, held)], layout, None)
+        return results
 
     def _launch_on(self, addresses: list[Any], layout: _Layout, seconds: "Array[c_double] | None") -> None:
         frame = self._frame(layout)
@@ -158,12 +161,13 @@ class Executor:
         plan = self.plan
         bound = plan.signature.bind([tensor.shape for tensor in inputs])
         value = size_evaluator({THREADS: threads} | {s: size for s, size in bound.items() if isinstance(size, int)})
-        outputs = []
+        outputs, arrays = [], []
         for spec in plan.signature.outputs:
             shape, nbytes = tuple(map(value, spec.shape)), spec.dtype.nbytes
             for size in shape:
                 nbytes *= size
             outputs.append((shape, nbytes))
+            arrays.append((spec.name, shape, spec.dtype.numpy))
         offsets = [0]
         for slot in plan.slots:
             offsets.append(offsets[-1] + -(-max(map(value, slot)) // ALIGNMENT) * ALIGNMENT)
@@ -174,9 +178,9 @@ class Executor:
         if self._dispatch is not None:
             choices = choices or self._dispatch.choose(bucket_of(sizes[1:]), partial(self.rehearse, inputs, threads))
             if choices is None:  # the defaults serve this call, and the next one asks again
-                return _Layout(sizes, list(outputs), offsets[:-1], offsets[-1], launch)
+                return _Layout(sizes, list(outputs), arrays, offsets[:-1], offsets[-1], launch)
             launch = self._dispatch.launcher(choices)
-        layout = _Layout(sizes, list(outputs), offsets[:-1], offsets[-1], launch)
+        layout = _Layout(sizes, list(outputs), arrays, offsets[:-1], offsets[-1], launch)
         if len(self._layouts) >= _REMEMBERED_SHAPES:
             self._layouts = {}
         self._layouts[key] = layout

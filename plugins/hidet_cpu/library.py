@@ -81,8 +81,7 @@ class CpuLibrary:
         with _lock:
             if (abi := self._binary.details["abi"]) not in _runtimes:
                 runtime = self._load(RUNTIME)
-                runtime.hidet_run.argtypes = [c_void_p, c_int64, c_void_p, c_void_p, c_void_p]
-                runtime.hidet_run.restype = c_int64
+                runtime.hidet_run.restype = c_int64  # its arguments are ctypes already, and `argtypes` cost time
                 runtime.hidet_borrow.argtypes, runtime.hidet_borrow.restype = [c_void_p], c_void_p
                 runtime.hidet_start(c_int64(usable_cores()))
                 _runtimes[abi] = runtime
@@ -110,7 +109,7 @@ class CpuLibrary:
                 for entry, step in zip(sites.entries, plan.steps, strict=True)
                 for word in (entry, len(step.buffers), len(step.sizes), *step.buffers, *step.sizes)
             ]
-            return partial(sites.around(runtime.hidet_run), (c_int64 * len(words))(*words), steps)
+            return partial(sites.around(runtime.hidet_run), (c_int64 * len(words))(*words), c_int64(steps))
 
         run = _one_for_each_caller(new_run) if any(step.call for step in plan.steps) else new_run()
 

@@ -64,7 +64,7 @@ def packed_conv(x: Tensor, w: Tensor, geometry: Geometry, target: Target, *, pla
     encoding = Encoding(x.dtype, w.dtype)
     groups, (filters, channels, *kernel) = geometry.groups, w.shape
     x, geometry = geometry.padded(x, 2 if planar else 1)
-    tile = register_tile(target, filters // groups, encoding)
+    tile = register_tile(target, filters // groups, encoding, may_be_low=True)
     grouped = ops.reshape(w, [groups, filters // groups, channels, *kernel])
     lines = ops.transpose(grouped, [0, *_ordered(2, range(3, grouped.ndim), planar), 1])
     matrices = ops.reshape(lines, [groups, -1, filters // groups])

@@ -8,6 +8,7 @@ shuffle that interleaves them fuses into the store:
 """
 
 import itertools
+import math
 import operator
 from typing import Any
 
@@ -17,6 +18,9 @@ from hidet_core.ir import Shape, volume
 from hidet_cpu_schedules.geometry import fixed
 from hidet_cpu_schedules.layout import has_fast_form
 from hidet_ops.conv import ConvOp
+
+# Along an axis with a stride, a dilation becomes taps of zero. This bounds how much that multiplies the weights.
+_MOST_SPREAD = 16
 
 
 class CropOp(Operator):
@@ -37,6 +41,16 @@ class PhasesOp(ConvOp):
         self.task.guards = ()
 
 
+def _spread(w: Tensor, gaps: list[int]) -> Tensor:
+    """The kernel with its taps `gaps` apart, and zeros between them."""
+    for axis, gap in enumerate(gaps, 2):
+        if gap > 1:
+            after = [gap - 1 if each == axis + 1 else 0 for each in range(w.ndim + 1)]
+            wide = ops.pad(w.unsqueeze(axis + 1), [0] * len(after) + after)
+            w = wide.reshape([*w.shape[:axis], -1, *w.shape[axis + 1 :]])[(slice(None),) * axis + (slice(1 - gap),)]
+    return w
+
+
 def _phase_weights(w: Tensor, stride: tuple[int, ...], groups: int) -> Tensor:
     """[channels, filters, *kernel] as [groups * phases * filters, channels / groups, *shorter kernel], reversed."""
     (channels, filters, *kernel), rank = fixed(w.shape), len(stride)
@@ -55,14 +69,15 @@ class TransposedAsConv(ResolveRule):
     def resolve(self, op: Operator) -> list[Tensor] | None:
         (x, w), (y,) = op.inputs, op.outputs
         stride, dilations, padding, groups = (op.attrs[name] for name in ("stride", "dilations", "padding", "groups"))
-        mixed = any(step > 1 and dilation > 1 for step, dilation in zip(stride, dilations, strict=True))
+        gaps = [dilation if step > 1 else 1 for step, dilation in zip(stride, dilations, strict=True)]
         if (
-            mixed
+            math.prod(gaps) > _MOST_SPREAD
             or 0 in y.shape
             or not (y.dtype.is_float() and has_fast_form(op))
             or not all(isinstance(amount, int) and amount >= 0 for amount in (*padding, *op.attrs["output_padding"]))
         ):
             return None
+        w, dilations = _spread(w, gaps), [dilation // gap for dilation, gap in zip(dilations, gaps, strict=True)]
         weights, rank = _phase_weights(w, stride, groups), len(stride)
 
         # Whole values of q that the padding crops away are not computed.

@@ -49,15 +49,23 @@ class RegisterTile:
         return self.vectors * self.lanes
 
 
-def register_tile(target: Target, columns: Dim | None = None, encoding: Encoding = FLOAT32) -> RegisterTile:
-    """The tile that wastes least on `columns`. Packing follows it, so it cannot depend on the number of rows."""
+def register_tile(
+    target: Target, columns: Dim | None = None, encoding: Encoding = FLOAT32, *, may_be_low: bool = False
+) -> RegisterTile:
+    """The tile that wastes least on `columns`. Packing follows it, so it cannot depend on the number of rows.
+
+    If it `may_be_low`, a tile of fewer rows is taken where that makes all of the columns one panel.
+    """
     spare = target.vector_registers - 1  # one holds the broadcast element
     # Without an instruction for it, a product of bytes holds each operand as two registers, and needs two more.
     in_halves = encoding.a.nbytes == 1 and not {"signed_dot", "unsigned_dot"} & set(target.features)
     spare -= 3 if in_halves else encoding.a is int16
+    lanes, widest = target.lanes(f32), max(2, spare // (_FEWEST_ROWS + 1))
+    if may_be_low and encoding.a is f32 and isinstance(columns, int) and -(-columns // lanes) == widest + 1:
+        widest += 1
     tiles = [
-        RegisterTile(min(_MOST_ROWS, spare // vectors - 1 - in_halves), vectors, target.lanes(f32))
-        for vectors in range(max(2, spare // (_FEWEST_ROWS + 1)), 0, -1)
+        RegisterTile(min(_MOST_ROWS, spare // vectors - 1 - in_halves), vectors, lanes)
+        for vectors in range(widest, 0, -1)
         if not (encoding.nibbles and vectors % 2)
     ]
 
@@ -77,6 +85,7 @@ def microkernel(
     vectors: int = 0,
     pitch: int = 0,
     alone: bool = False,
+    short_run: int = 0,
 ) -> Script:
     """`out[height, width]`, or what is there if `resume`, plus a product over `count` runs of `depth` lines.
 
@@ -84,6 +93,7 @@ def microkernel(
     If they are given, it computes only the first `vectors` of the tile, and the rows of `out` are `pitch` apart.
     In an encoding with groups each run is one, and `scales` has a line for each run; or one for each group of `a`.
     `alone` says that a low tile is its product's only one, at any thread count. That one adds in another order.
+    `short_run`, unless it is 0, is the `depth` of every call, which then needs no loop.
     """
     lanes, pitch, line_length = tile.lanes, pitch or tile.width, encoding.line(tile.width)
     columns = list(range(vectors or tile.vectors))
@@ -97,6 +107,8 @@ def microkernel(
     fetches_ahead = height <= _STREAMING_ROWS and (streams == 1 or encoding.b is not f32)
     streamed = list(range(0, line_length * fetches_ahead, _CACHE_LINE // encoding.b.nbytes))
     spares = [(i, j) for i in range(height, copies * height) for j in columns]
+    short_run *= streams == 1
+    steps = short_run or steps
     word = i32 if encoding.is_integer else f32
 
     @inline
@@ -138,7 +150,7 @@ def microkernel(
         for run in range(count):
             lines = [as_tensor_pointer(~a[rows[i] + runs[run]], word, [depth]) for i in range(height)]
             factors = [vload(~scales[run * tile.width + j * lanes], lanes) for j in columns if scales_columns]
-            length = depth // steps
+            length = 1 if short_run else depth // steps
             distance = depth * line_length if streams > 1 else _STREAMING_DISTANCE // encoding.b.nbytes
             for turn in range(length):
                 for step in list(range(steps)):
@@ -149,7 +161,7 @@ def microkernel(
                     for offset in streamed:
                         prefetch(~b[start + distance + offset], near=True)
                     add_line(sums, step % copies, lines, k, ~b[start], factors)
-            if steps > 1:
+            if steps > 1 and not short_run:
                 for rest in range(steps * length, depth):
                     add_line(sums, 0, lines, rest, ~b[(run * depth + rest) * line_length], factors)
             for i in list(range(height * scales_rows)):
@@ -165,6 +177,11 @@ def microkernel(
                 vstore(~out[i * pitch + j * lanes], sums[i, j])
 
     return multiply
+
+
+def short_depth(depth: Dim) -> int:
+    """The `short_run` for runs of this depth. Those of a network's first layer are as long as its window is wide."""
+    return depth if isinstance(depth, int) and depth < 2 * _UNROLLED else 0
 
 
 def tile_heights(rows: Dim, most: int) -> list[int]:

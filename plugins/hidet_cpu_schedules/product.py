@@ -21,9 +21,9 @@ from attrs import frozen
 from hidet_core import THREADS, PassContext, Schedule, Target, Task, TensorNode
 from hidet_core.ir import Dim, Expr, as_dim, ceil_div, provable, volume
 from hidet_cpu_schedules.encoding import FLOAT32, Encoding
-from hidet_cpu_schedules.microkernel import RegisterTile, microkernel, multiply_tile, tile_heights
+from hidet_cpu_schedules.microkernel import RegisterTile, microkernel, multiply_tile, short_depth, tile_heights
 from hidet_cpu_schedules.sharing import balanced_blocks, maximum, minimum, share
-from hidet_lang import Script, as_tensor_pointer, grid, inline, register_tensor, script, workspace
+from hidet_lang import Script, as_tensor_pointer, grid, inline, prefetch, register_tensor, script, workspace
 from hidet_lang.types import f32, i64
 
 _TILES_PER_BLOCK = 32
@@ -150,8 +150,11 @@ def tiled_product(
     tiles, panels, turns = ceil_div(rows, most), ceil_div(columns, width), as_dim(slices.count // parts)
     encoding, lines = product.encoding, len(product.runs) * product.depth
     line_length, cache_line = encoding.line(width), LINE * f32.nbytes // encoding.b.nbytes
-    kernels = {each: microkernel(each, tile, encoding, alone=True) for each in tile_heights(rows, most)}
+    run_depth = short_depth(product.depth) if provable(slices.parts == 1) else 0
+    kernels = {h: microkernel(h, tile, encoding, alone=True, short_run=run_depth) for h in tile_heights(rows, most)}
     whole_panels = provable(columns % width == 0)
+    # A tile's lines of the result, and of any residual, are too far apart for the processor to foresee.
+    fetches_result = parts == 1 and not provable(volume([*product.c.shape, f32.nbytes]) <= target.caches[1] // 2)
     # Partial sums wait for the next slice. With only one slice, a single tile of them is enough.
     waiting = 1 if turns == 1 else block
 
@@ -185,9 +188,12 @@ def tiled_product(
                     ahead = ~b[line * line_length + count * depth * (line_length + t * pace)]
                     of_columns = encoding.group and not encoding.is_integer
                     factors = ~scales[(panel * len(product.runs) + run) * width if of_columns else 0]
+                    used = width if whole_panels else min(width, columns - panel * width)
+                    if fetches_result and turn == turns - 1:
+                        for i, j in grid(tall, ceil_div(used, LINE)):
+                            prefetch(~product.c[product.place(batch, first + i, panel * width + j * LINE)])
                     multiply_tile(tall, kernels, *operands, turn > 0, ahead, pace, factors)
                     if turn == turns - 1:
-                        used = width if whole_panels else min(width, columns - panel * width)
                         for i, j in grid(tall, used, attrs=".v"):
                             if partial is None:
                                 product.c[product.place(batch, first + i, panel * width + j)] = sums[slot, i, j]

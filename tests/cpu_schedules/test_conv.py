@@ -70,6 +70,7 @@ def test_transposed_convolutions_take_the_fast_path(against_generic):
             ops.conv_transpose(x, weight(12, 5, 4, 4), stride=2, padding=1),
             ops.conv_transpose(x, weight(12, 3, 3, 5), (2, 3), (1, 2, 0, 1), groups=2, output_padding=(1, 2)),
             ops.conv_transpose(x, weight(12, 7, 3, 1), stride=(1, 3), dilations=(2, 1), output_padding=(1, 0)),
+            ops.conv_transpose(x, weight(12, 4, 3, 2), stride=(2, 3), dilations=(2, 2), padding=(1, 0)),
             ops.conv_transpose(wave, weight(9, 4, 16), stride=8, padding=(4, 20)),
             ops.conv_transpose(wave, weight(9, 1, 3), stride=2, padding=(7, 0), groups=9),
         ]

@@ -121,3 +121,13 @@ def test_the_tile_follows_from_the_registers(width, registers, columns, expected
         Target(backend="cpu", arch="", vector_bytes=width, vector_registers=registers, caches=()), columns
     )
     assert (tile.rows, tile.width) == expected
+
+
+def test_a_large_product_prefetches_its_result_and_its_residual_but_not_its_bias(against_generic):
+    def layer(x, w, residual, bias):
+        return [ops.relu(x @ w + residual + bias)]
+
+    compiled = against_generic(layer, [["n", 5], [5, 40], ["n", 40], [40]], [{"n": 0}, {"n": 23}])
+    text = "".join(path.read_text() for path in compiled.source_dir.glob("kernels*.c"))
+    kernels = [part for part in text.split("static ") if part.startswith("void kernel_")]
+    assert sum(part.count("__builtin_prefetch") for part in kernels) == 2

@@ -129,7 +129,7 @@ def _chains(graph: FlowGraph, target: Target) -> Iterator[list[Operator]]:
     cache, taken = target.caches[1], set[Operator]()
     for op in graph.nodes:
         wide = op.outputs[0]
-        if op in taken or not _is_direct(op) or wide.ndim != 4 or _fit(cache // LIMIT, wide):
+        if op in taken or not _is_direct(op) or wide.ndim != 4 or _fit(cache, wide):
             continue
         if not (front := _stretch(op, users)) or not isinstance(depthwise := front[-1], DepthwiseConvOp):
             continue
@@ -140,9 +140,6 @@ def _chains(graph: FlowGraph, target: Target) -> Iterator[list[Operator]]:
         if _fit(cache // 2, *weights):
             taken.update(back)
             yield [op, *front, *back]
-
-
-LIMIT = 2
 
 
 def _joined(chain: Sequence[Operator], new: Mapping[Tensor, Tensor]) -> Tensor:

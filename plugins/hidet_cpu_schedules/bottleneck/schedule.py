@@ -18,7 +18,7 @@ from hidet_cpu_schedules.bottleneck.operator import BottleneckTask, Layer
 from hidet_cpu_schedules.conv import conv_product
 from hidet_cpu_schedules.depthwise import Put, Strip, put_in
 from hidet_cpu_schedules.geometry import Geometry, fixed, is_inside
-from hidet_cpu_schedules.microkernel import microkernel, multiply_tile
+from hidet_cpu_schedules.microkernel import microkernel, multiply_tile, short_depth
 from hidet_cpu_schedules.product import flat_view
 from hidet_cpu_schedules.sharing import maximum, minimum, share
 from hidet_lang import Script, grid, inline, register_tensor, script, workspace
@@ -44,7 +44,7 @@ def _multiply_line(layer: Layer, a: TensorNode, start: Dim, step: Dim, pixels: D
     """A direct convolution of `pixels`, whose windows lie `step` apart in `a` from `start` on."""
     product = conv_product(layer.task)
     tile, encoding, (columns,) = product.tile, product.encoding, fixed([product.columns])
-    kernels = {height: microkernel(height, tile, encoding, alone=False) for height in range(tile.rows, 0, -1)}
+    kernels = {h: microkernel(h, tile, encoding, short_run=short_depth(product.depth)) for h in range(tile.rows, 0, -1)}
     sums, starts = register_tensor(f32, [tile.rows, tile.width]), register_tensor(i64, [tile.rows])
     runs, tiles = register_tensor(i64, [len(product.runs)]), ceil_div(pixels, tile.rows)
     for number, offset in enumerate(product.runs):

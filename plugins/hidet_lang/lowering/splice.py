@@ -11,13 +11,29 @@ from typing import Any
 from attrs import evolve
 
 from hidet_core import PluginError, Task, TensorNode
-from hidet_core.ir import Call, Expr, Fusion, Load, Var, loads, replace_loads, substitute, volume, walk
+from hidet_core.ir import (
+    Call,
+    Expr,
+    Fusion,
+    Load,
+    Var,
+    as_expr,
+    loads,
+    provable,
+    replace_loads,
+    substitute,
+    variables,
+    volume,
+    walk,
+)
 from hidet_core.ir.fusion import Epilogue
 from hidet_core.ir.traverse import rewrite
+from hidet_lang.intrinsics import address, prefetch
 from hidet_lang.statements import (
     Bind,
     Block,
     Declare,
+    Evaluate,
     Function,
     Statement,
     Store,
@@ -70,11 +86,29 @@ def _epilogue(store: Store, epilogue: Epilogue) -> list[Statement]:
     return declarations + stores
 
 
+def _prefetches(hint: Evaluate, element: Load, fusion: Fusion) -> list[Statement]:
+    """For an element of an output: what its store will write, and will read from tensors of the same size."""
+    if (epilogue := fusion.epilogues.get(element.tensor)) is None:
+        places, here = [Load(fusion.direct[element.tensor], element.indices)], {}
+    else:
+        here, size = dict(zip(epilogue.axes, element.indices, strict=True)), volume(element.tensor.shape)
+        read = loads(*(write.value for write in epilogue.writes))
+        places = [load for load in read if provable(as_expr(volume(load.tensor.shape)) == size)]
+        places += [Load(write.tensor, write.indices) for write in epilogue.writes]
+        places = [place for place in places if not loads(*place.indices) and epilogue.result not in variables(place)]
+    assert isinstance(hint.value, Call)
+    near = len(hint.value.args) > 1
+    return [evolve(hint, value=prefetch(address(substitute(place, here)), near=near)) for place in places]
+
+
 def splice(body: Block, fusion: Fusion) -> Block:
     def read(load: Load) -> Expr | None:
         return fusion.prologues[load.tensor].at(load.indices) if load.tensor in fusion.prologues else None
 
     def rule(statement: Statement) -> Sequence[Statement]:
+        match statement:
+            case Evaluate(Call("prefetch", (Call("address", (Load() as y,)), *_))) if y.tensor in fusion.task.outputs:
+                return _prefetches(statement, y, fusion)
         # The parameter of a hand-written kernel is plain memory, and nothing is fused into such a kernel.
         own = isinstance(statement, Bind) and statement.buffer.scope == "parameter"
         for node in () if own else walk(*expressions(statement)):
