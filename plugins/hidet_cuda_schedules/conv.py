@@ -29,6 +29,7 @@ from hidet_core import (
 )
 from hidet_core.ir import Dim, Expr, Shape, cast, float32, if_then_else, is_static, logical_and, unravel, volume
 from hidet_cuda_schedules.product import Product, ProductTask, Settings, is_tiled
+from hidet_cuda_schedules.tiles import CHUNK
 from hidet_lang.cuda import coordinates
 from hidet_ops.layout import carry_channels_last
 
@@ -57,12 +58,13 @@ class Window:
 
 
 class ImplicitGemmOp(Operator):
-    """`weights` are [groups, filters in a group, taps * channels in a group]."""
+    """`weights` are [groups, filters in a group, taps * channels in a group], and then zeros."""
 
     def __init__(self, x: Tensor, weights: Tensor, window: Window, settings: Settings) -> None:
         image, w = input_like(x, "x"), input_like(weights, "weights")
-        (groups, filters, depth), pixels = w.shape, window.shape[:-1]
+        (groups, filters, padded), pixels = w.shape, window.shape[:-1]
         channels, area = volume([x.shape[-1] // groups]), volume(pixels[1:])
+        depth = volume([*window.kernel, channels])
 
         def patch(group: Expr, pixel: Sequence[Expr], k: Expr) -> Expr:
             *taps, channel = unravel(k, [*window.kernel, channels])
@@ -84,6 +86,7 @@ class ImplicitGemmOp(Operator):
             depth=depth,
             a=lambda group, row, k: patch(group, (row // area, *coordinates(row % area, pixels[1:])), k),
             b=lambda group, column, k: w[group, column, k],
+            b_depth=padded,
             transposed=True,
             c=y,
             place=lambda group, row, column: (*unravel(row, pixels), group * filters + column),
@@ -123,6 +126,8 @@ def _convolve(op: Operator, x: Tensor, w: Tensor, context: PassContext) -> Tenso
     if groups == 1 and channels == _FEWEST_CHANNELS - 1:
         x, w = (ops.pad(z, [0] * (2 * z.ndim - 1) + [1]) for z in (x, w))
     matrices = ops.reshape(w, [groups, filters // groups, -1])
+    if missing := -matrices.shape[-1] % (CHUNK // y.dtype.nbytes):
+        matrices = ops.pad(matrices, [0] * 5 + [missing])
     return ImplicitGemmOp(x, matrices, window, Settings.of(y.dtype, context.configs)).outputs[0]
 
 

@@ -15,6 +15,7 @@ class Product:
 
     Memory runs along k for `a`; for `b` too if it is `transposed`, and otherwise along the columns. `a` has
     the type `dtype`, to which the tiled kernels convert `b`. In memory `b` is `b_stored`, which may be narrower.
+    Zeros make it `b_depth` deep, so that it can be copied in whole chunks.
     """
 
     batches: Dim
@@ -28,6 +29,7 @@ class Product:
     place: Callable[[Any, Any, Any], Sequence[Dim]]
     dtype: DataType = Factory(lambda self: self.c.dtype, takes_self=True)
     b_stored: DataType = Factory(lambda self: self.dtype, takes_self=True)
+    b_depth: Dim = Factory(lambda self: self.depth, takes_self=True)
 
     def kept(self, parts: int) -> DataType:
         """The type in which a block's sums leave its registers."""

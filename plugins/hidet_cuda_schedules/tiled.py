@@ -98,7 +98,9 @@ def tiled_product(product: Product, tiling: Tiling, tensor_cores: bool, partial:
     b_shape = (tiling.columns, depth) if product.transposed else (depth, tiling.columns)
     make_engine: Callable[..., Engine] = TensorCores if tensor_cores else CudaCores
 
-    def operand(tiles: Tiles, read: Any, size: Dim, tile: int, corner: tuple[Any, ...], flipped: bool) -> Any:
+    def operand(
+        tiles: Tiles, read: Any, size: Dim, deep: Dim, tile: int, corner: tuple[Any, ...], flipped: bool
+    ) -> Any:
         """What starts to fill a slot with some step of the depth."""
         batch, first = corner
 
@@ -107,7 +109,7 @@ def tiled_product(product: Product, tiling: Tiling, tensor_cores: bool, partial:
                 return (first + j, step * depth + i) if flipped else (first + i, step * depth + j)
 
             def inside(i: Dim, j: Dim) -> Expr:
-                return logical_and(below(at(i, j)[0], size, tile), below(at(i, j)[1], product.depth, depth))
+                return logical_and(below(at(i, j)[0], size, tile), below(at(i, j)[1], deep, depth))
 
             tiles.fill(slot, threads, inside, lambda i, j: read(batch, *at(i, j)))
 
@@ -138,8 +140,10 @@ def tiled_product(product: Product, tiling: Tiling, tensor_cores: bool, partial:
         a = Tiles(as_tensor_pointer(memory, dtype, [slots, tiling.rows, depth]))
         b = Tiles(as_tensor_pointer(~memory[slots * tiling.rows * tiling.depth_bytes], dtype, [slots, *b_shape]))
         fills = [
-            operand(a, product.a, product.rows, tiling.rows, (batch, row), False),
-            operand(b, product.b, product.columns, tiling.columns, (batch, column), not product.transposed),
+            operand(a, product.a, product.rows, product.depth, tiling.rows, (batch, row), False),
+            operand(
+                b, product.b, product.columns, product.b_depth, tiling.columns, (batch, column), not product.transposed
+            ),
         ]
         warp_row, warp_column = coordinates(threadIdx.x // WARP, [tiling.warps_down, tiling.warps_across])
         corner = warp_row * warp_shape[0], warp_column * warp_shape[1]
