@@ -3,6 +3,7 @@
 import re
 import subprocess
 from contextlib import contextmanager
+from functools import lru_cache
 from importlib import metadata
 from unittest import mock
 
@@ -77,14 +78,20 @@ def spilled_bytes(compiled):
     return {name: int(stores) + int(loads) for name, stores, loads in found}
 
 
-def machine_code(compiled, name):
-    """The opcodes in each launch of the kernels whose name has `name` in it."""
+@lru_cache(maxsize=1)
+def _disassembled(folder):
     (tool,) = [file.locate() for file in metadata.files("nvidia-cuda-nvdisasm") if file.name == "nvdisasm"]
     functions = {}
-    for cubin in compiled.source_dir.glob("*.cubin"):
+    for cubin in folder.glob("*.cubin"):
         text = subprocess.run([tool, "--print-code", cubin], capture_output=True, text=True, check=True).stdout
         for part in re.split(r"\n\.text\.", text)[1:]:
             functions[part.partition(":")[0]] = set(re.findall(r"\*/\s+(?:@!?U?P\d )?([A-Z][\w.]+)", part))
+    return functions
+
+
+def machine_code(compiled, name):
+    """The opcodes in each launch of the kernels whose name has `name` in it."""
+    functions = _disassembled(compiled.source_dir)
     launches = compiled.binary.details["kernels"]
     steps = [step for step in compiled.kernels if name in step.name]
     return [functions[launch["function"]] for step in steps for launch in launches[step.kernel]]
