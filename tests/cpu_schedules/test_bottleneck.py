@@ -44,6 +44,15 @@ def test_any_window_and_any_first_layer(against_generic):
     assert schedules(compiled).count("bottleneck_conv") == 4
 
 
+@pytest.mark.long
+def test_a_projection_along_another_axis_stays_apart(against_generic):
+    def network(x):
+        return [project(ops.transpose(block(x, padding=1), [0, 2, 3, 1]), 5)]
+
+    compiled = against_generic(network, [["n", 9, 4, 20]], [{"n": 2}])
+    assert schedules(compiled)[-2:] == ["bottleneck_conv", "packed_conv"]
+
+
 def built(
     network,
 ):

@@ -87,7 +87,9 @@ def _is_direct(op: Operator | None) -> bool:
 
 
 def _is_pointwise(op: Operator) -> bool:
-    return _is_direct(op) and {*op.attrs["geometry"].kernel, *op.attrs["geometry"].stride} == {1}
+    if not _is_direct(op) or op.attrs["planar"]:  # which would take the lines of its input for channels
+        return False
+    return {*op.attrs["geometry"].kernel, *op.attrs["geometry"].stride} == {1}
 
 
 def _follows(op: Operator, made: set[Tensor]) -> bool:
