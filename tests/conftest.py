@@ -7,6 +7,11 @@ import pytest
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
+def pytest_collectstart():
+    """Some modules draw their data as they are imported."""
+    np.random.seed(0)
+
+
 def pytest_collection_finish():
     """Collecting has imported torch, whose objects the garbage collector would otherwise walk again and again."""
     gc.freeze()

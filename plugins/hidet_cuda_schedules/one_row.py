@@ -5,7 +5,7 @@ a group of threads for each column            a warp; or a block, if there are f
     the group adds up by shuffles
 """
 
-from hidet_core.ir import Dim, ceil_div, float32, unravel, volume
+from hidet_core.ir import Dim, ceil_div, float32, if_then_else, unravel, volume
 from hidet_cuda_schedules.product import Product
 from hidet_cuda_schedules.tiles import CHUNK, below, lanes_dividing
 from hidet_lang import Script, attrs, grid, register_tensor, script
@@ -51,7 +51,8 @@ def few_rows(product: Product, rows: int) -> Script:
                     right[load, j] = product.b(batch, column, k) if below(k, depth, stride) else 0
                 for load, i, j in grid(loads, rows, lanes, attrs="uuv"):
                     k = first + load * threads * lanes + j
-                    sums[i] = fma(product.a(batch, i, k) if below(k, depth, stride) else 0, right[load, j], sums[i])
+                    left = if_then_else(below(k, depth, stride), product.a(batch, i, k), 0)
+                    sums[i] = fma(left, right[load, j], sums[i])
             for i in grid(rows, attrs="u"):
                 total = block_reduce("sum", sums[i], threads)
                 if member == 0:
