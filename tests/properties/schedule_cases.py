@@ -124,7 +124,6 @@ def _convolution(draw, groups, members, filters, dtype, *, transposed=False):
     padding = [draw.amount(0, 3) for _ in range(2 * rank)]
     longest = [40, 12, 4][rank - 1]
     if transposed:
-        dilations = [dilation if step == 1 else 1 for step, dilation in zip(stride, dilations, strict=True)]
         x = draw.input([draw.size(0, 2), groups * members, *(draw.size(0, longest // 2) for _ in kernel)], dtype)
         extra = [draw.amount(0, step) for step in stride]
         w = draw.operand([groups * members, filters, *kernel], dtype)
@@ -151,6 +150,21 @@ def _depthwise(draw):
     members = draw.pick([1, 1, 1, 2, 4])
     filters = draw.pick([1, 1, 3]) if members == 1 else members
     return _convolution(draw, draw.number(2, 40 // members), members, filters, draw.pick([*FLOATS, "uint8"]))
+
+
+def _bottleneck(draw):
+    def layer(x, filters, window, groups=1):
+        kernel, stride, dilations = ([draw.number(1, most) for _ in "hw"] for most in (window, *[min(window, 2)] * 2))
+        w = draw.operand([filters, x.shape[1] // groups, *kernel], "float32")
+        return ops.conv(x, w, stride, dilations, groups, [window - 1 and draw.amount(0, window) for _ in range(4)])
+
+    def activated(x):
+        return draw.pick([ops.relu6, ops.silu, abs])(x + draw.weight([x.shape[1], 1, 1], "float32"))
+
+    x = draw.input([draw.size(0, 2), draw.pick([3, 9, 16]), draw.size(1, 16), draw.size(1, 50)], "float32")
+    wide = 2 * draw.number(1, 20)
+    y = layer(activated(layer(x, wide, draw.pick([1, 1, 3]))), wide, 4, wide // draw.pick([1, 1, 2]))
+    return layer(activated(y), draw.number(1, 40), 1) if draw.chance(0.7) else y
 
 
 def _winograd(draw):
@@ -238,6 +252,7 @@ CASES = {
     ("packed_conv", "dense"): _followed(_dense_convolution),
     ("packed_conv", "transposed"): _followed(_transposed_convolution),
     ("depthwise_conv", ""): _followed(_depthwise),
+    ("bottleneck_conv", ""): _followed(_bottleneck),
     ("winograd", ""): _followed(_winograd),
     ("attention", "given"): _followed(_attention),
     ("attention", "projected"): _merged_projections,

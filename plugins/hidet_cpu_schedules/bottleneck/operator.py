@@ -155,7 +155,7 @@ def _joined(chain: Sequence[Operator], new: Mapping[Tensor, Tensor]) -> Tensor:
 
 
 def _join(graph: FlowGraph, context: PassContext) -> FlowGraph:
-    if isinstance(context.configs.get("parallel_k"), int):  # the joined kernel splits no sum
+    if isinstance(parts := context.configs.get("parallel_k"), int) and parts > 1:  # the joined kernel splits no sum
         return graph
     chains = {chain[-1]: chain for chain in _chains(graph, context.configs["target"])}
     if not chains:
