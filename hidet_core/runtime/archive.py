@@ -144,15 +144,6 @@ class ArchiveReader:
         tensor = from_numpy(data.view(data_type(record["dtype"]).numpy).reshape(record["shape"]))
         return tensor if writable else self._tensors.setdefault(key, tensor)
 
-    def read_sparsely(self, record: dict[str, Any]) -> None:
-        """Map a tensor by small pages, so that the parts which no run reads take none of the process's memory."""
-        if span := self._spans.get(record["data"]):
-            lead = -span[0] % mmap.PAGESIZE
-            with suppress(OSError, AttributeError):
-                self._map.madvise(
-                    mmap.MADV_NOHUGEPAGE, span[0] + lead, (span[1] - lead) // mmap.PAGESIZE * mmap.PAGESIZE
-                )
-
     def _private(self, start: int, size: int) -> Array:
         """Bytes of the file that are copied when they are written; or at once, where a mapping is not worth it."""
         if size < mmap.ALLOCATIONGRANULARITY or self._private_mappings >= _MOST_PRIVATE_MAPPINGS:

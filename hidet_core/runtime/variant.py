@@ -1,13 +1,11 @@
 """A graph as built for one architecture, and its place in a saved file."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from attrs import Factory, asdict, define, evolve
 
 from hidet_core.errors import UnsupportedError
-from hidet_core.ir.evaluate import size_evaluator
-from hidet_core.ir.traverse import symbols_in
 from hidet_core.runtime.archive import ArchiveReader, ArchiveWriter
 from hidet_core.runtime.binary import Binary, find_loader
 from hidet_core.runtime.dispatch import Dispatch
@@ -20,8 +18,6 @@ from hidet_core.runtime.weights import Preparation
 from hidet_core.tensor.device import Device
 from hidet_core.tensor.storage import memory_of
 from hidet_core.tensor.tensor import Tensor
-
-_LARGE_TABLE = 4 << 20
 
 
 @define(eq=False)
@@ -126,17 +122,6 @@ def write_variant(
     return record
 
 
-def _tables(plan: Plan, weights: Sequence[Tensor]) -> Iterator[int]:
-    """The positions of the large weights that are looked up: no step has the arithmetic to read all of one."""
-    first = len(plan.signature.inputs) + len(plan.signature.outputs)
-    for position, weight in enumerate(weights):
-        if weight.nbytes >= _LARGE_TABLE:
-            readers = [step for step in plan.steps if first + position in step.buffers]
-            least = size_evaluator(dict.fromkeys(symbols_in(step.flops for step in readers), 1))
-            if readers and all(step.call is None and least(step.flops) < weight.size for step in readers):
-                yield position
-
-
 def read_variant(archive: ArchiveReader, record: dict[str, Any]) -> Variant:
     decoder, binary = Decoder(record["expressions"]), read_binary(archive, record["code"])
     preparation = None
@@ -154,6 +139,4 @@ def read_variant(archive: ArchiveReader, record: dict[str, Any]) -> Variant:
         decoder.plan(record["plan"]),
         tuple(Declined(x["composite"], tuple(x["sources"]), x["reason"]) for x in record.get("declined", ())),
     )
-    for position in _tables(plan, weights) if weights else ():
-        archive.read_sparsely(record["weights"][position])
     return Variant(binary.arch, plan, binary, lacking, specs, weights if specs else (), preparation, declined=declined)

@@ -3,11 +3,9 @@ import mmap
 import pickle
 import platform
 import random
-import re
 import subprocess
 import zipfile
 from contextlib import contextmanager
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -93,27 +91,6 @@ def test_weights_are_mapped_and_aligned(saved):
             owner = owner.base
         assert isinstance(owner.obj, mmap.mmap)
         assert weight.storage.address % 64 == 0
-
-
-def mapping_flags(address):
-    for start, end, flags in re.findall(
-        r"^(\w+)-(\w+) .*?VmFlags:([^\n]*)", Path("/proc/self/smaps").read_text(), re.M | re.S
-    ):
-        if int(start, 16) <= address < int(end, 16):
-            return flags.split()
-    raise LookupError(address)
-
-
-@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs huge pages")
-def test_a_table_that_is_only_looked_up_gets_no_huge_pages(tmp_path):
-    ids, table, weight = (
-        symbol(["n"], "int64"),
-        *(asarray(np.random.rand(*s).astype("f")) for s in [(2048, 512), (512, 4096)]),
-    )
-    trace_from(ops.take(table, ids) @ weight, ids).build().save(tmp_path / "model.hidet")
-    weights = load_compiled_graph(tmp_path / "model.hidet").weights
-    small_pages = {each.size: "nh" in mapping_flags(each.storage.address + each.nbytes // 2) for each in weights}
-    assert small_pages == {table.size: True, weight.size: False}
 
 
 def test_a_graph_outlives_its_file(saved):
