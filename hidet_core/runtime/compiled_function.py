@@ -32,6 +32,19 @@ class CompiledFunction:
     def __repr__(self) -> str:
         return f"CompiledFunction {self.name}({', '.join(map(str, self.func_type))}) on {self.device}"
 
+    def __getstate__(self) -> dict[str, Any]:
+        if vars(self).keys() & {"_executor", "ctypes_func"}:
+            raise HidetTypeError(
+                f"{self.name} cannot be pickled or deep-copied, since its native code is loaded in this process; "
+                "write its module or task with save(folder), and load that"
+            )
+        return vars(self)
+
+    def __copy__(self) -> "CompiledFunction":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
     @property
     def lib_path(self) -> Path:
         """The saved file that holds its code."""

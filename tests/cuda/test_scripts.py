@@ -1,6 +1,7 @@
 """Hand-written CUDA."""
 
 import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -211,6 +212,19 @@ def test_a_task_brings_its_own_kernel():
     node = input_like(x, "x")
     (y,) = Operator([x], {}, Doubling("double", [node], [compute("y", [10], lambda i: node[i] * 0)])).outputs
     assert hidet.trace_from(y + 1).build()(hidet.ones([10], device="cuda")).tolist() == [3] * 10
+
+
+def test_min_blocks_bounds_the_launch():
+    with hidet.script_module() as module:
+
+        @hidet.script
+        def kernel(y: f32[4]):
+            attrs.func_kind = "cuda_kernel"
+            attrs.cuda.grid_dim, attrs.cuda.block_dim, attrs.cuda.min_blocks = 1, 4, 3
+            y[threadIdx.x] = 1.0
+
+    assert run(module, randn(4)).tolist() == [1] * 4
+    assert "__launch_bounds__(4, 3)" in "".join(map(Path.read_text, module.build().module_dir.rglob("*.cu")))
 
 
 def kernel_that(does, block=32):

@@ -15,6 +15,7 @@ import hidet_ops
 from hidet_core import Backend
 from hidet_core.plugin import hooks
 from hidet_core.runtime.binary import Loader
+from hidet_lang import declarations
 from hidet_lang.module import ScriptModule
 from hidet_onnx.plugin import register_onnx_converter
 from hidet_torch.plugin import register_torch_converter
@@ -177,10 +178,16 @@ def _hooks():
     return "\n".join(["## Hooks", "", *lines])
 
 
+def _kernel_settings():
+    kinds = ", ".join(f"`{kind}`" for kind in declarations._KINDS)
+    launch = ", ".join(f"`{name}`" for name in inspect.get_annotations(type(declarations.attrs.cuda)))
+    return f"## Set inside a kernel\n\n- `attrs.func_kind`, one of {kinds}\n- `attrs.cuda`, which has {launch}"
+
+
 def page():
     (modules, operators), seen = _modules(), {}
     sections = [_section(name, seen) for name in modules]
-    sections += [_operator_classes(operators), _operator_helpers(operators, seen), _hooks()]
+    sections += [_operator_classes(operators), _operator_helpers(operators, seen), _kernel_settings(), _hooks()]
     return "\n\n".join([INTRODUCTION.strip(), *filter(None, sections)]) + "\n"
 
 

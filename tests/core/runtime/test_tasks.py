@@ -1,3 +1,5 @@
+import copy
+import pickle
 import platform
 
 import numpy as np
@@ -48,6 +50,15 @@ class SumOp(Operator):
 
 
 X = hidet.asarray(np.arange(6, dtype=np.float32).reshape(2, 3))
+
+
+def test_a_task_can_be_pickled_until_its_code_is_loaded():
+    task = build_task(ops.negative(hidet.symbol_like(X)).op.task, "cpu")
+    for each in pickle.loads(pickle.dumps(task)), task:
+        assert each.run_async([X])[0].tolist() == (-X.numpy()).tolist()
+    with pytest.raises(hidet.HidetTypeError, match=r"cannot be pickled.*save\(folder\)"):
+        pickle.dumps(task)
+    assert copy.copy(task["launch_0"]).name == "launch_0"
 
 
 def test_a_tasks_own_kernel_runs_in_a_graph_with_nothing_fused_into_it():
