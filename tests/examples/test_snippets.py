@@ -1,4 +1,4 @@
-"""The `python` blocks of the pages for users, on small models in place of the reader's own.
+"""The `python` blocks and `hidet` commands of the pages for users, on small models in place of the reader's own.
 
 Those that need a GPU, a library, a decoder or several ranks are run beside the tests of those.
 """
@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import hidet
-from tests.support.manual import run_blocks, write_model
+from hidet.cli import main
+from tests.support.manual import commands_of, run_blocks, write_model
 from tests.support.marks import sampled
 from tests.support.processes import ROOT
 
@@ -38,6 +39,22 @@ def test_on_an_onnx_model(page, tmp_path, monkeypatch):
     hidet.compile("model.onnx").save("model.hidet")
     for outputs in outputs_of(page, ids=ids, model=Tagger()):
         np.testing.assert_allclose(outputs["y"], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "page", sampled(["../README", "commands", "deployment", "precision", "tuning", "cuda"], "../README")
+)
+def test_commands(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ids, expected = write_model()
+    np.savez("in.npz", input_ids=ids)
+    for arguments in commands_of(page):
+        assert main(arguments) == 0, arguments
+        if "-o" in arguments:
+            assert (tmp_path / arguments[arguments.index("-o") + 1]).exists()
+        if arguments[0] == "run":
+            error = np.linalg.norm(np.load("out.npz")["y"] - expected) / np.linalg.norm(expected)
+            assert error < (0.02 if page == "../README" else 1e-5)  # that page builds in int8
 
 
 def test_on_a_torch_module():

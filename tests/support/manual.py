@@ -1,7 +1,8 @@
-"""Run the `python` blocks of the manual's pages."""
+"""Run the examples of the manual's pages."""
 
 import re
 import runpy
+import shlex
 import tempfile
 from pathlib import Path
 
@@ -17,6 +18,14 @@ def blocks_of(page):
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / f"docs/{page}.md").read_text(), re.MULTILINE | re.DOTALL)
     assert blocks
     return [block for block in blocks if "task=MyTask" not in block]
+
+
+def commands_of(page):
+    """The arguments of each line that runs `hidet`, in the page's `sh` blocks."""
+    blocks = re.findall(r"^```sh\n(.*?)^```", (ROOT / f"docs/{page}.md").read_text(), re.MULTILINE | re.DOTALL)
+    lines = re.findall(r"^hidet (.*)", "".join(blocks), re.MULTILINE)
+    assert lines
+    return [shlex.split(line, comments=True) for line in lines]
 
 
 def run_blocks(page, **given):
