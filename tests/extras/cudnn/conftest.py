@@ -149,6 +149,8 @@ def _stand_in(cudnn, seen, monkeypatch):
     monkeypatch.setattr(frontend, "pygraph", Graph)
     monkeypatch.setattr(frontend, "create_handle", create_handle)
     monkeypatch.setattr(frontend, "set_stream", lambda handle, stream: setattr(handle, "stream", stream))
+    # With no handle the frontend asks torch for a stream, and its CUDA build cannot start on the stand-in driver.
+    monkeypatch.setattr("cudnn._pygraph._current_stream", lambda device: 0)
 
 
 @pytest.fixture
