@@ -1,6 +1,6 @@
 """Running a plan: bind the sizes, find memory, and make the one native call."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import Array, addressof, c_char, c_double, c_int64, c_void_p
 from functools import partial
 from typing import Any
@@ -20,7 +20,7 @@ from hidet_core.tensor.tensor import Tensor
 
 _REMEMBERED_SHAPES = 256
 _ADDRESS_SPACE = 1 << 62
-_first_byte = c_char.from_buffer
+_first_byte: Callable[[Any], c_char] = c_char.from_buffer  # before Python 3.12, an array is not typed as a buffer
 
 
 @frozen(eq=False)
