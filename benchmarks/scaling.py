@@ -17,9 +17,9 @@ from benchmarks.errors import BenchmarkError
 from benchmarks.program import at_least, run_program
 from hidet_core import Device, ImportOptions, optimize
 from hidet_core.build.backend import find_backend
+from hidet_core.build.fuse import fuse
+from hidet_core.build.prepare import split_weights
 from hidet_core.compile import import_model
-from hidet_core.graph.prepare import split_weights
-from hidet_core.passes.fuse import fuse
 from hidet_core.passes.manager import specialize
 
 STAGES = "import", "optimize", "target's rules", "fusion"

@@ -5,10 +5,10 @@ public. All else is private.
 """
 
 from hidet_core.build.backend import Backend, KernelCode
-from hidet_core.build.cache import cached
 from hidet_core.build.executors import Executor, Workers
 from hidet_core.build.schedule import Schedule
-from hidet_core.build.target import Target
+from hidet_core.cache.fingerprint import build_fingerprint
+from hidet_core.cache.store import cached
 from hidet_core.compile import compile
 from hidet_core.errors import (
     BuildError,
@@ -34,9 +34,9 @@ from hidet_core.ir.compute import TensorNode, arg_reduce, compute, reduce, scan,
 from hidet_core.ir.dtypes import DataType, data_type
 from hidet_core.ir.guards import Guard, Guards
 from hidet_core.ir.placement import scatter, sort
+from hidet_core.ir.target import Target
 from hidet_core.ir.task import Task
 from hidet_core.passes.context import PassContext
-from hidet_core.passes.fingerprint import build_fingerprint
 from hidet_core.passes.graph_pass import GraphPass
 from hidet_core.passes.instruments import GraphPassInstrument
 from hidet_core.passes.manager import optimize

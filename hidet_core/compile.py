@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hidet_core.build.backend import find_backend
+from hidet_core.build.pipeline import Archs, build, find_targets
 from hidet_core.build.search import TypicalSizes
+from hidet_core.cache.reuse import build_or_reuse
 from hidet_core.errors import HidetTypeError, HidetValueError, blame
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.frontend import FRONTENDS, ImportOptions
@@ -19,8 +21,6 @@ from hidet_core.passes.collector import no_full_collections
 from hidet_core.passes.context import derived_context
 from hidet_core.passes.manager import optimize
 from hidet_core.passes.partition import partition
-from hidet_core.passes.pipeline import Archs, build, find_targets
-from hidet_core.passes.reuse import build_or_reuse
 from hidet_core.plugin.config import checked
 from hidet_core.plugin.option import get_search_space
 from hidet_core.plugin.registry import registry

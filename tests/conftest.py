@@ -22,9 +22,10 @@ def isolated_settings(tmp_path_factory):
     """Keep the developer's cache and configuration out of the tests, and out of the processes that they start."""
     root = tmp_path_factory.getbasetemp()
     shared = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+    cache = os.environ.get("TEST_CACHE_DIR", shared / "cache")  # to keep compiled kernels from one run to the next
     for name in [name for name in os.environ if name.startswith("HIDET_") and name != "HIDET_ONEDNN_LIBRARY"]:
         del os.environ[name]
-    os.environ["HIDET_CACHE_DIR"] = str(shared / "cache")
+    os.environ["HIDET_CACHE_DIR"] = str(cache)
     os.environ["XDG_CONFIG_HOME"] = str(shared / "config")
 
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from attrs import frozen
 
-from hidet_core.build.target import Target
 from hidet_core.errors import PluginError
 from hidet_core.ir.expr import Dim, Symbol
 from hidet_core.ir.fusion import Fusion
+from hidet_core.ir.target import Target
 from hidet_core.runtime.binary import Loader
 from hidet_core.runtime.plan import Library
 from hidet_core.tensor.device import Device

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
-from hidet_core.build.cache import cached
+from hidet_core.cache.store import cached
 from hidet_core.ir.task import Task
 from hidet_core.runtime.compiled_module import CompiledModule
 

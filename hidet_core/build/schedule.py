@@ -5,8 +5,8 @@ from typing import Any
 
 from attrs import field, frozen
 
-from hidet_core.build.target import Target
 from hidet_core.errors import blame
+from hidet_core.ir.target import Target
 from hidet_core.ir.task import Task
 from hidet_core.plugin.registry import Contribution, Hook
 

@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 from attrs import frozen
 
 from hidet_core.build.backend import Backend
-from hidet_core.build.target import Target
 from hidet_core.build.tuning.probes import Sizes, typical
 from hidet_core.errors import HidetValueError, UnsupportedError
+from hidet_core.ir.target import Target
 from hidet_core.plugin.option import LOCAL, get_executor, get_tuning_budget
 from hidet_core.runtime.signature import Signature
 from hidet_core.tensor.device import Device

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +12,7 @@ from attrs import evolve, fields
 
 from hidet_core.errors import HidetTypeError, HidetValueError, blame
 from hidet_core.graph.literals import known_values
-from hidet_core.graph.operator import SMALL_WORK, ControlOp, Operator
+from hidet_core.graph.operator import SMALL_WORK, ControlOp, Operator, recording
 from hidet_core.graph.order import deciders_in, running_order
 from hidet_core.graph.order import operators_behind as operators_behind
 from hidet_core.graph.pipeline import pipeline
@@ -82,6 +82,35 @@ class FlowGraph:
         if len(outputs) != len(self.outputs):
             raise HidetValueError(f"the graph has {len(self.outputs)} outputs, not {len(outputs)}")
         return self.reshaped(outputs, self.inputs)
+
+    def transform(
+        self,
+        change: Callable[[Operator, list[Tensor]], Sequence[Tensor] | None] = lambda op, inputs: None,
+        replaced: Mapping[Tensor, Tensor] | None = None,
+    ) -> FlowGraph:
+        """A graph with some operators replaced, or this one if none is.
+
+        `change(op, inputs)` is called on each operator in order, with the tensors that now stand for its inputs. It
+        returns those that stand for its outputs, or None to keep the operator. The operators that it makes inherit
+        the `sources` of `op`. `replaced` has new tensors for constants.
+        """
+        new = dict(replaced or {})
+        for op in self.nodes:
+            with recording(op.sources):
+                outputs = change(op, [new.get(x, x) for x in op.inputs])
+            if outputs is not None:
+                new.update(zip(op.outputs, outputs, strict=True))
+            elif not new.keys().isdisjoint(op.inputs):
+                op.retrace(new)
+        return self.with_outputs([new.get(y, y) for y in self.outputs]) if new else self
+
+    def users(self) -> defaultdict[Tensor, list[Operator]]:
+        """The operators that read each tensor, once for each use. `usage_count` also counts the graph's outputs."""
+        users = defaultdict(list)
+        for op in self.nodes:
+            for x in op.inputs:
+                users[x].append(op)
+        return users
 
     def reshaped(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], nodes: Sequence[Operator] | None = None

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from hidet_core.build.target import Target
 from hidet_core.errors import HidetTypeError, HidetValueError, UnsupportedError
 from hidet_core.graph.composite import CompositeOp
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.operator import ControlOp, Operator
 from hidet_core.graph.scopes import all_operators, everywhere
 from hidet_core.ir.dtypes import float32
+from hidet_core.ir.target import Target
 from hidet_core.passes.collector import no_full_collections
 from hidet_core.passes.context import PassContext, check_reduce_precision, derived_context, recorded_configs
 from hidet_core.passes.graph_pass import BUILD_PHASES, OPTIMIZE_PHASES, PASSES, GraphPass, runs_in

@@ -24,7 +24,7 @@ TOO_EARLY = (
 )
 # The version of the hooks and of the names that plugins may use. It rises when one is added; none is ever taken away.
 INTERFACE_VERSION = 1
-_CORE_MODULE = "hidet_core.passes.pipeline"
+_CORE_MODULE = "hidet_core.build.pipeline"
 _UNSET = Setting((), "")
 
 

@@ -8,8 +8,8 @@ from attrs import evolve
 
 import hidet_ops as ops
 from hidet_core import PassContext, asarray, recording, symbol, trace_from
+from hidet_core.build import pipeline
 from hidet_core.build.schedule import SCHEDULES, find_schedule
-from hidet_core.passes import pipeline
 from tests.support.marks import sampled
 from tests.support.operators import randn
 from tests.support.schedules import pretend_target

@@ -9,8 +9,8 @@ import pytest
 import hidet_ops as ops
 from benchmarks.scaling import SHAPES, make_model, stages
 from hidet_core import HidetTypeError, optimize, recording, symbol, trace_from
+from hidet_core.build.fuse import fuse
 from hidet_core.passes.collector import no_full_collections
-from hidet_core.passes.fuse import fuse
 from hidet_cpu.backend import CpuBackend
 
 

@@ -11,10 +11,10 @@ import pytest
 from attrs import evolve
 
 from hidet_core import HidetValueError, PassContext, asarray, option, recording, trace_from
+from hidet_core.build import pipeline
+from hidet_core.build.fuse import fuse
 from hidet_core.build.schedule import SCHEDULES, find_schedule
 from hidet_core.graph import flow_graph, operator
-from hidet_core.passes import pipeline
-from hidet_core.passes.fuse import fuse
 from hidet_core.passes.manager import specialize
 from hidet_cpu.backend import CpuBackend
 from hidet_cpu_schedules import layout

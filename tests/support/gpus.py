@@ -9,7 +9,7 @@ from unittest import mock
 
 from hidet.testing.building import placed
 from hidet_core import PassContext, asarray, optimize, recording, symbol, trace_from
-from hidet_core.passes.pipeline import build
+from hidet_core.build.pipeline import build
 from hidet_cuda import allocator
 from tests.cuda_rig import gpu
 

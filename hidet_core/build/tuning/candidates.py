@@ -9,10 +9,10 @@ from attrs import Factory, define, field, frozen
 
 from hidet_core.build.backend import KernelCode
 from hidet_core.build.schedule import Schedule, describe, find_schedules
-from hidet_core.build.target import Target
 from hidet_core.build.tuning.records import digest
 from hidet_core.errors import PluginError, PluginWarning, blame
 from hidet_core.ir.fusion import Fusion
+from hidet_core.ir.target import Target
 from hidet_core.ir.task import Task
 from hidet_core.plugin.registry import Contribution
 from hidet_core.runtime.plan import Knobs

@@ -14,11 +14,11 @@ from typing import TypeVar
 
 from hidet_core.build.backend import KernelCode
 from hidet_core.build.executors import Workers, find_executor
-from hidet_core.build.target import Target
 from hidet_core.build.tuning import station
 from hidet_core.build.tuning.station import Station
 from hidet_core.build.tuning.trial import Result, Trial
 from hidet_core.errors import BuildError, HidetError, blame
+from hidet_core.ir.target import Target
 from hidet_core.plugin.option import get_cc, get_executor, get_num_threads, get_scheduler
 from hidet_core.runtime.binary import Binary
 from hidet_core.tensor.device import HOST, Device

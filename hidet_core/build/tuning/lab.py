@@ -15,11 +15,11 @@ from attrs import asdict, evolve
 
 from hidet_core.build.backend import Backend, KernelCode
 from hidet_core.build.search import Search
-from hidet_core.build.target import Target
 from hidet_core.build.tuning.data import random_parameters
 from hidet_core.build.tuning.fleet import Fleet, WorkersLost, in_thread, open_fleet
 from hidet_core.build.tuning.records import Record, claiming, digest, read_record, write_record
 from hidet_core.build.tuning.trial import Result, Trial, write_trial_file
+from hidet_core.ir.target import Target
 from hidet_core.plugin.option import get_cc, get_num_threads
 from hidet_core.runtime.plan import Plan
 from hidet_core.runtime.signature import specs_of

@@ -17,11 +17,11 @@ import importlib_metadata
 from attrs import evolve, frozen
 
 from hidet_core.build.backend import KernelCode, find_backend
-from hidet_core.build.target import Target
 from hidet_core.build.tuning.records import digest, measuring
 from hidet_core.build.tuning.trial import Result, Trial
 from hidet_core.build.tuning.worker import local_runner
 from hidet_core.errors import BuildError
+from hidet_core.ir.target import Target
 from hidet_core.plugin.cores import usable_cores
 from hidet_core.plugin.discovery import DISTRIBUTION
 from hidet_core.plugin.option import get_cc

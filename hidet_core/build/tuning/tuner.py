@@ -8,7 +8,6 @@ from attrs import evolve
 from hidet_core.build.backend import Backend, KernelCode
 from hidet_core.build.progress import progress
 from hidet_core.build.search import Search
-from hidet_core.build.target import Target
 from hidet_core.build.tuning.candidates import Entrant, list_candidates
 from hidet_core.build.tuning.final import Final
 from hidet_core.build.tuning.lab import Lab, open_lab
@@ -16,6 +15,7 @@ from hidet_core.build.tuning.probes import Sizes, find_probes
 from hidet_core.build.tuning.shortlist import Contest
 from hidet_core.build.tuning.staging import Field, with_rivals
 from hidet_core.ir.fusion import Fusion
+from hidet_core.ir.target import Target
 from hidet_core.runtime.plan import bucket_of
 from hidet_core.runtime.variant import Variant
 from hidet_core.tensor.device import Device

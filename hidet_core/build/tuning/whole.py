@@ -9,12 +9,12 @@ import numpy as np
 
 from hidet_core.build.backend import Backend
 from hidet_core.build.search import Search
-from hidet_core.build.target import Target
 from hidet_core.build.tuning.lab import Lab, open_lab
 from hidet_core.build.tuning.probes import Sizes, find_probes
 from hidet_core.build.tuning.records import digest
 from hidet_core.build.tuning.trial import Trial
 from hidet_core.errors import BuildError
+from hidet_core.ir.target import Target
 from hidet_core.runtime.encoding import Encoder
 from hidet_core.runtime.pattern_table import find_table
 from hidet_core.runtime.variant import Variant

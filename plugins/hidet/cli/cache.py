@@ -6,8 +6,8 @@ from pathlib import Path
 
 from hidet.cli.text import amount, counted, print_table, printable
 from hidet_core import BuildError, Command, option
-from hidet_core.build.cache import release_entries
-from hidet_core.build.shelves import Entry, entries, prune, tuning_records
+from hidet_core.cache.eviction import Entry, entries, prune, tuning_records
+from hidet_core.cache.store import release_entries
 from hidet_core.plugin.config import checked
 
 

@@ -23,8 +23,8 @@ from hidet.cli.inputs import Arrays, add_inputs, copied, describe, inputs_for
 from hidet.cli.reference import Reference, Value, exposing, find_reference
 from hidet.cli.text import counted, print_table, printable
 from hidet_core import Command, CompiledGraph, FlowGraph, HidetValueError, ImportOptions, option
+from hidet_core.build.pipeline import build
 from hidet_core.graph.flow_graph import operators_behind
-from hidet_core.passes.pipeline import build
 from hidet_core.tensor.device import as_device
 
 

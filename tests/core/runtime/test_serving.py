@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import hidet
-from hidet_core.build.shelves import entries
+from hidet_core.cache.eviction import entries
 from tests.support.processes import Sandbox
 
 # Its sizes are solved for and guarded, it has weights and a workspace, and at 300 rows it runs in parallel.

@@ -6,8 +6,8 @@ import pytest
 import hidet_ops as ops
 from hidet_core import TensorPattern, op_pattern, partition
 from hidet_core.build.backend import find_backend
-from hidet_core.passes.pipeline import _build_variant
-from hidet_core.passes.placement import place
+from hidet_core.build.pipeline import _build_variant
+from hidet_core.build.placement import place
 from hidet_ops.matmul import MatmulOp
 from tests.support.graphs import trace, weight
 from tests.support.libraries import computing

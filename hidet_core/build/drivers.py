@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from hidet_core.build.backend import find_backend
 from hidet_core.build.modules import cache_home
+from hidet_core.build.pipeline import build
 from hidet_core.errors import HidetTypeError, UnsupportedError
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.operator import Operator, recording
@@ -11,7 +12,6 @@ from hidet_core.ir.expr import Symbol
 from hidet_core.ir.placement import ScatterCompute
 from hidet_core.ir.task import Task
 from hidet_core.passes.handwritten import HandwrittenTask, with_own_kernels
-from hidet_core.passes.pipeline import build
 from hidet_core.plugin.option import get_search_space
 from hidet_core.runtime.arguments import size_input
 from hidet_core.runtime.compiled_graph import CompiledGraph

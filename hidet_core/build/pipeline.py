@@ -9,30 +9,30 @@ from attrs import evolve
 
 from hidet_core.build.backend import Backend, KernelCode, find_backend
 from hidet_core.build.executors import register_executor as register_executor
+from hidet_core.build.fuse import fuse
+from hidet_core.build.lowering import Group, Kernel, lower
+from hidet_core.build.placement import as_calls, composites_in, place
+from hidet_core.build.prepare import Split, split_weights
+from hidet_core.build.program_lowering import lower_program
 from hidet_core.build.progress import progress
 from hidet_core.build.schedule import describe, find_schedule
 from hidet_core.build.search import Search, TypicalSizes, plan_search
-from hidet_core.build.target import Target
 from hidet_core.errors import HidetTypeError, HidetValueError, UnsupportedError, blame, suggest
 from hidet_core.graph.composite import ExternalTask
 from hidet_core.graph.flow_graph import FlowGraph
-from hidet_core.graph.lowering import Group, Kernel, lower
 from hidet_core.graph.operator import Operator
 from hidet_core.graph.outline import outline
 from hidet_core.graph.parameters import has_values
 from hidet_core.graph.pipeline import Pipeline
-from hidet_core.graph.prepare import Split, split_weights
-from hidet_core.graph.program_lowering import lower_program
 from hidet_core.graph.replay import replay
 from hidet_core.graph.scopes import all_graphs, has_control
 from hidet_core.graph.sizes import is_late
 from hidet_core.ir.fusion import Fusion, structure
+from hidet_core.ir.target import Target
 from hidet_core.passes.context import PassContext, derived_context
-from hidet_core.passes.fuse import fuse
 from hidet_core.passes.handwritten import register_schedule as register_schedule
 from hidet_core.passes.manager import specialize
 from hidet_core.passes.partition import declined_in
-from hidet_core.passes.placement import as_calls, composites_in, place
 from hidet_core.plugin.hooks import hookimpl
 from hidet_core.plugin.option import get_num_threads
 from hidet_core.runtime.compiled_graph import CompiledGraph

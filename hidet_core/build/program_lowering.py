@@ -10,10 +10,10 @@ from typing import TypeAlias
 
 from attrs import evolve, frozen
 
+from hidet_core.build.lowering import Group, Kernel, KernelFor, Part, arrange, copy_of, step_of
 from hidet_core.build.memory import Lifetime, assign_slots
 from hidet_core.graph.control import BindOp, DrawOp, IfOp, LoopOp
 from hidet_core.graph.flow_graph import FlowGraph
-from hidet_core.graph.lowering import Group, Kernel, KernelFor, Part, arrange, copy_of, step_of
 from hidet_core.graph.operator import ControlOp
 from hidet_core.graph.scopes import all_graphs, all_operators
 from hidet_core.graph.sizes import late_sizes, new_size

@@ -7,7 +7,8 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
-from hidet_core.build.cache import cached
+from hidet_core.cache.fingerprint import build_fingerprint, is_repeatable
+from hidet_core.cache.store import cached
 from hidet_core.errors import BuildError, HidetError
 from hidet_core.graph.attribute_values import encode
 from hidet_core.graph.flow_graph import FlowGraph
@@ -15,7 +16,6 @@ from hidet_core.graph.literals import is_literal
 from hidet_core.graph.operator_names import saved_name
 from hidet_core.graph.parameters import has_values, parameter
 from hidet_core.graph.scopes import has_control
-from hidet_core.passes.fingerprint import build_fingerprint, is_repeatable
 from hidet_core.passes.graph_pass import PASSES
 from hidet_core.passes.resolve import RESOLVE_RULES
 from hidet_core.passes.rewrite import REWRITE_RULES

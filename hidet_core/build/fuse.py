@@ -13,13 +13,13 @@ formulas, which can be evaluated wherever their value is wanted.
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from hidet_core.build.cluster import AnchorCluster, Cluster, FormulaCluster, Nodes, is_trivial, task_of
+from hidet_core.build.lowering import Control, Part, View
 from hidet_core.build.schedule import find_schedule
-from hidet_core.build.target import Target
 from hidet_core.graph.flow_graph import FlowGraph
-from hidet_core.graph.lowering import Control, Part, View
 from hidet_core.graph.operator import ControlOp, Operator
 from hidet_core.graph.order import deciders_in
-from hidet_core.passes.cluster import AnchorCluster, Cluster, FormulaCluster, Nodes, is_trivial, task_of
+from hidet_core.ir.target import Target
 from hidet_core.passes.collector import no_full_collections
 from hidet_core.tensor.tensor import Tensor
 

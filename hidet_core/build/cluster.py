@@ -6,8 +6,9 @@ from functools import cached_property
 
 from attrs import evolve, frozen
 
+from hidet_core.build.bijection import output_indices
+from hidet_core.build.lowering import Group
 from hidet_core.graph.literals import is_literal, known_values
-from hidet_core.graph.lowering import Group
 from hidet_core.graph.operator import Operator, input_like
 from hidet_core.ir.compute import GridCompute, TensorNode, compute, new_axes
 from hidet_core.ir.expr import Call, Expr, Load, Readable, Var, as_data
@@ -17,7 +18,6 @@ from hidet_core.ir.shapes import volume
 from hidet_core.ir.simplifier import provable, simplify
 from hidet_core.ir.task import Task
 from hidet_core.ir.traverse import height, loads, replace_loads, tensors_read, variables, walk
-from hidet_core.passes.bijection import output_indices
 from hidet_core.tensor.tensor import Tensor
 
 # These bound a kernel's source, and the recursion of whatever walks its expressions.

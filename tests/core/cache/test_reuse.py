@@ -6,7 +6,8 @@ import pytest
 import hidet_core
 import hidet_ops as ops
 from hidet_core import PassContext, asarray, option, recording, symbol, trace_from
-from hidet_core.passes import pipeline, reuse
+from hidet_core.build import pipeline
+from hidet_core.cache import reuse
 from hidet_core.tensor.device import as_device
 from hidet_ops.arithmetic import TanhOp
 from tests.support.operators import randn

@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from hidet_core.build.locks import Hold, hold
-from hidet_core.build.shelves import LAYOUT, MANIFEST, discard, draft_path, prune
+from hidet_core.cache.eviction import LAYOUT, MANIFEST, discard, draft_path, prune
+from hidet_core.cache.locks import Hold, hold
 from hidet_core.errors import BuildError
 from hidet_core.plugin.option import get_cache_dir, get_cache_limit
 

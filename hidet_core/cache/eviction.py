@@ -16,7 +16,7 @@ from pathlib import Path
 
 from attrs import frozen
 
-from hidet_core.build.locks import hold
+from hidet_core.cache.locks import hold
 
 LAYOUT = "v1"
 MANIFEST = "checksums.json"

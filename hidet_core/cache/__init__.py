@@ -1,0 +1,1 @@
+"""The cache on disk: compiled code and whole builds, keyed by content."""
