@@ -1,14 +1,14 @@
-"""Writes docs/api.md from the code: `python -m tests.support.api_reference`.
+"""The public interface. `python -m tests.support.api_reference` writes its snapshot, one name a line.
 
-The page is also the snapshot of the public interface. A test compares it, so that every change shows in review.
+A test compares the snapshot with the code, so that every change shows in review.
 """
 
-import importlib
 import inspect
 import pkgutil
 import re
 from enum import Enum
 from functools import cached_property
+from typing import NamedTuple
 
 import hidet
 import hidet_ops
@@ -21,14 +21,7 @@ from hidet_onnx.plugin import register_onnx_converter
 from hidet_torch.plugin import register_torch_converter
 from tests.support.processes import ROOT
 
-PAGE = ROOT / "docs/api.md"
-INTRODUCTION = """# Reference
-
-Every public name, with its arguments and the start of its docstring; `help` gives the rest. What is here keeps
-working in later releases, and all else is private. `hidet_ops` is also `hidet.ops` and `hidet.graph.ops`, and
-`hidet_lang` is also `hidet.lang`. `hidet_core.program` is imported as `from hidet_core import program`.
-`python -m tests.support.api_reference` writes this page, and `make test` checks it.
-"""
+SNAPSHOT = ROOT / "tests/packaging/interface.txt"
 _LANGUAGE = ["hidet_lang", *(f"hidet_lang.{part}" for part in ("types", "mapping", "layout", "cuda", "ir"))]
 _OTHERS = [
     "hidet_ops",
@@ -70,7 +63,7 @@ def _modules():
     extras = sorted(folder.name for folder in ROOT.glob("plugins/extras/*/hidet_*"))
     parts = [found.name for found in pkgutil.iter_modules(hidet_ops.__path__)]
     operators = [f"hidet_ops.{part}" for part in parts if part[0] != "_" and part != "plugin"]
-    return [*sorted({"hidet", *own, "hidet.option"}), *_OTHERS, *extras, *_SPARSE], operators
+    return [*sorted({"hidet", *own, "hidet.option"}), *_OTHERS, *extras, *_SPARSE, *operators]
 
 
 def _exports(module):
@@ -97,99 +90,81 @@ def _arguments(function, skip=0):
     return str(inspect.Signature(list(map(bare, parameters))))
 
 
-def _entry(heading, thing):
-    text = thing.__doc__ if inspect.isroutine(thing) or isinstance(thing, type | property | cached_property) else None
-    summary = " ".join((text or "").strip().split("\n\n")[0].split())
-    return f"- `{heading}`{': ' if summary else ''}{summary}"
+class Entry(NamedTuple):
+    """A public name. `thing` is None for a constant, an attribute, or a second name of something already listed."""
+
+    module: str
+    name: str
+    arguments: str = ""
+    thing: object = None
 
 
 def _attributes(kind):
-    if kind.__name__ in _ATTRIBUTES and kind.__module__ != "hidet_onnx.backend":  # it has a Backend too
-        names = _ATTRIBUTES[kind.__name__].split()
-        source = "".join(inspect.getsource(each) for each in kind.__mro__ if each.__module__.startswith("hidet"))
-        kept = [
-            name for name in names if hasattr(kind, name) or re.search(rf"self\.{name}\b|^    {name}:", source, re.M)
-        ]
-        yield f"- Attributes: {', '.join(f'`{name}`' for name in kept)}"
+    if kind.__module__ == "hidet_onnx.backend":  # it has a Backend too
+        return []
+    names = _ATTRIBUTES.get(kind.__name__, "").split()
+    owners = [each for each in kind.__mro__ if names and each.__module__.startswith("hidet")]
+    source = "".join(map(inspect.getsource, owners))
+    return [name for name in names if hasattr(kind, name) or re.search(rf"self\.{name}\b|^    {name}:", source, re.M)]
 
 
-def _members(kind):
-    yield from _attributes(kind)
+def _members(module, owner, kind):
+    found = {name: Entry(module, f"{owner}.{name}") for name in _attributes(kind)}
     inherited = vars(Loader) if kind is Backend else {}  # its base is private
     for name, member in {**vars(kind), **inherited}.items():
         if name[0] == "_" or "own use" in (member.__doc__ or ""):
             continue
         if isinstance(member, property | cached_property):
-            yield _entry(name, member)
+            found[name] = Entry(module, f"{owner}.{name}", "", member)
         elif inspect.isfunction(member) or isinstance(member, staticmethod | classmethod):
-            yield _entry(name + _arguments(getattr(kind, name), inspect.isfunction(member)), getattr(kind, name))
+            method = getattr(kind, name)
+            found[name] = Entry(module, f"{owner}.{name}", _arguments(method, inspect.isfunction(member)), method)
+    return [found[name] for name in sorted(found)]
 
 
-def _section(name, seen):
-    module, lines, again = pkgutil.resolve_name(name), [], []
+def _entries_of(name, seen):
+    module = pkgutil.resolve_name(name)
+    is_operators = name.startswith("hidet_ops.")
     for export in _exports(module):
         thing = getattr(module, export)
-        if (
-            not (inspect.isclass(thing) or inspect.isroutine(thing))
-            or not thing.__module__.startswith("hidet")
-            or id(thing) in seen
-        ):
-            again.append(export)
-        else:
-            seen[id(thing)] = thing
-            # An enumeration's signature depends on Python's version.
-            is_bare = export in _MADE_BY_US or (inspect.isclass(thing) and issubclass(thing, BaseException | Enum))
-            lines.append(_entry(export + ("" if is_bare else _arguments(thing)), thing))
-            kind = ScriptModule if export == "script_module" else thing  # only that function makes one
-            lines += [f"  {line}" for line in _members(kind)] if inspect.isclass(kind) else []
-    also = f"{'Also' if lines else 'Has'} {', '.join(f'`{export}`' for export in again)}." if again else ""
-    return "\n\n".join(filter(None, [f"## {name}", "\n".join(lines), also])) if lines or again else ""
-
-
-def _operator_classes(names):
-    rows = []
-    for name in names:
-        module = importlib.import_module(name)
-        classes = [export for export in _exports(module) if export.endswith(("Op", "Task"))]
-        rows += [f"| `{name}` | {', '.join(f'`{each}`' for each in classes)} |"] if classes else []
-    return "\n".join(
-        ["## Operator classes", "", "| Module, also under `hidet.graph.ops` | Classes |", "|---|---|", *rows]
-    )
-
-
-def _operator_helpers(names, seen):
-    """What an operator module exports besides its classes, and `hidet_ops` does not."""
-    lines = []
-    for name in names:
-        module = importlib.import_module(name)
-        for export in _exports(module):
-            thing = getattr(module, export)
-            if not export.endswith(("Op", "Task")) and id(thing) not in seen:
-                lines.append(_entry(f"{name}.{export}{_arguments(thing) if inspect.isroutine(thing) else ''}", thing))
-    return "\n".join(["## Only in the operator modules", "", *lines])
+        is_ours = (inspect.isclass(thing) or inspect.isroutine(thing)) and thing.__module__.startswith("hidet")
+        if is_operators and id(thing) in seen:
+            continue
+        if not is_ours or id(thing) in seen or (is_operators and export.endswith(("Op", "Task"))):
+            yield Entry(name, export)
+            continue
+        seen[id(thing)] = thing
+        # An enumeration's signature depends on Python's version.
+        is_bare = export in _MADE_BY_US or (inspect.isclass(thing) and issubclass(thing, BaseException | Enum))
+        yield Entry(name, export, "" if is_bare else _arguments(thing), thing)
+        kind = ScriptModule if export == "script_module" else thing  # only that function makes one
+        if inspect.isclass(kind):
+            yield from _members(name, export, kind)
 
 
 def _hooks():
     own = [getattr(hooks, name) for name in _exports(hooks) if name.startswith("register_")]
     public = [hook for hook in own if not hook.__doc__.startswith("The core's own")]
-    lines = [
-        _entry(f"{hook.__name__}()", hook) for hook in (*public, register_onnx_converter, register_torch_converter)
+    return [
+        Entry("hooks", hook.__name__, "()", hook)
+        for hook in (*public, register_onnx_converter, register_torch_converter)
     ]
-    return "\n".join(["## Hooks", "", *lines])
 
 
 def _kernel_settings():
-    kinds = ", ".join(f"`{kind}`" for kind in declarations._KINDS)
-    launch = ", ".join(f"`{name}`" for name in inspect.get_annotations(type(declarations.attrs.cuda)))
-    return f"## Set inside a kernel\n\n- `attrs.func_kind`, one of {kinds}\n- `attrs.cuda`, which has {launch}"
+    launch = inspect.get_annotations(type(declarations.attrs.cuda))
+    names = [*(f"func_kind = {kind!r}" for kind in declarations._KINDS), *(f"cuda.{name}" for name in launch)]
+    return [Entry("hidet_lang", f"attrs.{name}") for name in names]
 
 
-def page():
-    (modules, operators), seen = _modules(), {}
-    sections = [_section(name, seen) for name in modules]
-    sections += [_operator_classes(operators), _operator_helpers(operators, seen), _kernel_settings(), _hooks()]
-    return "\n\n".join([INTRODUCTION.strip(), *filter(None, sections)]) + "\n"
+def entries():
+    seen = {}
+    return [*(entry for name in _modules() for entry in _entries_of(name, seen)), *_kernel_settings(), *_hooks()]
+
+
+def snapshot():
+    return "".join(f"{entry.module}.{entry.name}{entry.arguments}\n" for entry in entries())
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page())
+    SNAPSHOT.write_text(snapshot())
