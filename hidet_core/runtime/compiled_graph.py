@@ -14,6 +14,7 @@ import numpy as np
 from attrs import evolve
 
 from hidet_core.errors import HidetTypeError, HidetValueError, UnsupportedError, suggest
+from hidet_core.ir.expr import Shape
 from hidet_core.ir.semantics import Array
 from hidet_core.plugin.config import checked
 from hidet_core.plugin.option import get_num_threads
@@ -23,7 +24,7 @@ from hidet_core.runtime.arguments import listed
 from hidet_core.runtime.binary import Binary, find_loader
 from hidet_core.runtime.compiled_module import CompiledModule
 from hidet_core.runtime.compiled_task import CompiledTask
-from hidet_core.runtime.executor import Executor
+from hidet_core.runtime.executor import Allocate, Executor
 from hidet_core.runtime.outline import Outline, read_outline, write_outline
 from hidet_core.runtime.plan import Declined, Plan, Step
 from hidet_core.runtime.replace import PathLike, temporary_folder
@@ -224,6 +225,16 @@ class CompiledGraph:
         """Run on tensors, by position. On a CPU the work is done when this returns."""
         outputs = (self._executor or self._ready()).run(self._tensors(listed(inputs, "run_async")), self._threads)
         return [output.torch() for output in outputs] if output_to_torch_tensor else outputs
+
+    def run_into(self, addresses: Sequence[int], shapes: Sequence[Shape], allocate: Allocate) -> None:
+        """Run on raw memory, for a framework that owns the tensors. The cost hardly grows with the number of inputs.
+
+        `addresses` has one for each input. The caller vouches that it holds a contiguous array of that input's dtype
+        and shape on `device`. `shapes` has the shape of each input that has a free size, in order.
+        `allocate(position, shape)` returns the address of new memory for that output. It is called in order, first
+        for the outputs whose shapes are known on entry, and never for a donated one.
+        """
+        (self._executor or self._ready()).run_into(addresses, shapes, allocate, self._threads)
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
         """Run on arrays, by name. The outputs are NumPy arrays, in the model's order."""

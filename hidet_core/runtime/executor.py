@@ -1,5 +1,6 @@
 """Running a plan: bind the sizes, find memory, and make the one native call."""
 
+import math
 from collections.abc import Callable, Sequence
 from ctypes import Array, addressof, c_char, c_double, c_int64, c_void_p
 from functools import partial
@@ -13,10 +14,14 @@ from hidet_core.errors import HidetValueError
 from hidet_core.ir.evaluate import size_evaluator
 from hidet_core.ir.expr import Shape
 from hidet_core.runtime.dispatch import Dispatch
+from hidet_core.runtime.host import borrow
 from hidet_core.runtime.plan import THREADS, Choices, Launcher, Plan, bucket_of
 from hidet_core.tensor.device import HOST, Device
 from hidet_core.tensor.storage import ALIGNMENT, Memory, Storage
 from hidet_core.tensor.tensor import Tensor
+
+# From an output's position and shape to the address of new memory for it.
+Allocate = Callable[[int, Shape], int]
 
 _REMEMBERED_SHAPES = 256
 _ADDRESS_SPACE = 1 << 62
@@ -94,6 +99,29 @@ class Executor:
         self._launch_on([storage.address for storage in storages], layout, seconds)
         results = zip(plan.signature.outputs, layout.outputs, storages[len(inputs) :], strict=True)
         return [Tensor(shape, spec.dtype, self.device, storage) for spec, (shape, _), storage in results]
+
+    def run_into(self, addresses: Sequence[int], shapes: Sequence[Shape], allocate: Allocate, threads: int) -> None:
+        """See `CompiledGraph.run_into`."""
+        plan, key = self.plan, (threads, "free", *shapes)
+        if (layout := self._layouts.get(key)) is None or plan.donated:
+            free, inputs = iter(shapes), []
+            for spec, address in zip(plan.signature.inputs, addresses, strict=True):
+                shape = spec.shape if all(isinstance(size, int) for size in spec.shape) else tuple(next(free))
+                storage = borrow(address, spec.dtype.nbytes * math.prod(shape), self.device)  # type: ignore[arg-type]
+                inputs.append(Tensor(shape, spec.dtype, self.device, storage))
+            if plan.program is not None:
+                for position, y in enumerate(self.run(inputs, threads)):
+                    if position not in plan.donated and y.storage is not None:
+                        target = borrow(allocate(position, y.shape), y.storage.nbytes, self.device)
+                        self._memory.copy_into(target, y.storage)
+                return
+            self._donated([self._storage(x, position) for position, x in enumerate(inputs)])
+            layout = layout or self._lay_out(key, inputs, threads, None)
+        outputs = [
+            addresses[plan.donated[position]] if position in plan.donated else allocate(position, shape)
+            for position, (shape, _) in enumerate(layout.outputs)
+        ]
+        self._launch_on([*addresses, *outputs], layout, None)
 
     def run_again(self, feeds: dict[str, Any], threads: int) -> dict[str, NDArray[Any]] | None:
         """A shortcut past `Tensor`, for plain arrays of shapes that `run` has accepted. None if only `run` will do."""

@@ -68,6 +68,10 @@ class Memory(ABC):
         """The same contents, in new memory."""
         return self.upload(self.download(storage).copy(), storage.device)
 
+    def copy_into(self, destination: Storage, source: Storage) -> None:
+        """Overwrite a block with another of the same size. Only `CompiledGraph.run_into` needs this."""
+        raise UnsupportedError(f"the back end for {source.device} cannot copy into a given block")
+
     def free_bytes(self, device: Device) -> int | None:
         """How much more can be allocated, if that is known."""
         return None
@@ -121,6 +125,9 @@ class HostMemory(Memory):
     def download(self, storage: Storage) -> Array:
         array: Array = storage.owner
         return array
+
+    def copy_into(self, destination: Storage, source: Storage) -> None:
+        ctypes.memmove(destination.address, source.address, source.nbytes)
 
 
 HOST_MEMORY = HostMemory()

@@ -57,6 +57,9 @@ class CudaMemory(Memory):
         copy_into(twin, storage)
         return twin
 
+    def copy_into(self, destination: Storage, source: Storage) -> None:
+        copy_into(destination, source)
+
     def free_bytes(self, device: Device) -> int:
         with (gpu := find_gpu(device)).current():
             return int(call("cuMemGetInfo")) + allocator_of(gpu).idle_bytes()
