@@ -40,7 +40,7 @@ class Dispatch:
     def __init__(self, plan: Plan, library: Library, learned: dict[Bucket, Choices]) -> None:
         self._plan, self._library, self._learned = plan, library, learned
         self._entrants = [
-            [number for number, rival in enumerate(step.rivals, 1) if rival.exact][:_MOST_ENTRANTS]
+            [number for number, rival in enumerate(step.alternatives, 1) if rival.exact][:_MOST_ENTRANTS]
             for step in plan.steps
         ]
         self._launchers: dict[Choices, Launcher] = {}

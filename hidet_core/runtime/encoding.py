@@ -12,7 +12,7 @@ from hidet_core.ir.guards import Guard
 from hidet_core.ir.shapes import as_dim
 from hidet_core.ir.traverse import walk
 from hidet_core.runtime import program
-from hidet_core.runtime.plan import ExternalCall, ExternalOperand, Plan, Rival, Step
+from hidet_core.runtime.plan import Alternative, ExternalCall, ExternalOperand, Plan, Step
 from hidet_core.runtime.signature import Signature, TensorSpec
 
 _INSTRUCTIONS = {kind.__name__.lower(): kind for kind in get_args(program.Instruction)}
@@ -59,7 +59,7 @@ class Encoder:
             "flops": self.size(step.flops),
             "schedule": step.schedule,
             "knobs": dict(step.knobs),
-            "rivals": [asdict(rival) for rival in step.rivals],
+            "rivals": [asdict(rival) for rival in step.alternatives],
             **({"in_place": True} if step.in_place else {}),
             **({"call": asdict(step.call)} if step.call else {}),
         }
@@ -142,9 +142,9 @@ class Decoder:
     def guard(self, record: dict[str, Any]) -> Guard:
         return Guard(self._rows[record["condition"]], record["reason"], tuple(record["sources"]))
 
-    def rival(self, record: dict[str, Any], positions: list[int]) -> Rival:
+    def rival(self, record: dict[str, Any], positions: list[int]) -> Alternative:
         buffers, sizes = tuple(record["buffers"]), tuple(positions[size] for size in record["sizes"])
-        return Rival(
+        return Alternative(
             record["provider"], record["schedule"], record["knobs"], record["kernel"], buffers, sizes, record["exact"]
         )
 
@@ -199,6 +199,6 @@ class Decoder:
         rows = record.get("dispatch", ())
         table = {tuple(row["bucket"][name] for name in names[1:]): tuple(row["choices"]) for row in rows}
         for choices in table.values():
-            if not all(0 <= choice <= len(step.rivals) for step, choice in zip(steps, choices, strict=True)):
+            if not all(0 <= choice <= len(step.alternatives) for step, choice in zip(steps, choices, strict=True)):
                 raise ValueError("its dispatch table chooses a rival that is not there")
         return Plan(signature, slots, steps, dict(record["donated"]), table, control)

@@ -31,7 +31,7 @@ def bucket_of(sizes: Iterable[int]) -> Bucket:
 
 
 @frozen
-class Rival:
+class Alternative:
     """Another way to run a step, in that step's terms. An `exact` one has been seen to give the very same bits."""
 
     provider: str
@@ -95,15 +95,15 @@ class Step:
     flops: Dim = field(default=0, repr=False)
     schedule: str = field(default="", repr=False)
     knobs: Knobs = field(factory=dict, hash=False)
-    rivals: tuple[Rival, ...] = field(default=(), repr=False)
+    alternatives: tuple[Alternative, ...] = field(default=(), repr=False)
     in_place: bool = field(default=False, repr=False)
     call: ExternalCall | None = field(default=None, repr=False)
 
     def choose(self, choice: int) -> "Step":
         """This step or one of its rivals, with no rivals left."""
-        chosen = self.rivals[choice - 1] if choice else self
+        chosen = self.alternatives[choice - 1] if choice else self
         shared = ("provider", "schedule", "knobs", "kernel", "buffers", "sizes")
-        return evolve(self, rivals=(), **{name: getattr(chosen, name) for name in shared})
+        return evolve(self, alternatives=(), **{name: getattr(chosen, name) for name in shared})
 
     def error(self, failure: int) -> HidetError:
         """The exception for a `Failure` in this step."""

@@ -49,7 +49,7 @@ class Variant:
         plan, library = self.plan, self.library()
         if plan.program is not None:
             return ProgramExecutor(plan, library, weights, memory_of(device), device)
-        dispatch = Dispatch(plan, library, self.learned) if any(step.rivals for step in plan.steps) else None
+        dispatch = Dispatch(plan, library, self.learned) if any(step.alternatives for step in plan.steps) else None
         return Executor(plan, library.launcher(plan), weights, memory_of(device), device, dispatch)
 
     def binary(self) -> Binary:

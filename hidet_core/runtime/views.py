@@ -13,13 +13,13 @@ from hidet_core.runtime.arguments import Parameter, size_input
 from hidet_core.runtime.compiled_function import CompiledFunction
 from hidet_core.runtime.compiled_module import CompiledModule
 from hidet_core.runtime.compiled_task import RUN, CompiledTask
-from hidet_core.runtime.plan import THREADS, Plan, Rival, Step
+from hidet_core.runtime.plan import THREADS, Alternative, Plan, Step
 from hidet_core.runtime.program import NEEDS_PROGRAM
 from hidet_core.runtime.signature import Signature, TensorSpec
 from hidet_core.runtime.variant import Variant
 from hidet_core.tensor.device import Device
 
-Launch = TypeVar("Launch", Step, Rival)
+Launch = TypeVar("Launch", Step, Alternative)
 
 
 @frozen
@@ -95,7 +95,7 @@ def graph_module(variant: Variant, device: Device, threads: int) -> CompiledModu
 def each_rival(variant: Variant) -> list[Variant]:
     """For a plan of one step: one that runs the step as it is, and one for each of its rivals."""
     [step] = variant.plan.steps
-    return [evolve(variant, plan=variant.plan.choose((choice,))) for choice in range(len(step.rivals) + 1)]
+    return [evolve(variant, plan=variant.plan.choose((choice,))) for choice in range(len(step.alternatives) + 1)]
 
 
 def each_step(variant: Variant) -> list[Variant]:
@@ -124,7 +124,7 @@ def _alone(variant: Variant, position: int) -> tuple[Variant, int]:
     """With a plan of that one step; and how many of its inputs are sizes. One in place takes its output too."""
     plan, symbols = variant.plan, variant.plan.symbols
     step = plan.steps[position]
-    launches: list[Step | Rival] = [step, *step.rivals]
+    launches: list[Step | Alternative] = [step, *step.alternatives]
     needed = [*(size for spec in step.outputs for size in spec.shape), *(symbols[i] for x in launches for i in x.sizes)]
     inputs = step.inputs + (step.outputs if step.in_place else ())
     sizes = [size_input(symbol)[1] for symbol in open_sizes(inputs, needed)]
@@ -142,12 +142,14 @@ def _alone(variant: Variant, position: int) -> tuple[Variant, int]:
     def buffer(argument: int, _: int) -> int:
         return argument if argument < len(step.inputs) else argument + len(donated) + len(sizes)
 
-    rivals = tuple(_renumbered(rival, plan, new, buffer) for rival in step.rivals)
+    rivals = tuple(_renumbered(rival, plan, new, buffer) for rival in step.alternatives)
     places = [plan.signature.symbols.index(symbol) for symbol in new.signature.symbols]
     table = {tuple(bucket[i] for i in places): (choices[position],) for bucket, choices in plan.table.items()}
     # Its weights are inputs now, which may be others at each call.
     call = step.call and evolve(step.call, inputs=tuple(evolve(x, constant=False) for x in step.call.inputs))
-    new = evolve(new, steps=(evolve(_renumbered(step, plan, new, buffer), rivals=rivals, call=call),), table=table)
+    new = evolve(
+        new, steps=(evolve(_renumbered(step, plan, new, buffer), alternatives=rivals, call=call),), table=table
+    )
     return evolve(variant, plan=new, weight_specs=(), weights=()), len(sizes)
 
 

@@ -8,7 +8,7 @@ from attrs import evolve
 from hidet_core.build.backend import KernelCode
 from hidet_core.build.tuning.candidates import Entrant
 from hidet_core.ir.dtypes import uint8
-from hidet_core.runtime.plan import Plan, Rival, Step
+from hidet_core.runtime.plan import Alternative, Plan, Step
 from hidet_core.runtime.signature import Signature, TensorSpec
 
 # The entrants of each default kernel, by its number.
@@ -28,7 +28,7 @@ def with_rivals(
     slots = {first_slot + i: dict.fromkeys(slot) for i, slot in enumerate(plan.slots)}
     positions = {symbol: i for i, symbol in enumerate(plan.symbols)}
 
-    def rival(step: Step, entrant: Entrant) -> Rival:
+    def rival(step: Step, entrant: Entrant) -> Alternative:
         count, code, found = len(step.inputs) + len(step.outputs), entrant.code, entrant.candidate.found
         buffers = step.buffers[:count]
         if code.workspace_bytes != 0:
@@ -36,9 +36,11 @@ def with_rivals(
             slots.setdefault(buffers[-1], {})[code.workspace_bytes] = None
         sizes = tuple(positions[symbol] for symbol in code.symbols)
         knobs = entrant.candidate.knobs
-        return Rival(found.plugin, found.record.name, knobs, numbers[entrant], buffers, sizes, entrant.exact)
+        return Alternative(found.plugin, found.record.name, knobs, numbers[entrant], buffers, sizes, entrant.exact)
 
-    steps = tuple(evolve(step, rivals=tuple(rival(step, x) for x in field.get(step.kernel, ()))) for step in plan.steps)
+    steps = tuple(
+        evolve(step, alternatives=tuple(rival(step, x) for x in field.get(step.kernel, ()))) for step in plan.steps
+    )
     grown = evolve(plan, slots=tuple(map(tuple, slots.values())), steps=steps)
     return grown, [*defaults, *(entrant.code for entrant in entrants)]
 

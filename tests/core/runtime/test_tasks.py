@@ -13,7 +13,7 @@ from hidet.lang import attrs, grid
 from hidet.lang.types import f32, i32
 from hidet.runtime import CompiledGraph, load_compiled_module, load_compiled_task
 from hidet_core import compute, input_like, reduce, tensor_input
-from hidet_core.runtime.plan import Rival
+from hidet_core.runtime.plan import Alternative
 from tests.support.tuning import oracle  # noqa: F401
 
 
@@ -210,8 +210,8 @@ def test_a_graphs_task_keeps_its_rivals_and_its_table():
     x = hidet.symbol(["unused"]), hidet.symbol(["n", 3])
     graph = hidet.trace_from([SumOp(x[1], (mark,)).outputs[0] for mark in (100, 200)], list(x)).build()
     first, second = graph.kernels
-    rival = Rival("core", "handwritten", {}, second.kernel, first.buffers, second.sizes, exact=False)
-    plan = evolve(graph.graph_execution, steps=(evolve(first, rivals=(rival,)), second), table={(8, 2): (1, 0)})
+    rival = Alternative("core", "handwritten", {}, second.kernel, first.buffers, second.sizes, exact=False)
+    plan = evolve(graph.graph_execution, steps=(evolve(first, alternatives=(rival,)), second), table={(8, 2): (1, 0)})
     task = CompiledGraph([evolve(graph._variant, plan=plan)], graph.device, 1, "").compiled_tasks[0]
     assert (task(X).tolist(), task(hidet.zeros([1, 3])).tolist()) == ([203, 212], [100])
     task["launch_0"](X, y := hidet.zeros([2]))

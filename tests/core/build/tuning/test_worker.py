@@ -38,7 +38,7 @@ def test_only_the_right_and_quick_candidate_stays(offer, monkeypatch):
         (message,) = (str(each.message) for each in caught if name in str(each.message))
         assert reason in message and "'double' of (direct call)" in message
     (kernel,) = compiled.kernels
-    assert (kernel.schedule, kernel.knobs, kernel.rivals) == ("double", {"spin": 0, "scratch": True}, ())
+    assert (kernel.schedule, kernel.knobs, kernel.alternatives) == ("double", {"spin": 0, "scratch": True}, ())
     x = np.arange(7, dtype=np.float32)
     assert compiled(x).tolist() == (2 * x).tolist()
 
@@ -52,7 +52,7 @@ def test_a_candidate_must_be_right_at_sizes_that_its_tile_does_not_divide(offer)
     offer({"spin": 0, "step": 4}, {"spin": 1}, {"spin": 0, "factor": 2.000001})
     with pytest.warns(PluginWarning, match=r"step=4.* at the sizes \{'n': 3\}"):
         compiled = compile(trace_from(double(symbol(["n"]))), space=1, typical_sizes={"n": 64})
-    rivals = compiled.graph_execution.steps[0].rivals
+    rivals = compiled.graph_execution.steps[0].alternatives
     assert {"spin": 1} in [rival.knobs for rival in rivals]
     assert all(rival.exact == ("factor" not in rival.knobs) and "step" not in rival.knobs for rival in rivals)
 
