@@ -19,10 +19,10 @@ import hidet_ops as ops
 from hidet_core import Operator, Target, Task, Tensor, TensorNode, compute, input_like, reduce
 from hidet_core.ir import Expr, cast, ravel, unravel, volume
 from hidet_cpu_schedules.encoding import Encoding
-from hidet_cpu_schedules.geometry import Geometry
 from hidet_cpu_schedules.microkernel import RegisterTile, register_tile
 from hidet_cpu_schedules.packing import pack
 from hidet_cpu_schedules.product import Product, product_schedule
+from hidet_ops.geometry import Geometry
 
 T = TypeVar("T")
 

@@ -15,9 +15,9 @@ from typing import Any
 import hidet_ops as ops
 from hidet_core import Operator, ResolveRule, Task, Tensor, compute, input_like
 from hidet_core.ir import Shape, volume
-from hidet_cpu_schedules.geometry import fixed
 from hidet_cpu_schedules.layout import has_fast_form
 from hidet_ops.conv import ConvOp
+from hidet_ops.geometry import fixed
 
 # Along an axis with a stride, a dilation becomes taps of zero. This bounds how much that multiplies the weights.
 _MOST_SPREAD = 16

@@ -16,10 +16,10 @@ from typing import Any, TypeAlias
 import hidet_ops as ops
 from hidet_core import Operator, Schedule, Target, Task, Tensor, TensorNode, compute, input_like, reduce
 from hidet_core.ir import Dim, Expr, ceil_div, provable
-from hidet_cpu_schedules.geometry import Geometry, fixed, is_inside, read_padded
 from hidet_cpu_schedules.sharing import minimum
 from hidet_lang import Script, fma, grid, inline, register_tensor, script, shuffle, vload, vstore
 from hidet_lang.types import f32
+from hidet_ops.geometry import Geometry, fixed, is_inside
 
 # Enough sums to hide the latency of a multiply-add.
 _PIXELS_PER_STRIP = 8
@@ -50,8 +50,7 @@ class DepthwiseConvTask(Task):
             *outputs, c = indices
 
             def term(*taps: Expr) -> Any:
-                pixel = geometry.pixel(outputs, taps[:-1])
-                return read_padded(x, n, pixel, _partner(c, taps[-1], w.shape[-2])) * w[*taps, c]
+                return geometry.read(x, n, outputs, taps[:-1], _partner(c, taps[-1], w.shape[-2])) * w[*taps, c]
 
             return reduce(w.shape[:-1], term, "sum")
 

@@ -7,11 +7,11 @@ from hidet_core import DataType, FlowGraph, GraphPass, Operator, PassContext, Ta
 from hidet_core.ir import float32, int8, is_static, provable, volume
 from hidet_cpu_schedules.conv import packed_conv
 from hidet_cpu_schedules.depthwise import depthwise_conv, suits_depthwise
-from hidet_cpu_schedules.geometry import Geometry
 from hidet_cpu_schedules.integers import byte_operands, in_native_type
 from hidet_cpu_schedules.matmul_rules import computes_in_float32
 from hidet_cpu_schedules.packing import as_stored
 from hidet_cpu_schedules.winograd.operator import best_output_tile, winograd_conv
+from hidet_ops.geometry import Geometry
 from hidet_ops.layout import carry_channels_last
 from hidet_ops.transform import TransposeOp
 

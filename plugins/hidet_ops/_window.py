@@ -56,7 +56,7 @@ class Window:
     def position(self, output: Expr, tap: Dim) -> Expr:
         return as_expr(output * self.stride + tap * self.dilation - self.leading)
 
-    def contains(self, position: Expr) -> Expr:
+    def contains(self, position: Dim) -> Expr:
         """Whether a tap lies on an element. An end that no window can pass is not tested."""
         after_start = True if self.leading == 0 else position >= 0
         before_end = True if self.trailing == 0 and not self.ceil_mode else position < self.size

@@ -6,9 +6,9 @@ import pytest
 import hidet_ops as ops
 from hidet_core import Target, asarray, recording, symbol, trace_from
 from hidet_cpu_schedules import layout
-from hidet_cpu_schedules.geometry import Geometry
 from hidet_cpu_schedules.winograd.matrices import SIZES, transforms
 from hidet_cpu_schedules.winograd.operator import best_output_tile
+from hidet_ops.geometry import Geometry
 
 
 def weight(filters, channels):

@@ -17,12 +17,12 @@ from hidet_core.ir import Dim, Expr, GridCompute, Load, as_expr, ceil_div, prova
 from hidet_cpu_schedules.bottleneck.operator import BottleneckTask, Layer
 from hidet_cpu_schedules.conv import conv_product
 from hidet_cpu_schedules.depthwise import Put, Strip, put_in
-from hidet_cpu_schedules.geometry import Geometry, fixed, is_inside
 from hidet_cpu_schedules.microkernel import microkernel, multiply_tile, short_depth
 from hidet_cpu_schedules.product import flat_view
 from hidet_cpu_schedules.sharing import maximum, minimum, share
 from hidet_lang import Script, grid, inline, register_tensor, script, workspace
 from hidet_lang.types import f32, i64
+from hidet_ops.geometry import Geometry, fixed, is_inside
 
 
 def _passed_on(layer: Layer, following: Layer, corner: Sequence[Dim], put: Put) -> Put:

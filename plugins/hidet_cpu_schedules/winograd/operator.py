@@ -8,11 +8,11 @@ import numpy as np
 
 import hidet_ops as ops
 from hidet_core import Operator, Target, Task, Tensor, TensorNode, asarray, compute, input_like, reduce
-from hidet_core.ir import Dim, Expr, cast, ceil_div, float32, float64, volume
-from hidet_cpu_schedules.geometry import Geometry, fixed, read_padded
+from hidet_core.ir import Dim, Expr, cast, ceil_div, float32, float64, if_then_else, volume
 from hidet_cpu_schedules.microkernel import RegisterTile, register_tile
 from hidet_cpu_schedules.packing import pack
 from hidet_cpu_schedules.winograd.matrices import SIZES, TAPS, transforms
+from hidet_ops.geometry import Geometry, fixed, is_inside
 
 # Costs, in vector multiply-adds: to stream a byte of weights from memory, and to transform one vector of one position.
 _BYTE_COST = 0.33
@@ -54,7 +54,12 @@ class WinogradTask(Task):
 
         def spread(n: Expr, row: Expr, column: Expr, i: Expr, j: Expr, c: Expr) -> Expr:
             corner = [row * size, column * size]
-            return _sandwich(spreading, i, j, lambda *taps: read_padded(x, n, geometry.pixel(corner, taps), c))
+
+            def read(*taps: Expr) -> Expr:  # the last tiles may reach past the padding
+                pixel = geometry.pixel(corner, taps)
+                return if_then_else(is_inside(pixel, x.shape[1:-1]), x[n, *pixel, c], 0)
+
+            return _sandwich(spreading, i, j, read)
 
         def product(*indices: Expr) -> Expr:
             position, panel, place = indices[3] * span + indices[4], indices[5] // tile.width, indices[5] % tile.width

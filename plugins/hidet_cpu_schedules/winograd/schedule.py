@@ -13,7 +13,6 @@ from typing import Any
 
 from hidet_core import Schedule, Target, TensorNode
 from hidet_core.ir import Dim, Expr, ceil_div, primitives, provable, unravel, volume
-from hidet_cpu_schedules.geometry import Geometry, fixed
 from hidet_cpu_schedules.microkernel import RegisterTile, microkernel, multiply_tile, tile_heights
 from hidet_cpu_schedules.product import LINE, flat_view
 from hidet_cpu_schedules.sharing import balanced_blocks, minimum, share
@@ -21,6 +20,7 @@ from hidet_cpu_schedules.winograd.operator import WinogradTask
 from hidet_cpu_schedules.winograd.steps import direct_tile, input_transform, output_transform
 from hidet_lang import Script, cast, grid, inline, register_tensor, script, workspace
 from hidet_lang.types import f32, i64
+from hidet_ops.geometry import Geometry, fixed
 
 # So many register tiles keep the multipliers busy while the next position's weights arrive.
 _TILES_TO_HIDE_WEIGHTS = 4
