@@ -1,10 +1,10 @@
 """The core of the compiler, and what plugins build on. It knows no operator, model format or device.
 
-The exports of this package, of its `option` and `program`, of `hidet_core.ir` and of `hidet_core.ir.primitives` are
-public. All else is private.
+The exports of this package, of its `option` and `program`, of `hidet_core.ir`, `hidet_core.ir.primitives` and
+`hidet_core.runtime` are public. All else is private.
 """
 
-from hidet_core.build.backend import Backend, KernelCode
+from hidet_core.build.backend import Backend, KernelCode, find_backend
 from hidet_core.build.executors import Executor, Workers
 from hidet_core.build.schedule import Schedule
 from hidet_core.cache.fingerprint import build_fingerprint
@@ -20,6 +20,8 @@ from hidet_core.errors import (
     PluginError,
     PluginWarning,
     UnsupportedError,
+    blame,
+    suggest,
 )
 from hidet_core.graph.composite import CompositeOp
 from hidet_core.graph.flow_graph import FlowGraph, trace_from
@@ -58,12 +60,13 @@ from hidet_core.runtime.pattern_table import Composite, PatternTable
 from hidet_core.runtime.plan import THREADS, Plan, Step
 from hidet_core.runtime.signature import TensorSpec
 from hidet_core.tensor.creation import asarray, from_numpy, symbol
-from hidet_core.tensor.device import Device
+from hidet_core.tensor.device import HOST, Device, as_device
 from hidet_core.tensor.dispatch import OperatorFunction
 from hidet_core.tensor.storage import Memory, Storage
 from hidet_core.tensor.tensor import Tensor
 
 __all__ = [
+    "HOST",
     "THREADS",
     "Backend",
     "Binary",
@@ -122,13 +125,16 @@ __all__ = [
     "Workers",
     "Workspace",
     "arg_reduce",
+    "as_device",
     "asarray",
+    "blame",
     "build_fingerprint",
     "cached",
     "compile",
     "compute",
     "cond",
     "data_type",
+    "find_backend",
     "from_numpy",
     "hookimpl",
     "hookspec",
@@ -154,6 +160,7 @@ __all__ = [
     "sizes_from",
     "sort",
     "subgraph_rewrite_pass",
+    "suggest",
     "symbol",
     "tensor_input",
     "trace_from",

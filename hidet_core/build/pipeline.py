@@ -30,7 +30,6 @@ from hidet_core.graph.sizes import is_late
 from hidet_core.ir.fusion import Fusion, structure
 from hidet_core.ir.target import Target
 from hidet_core.passes.context import PassContext, derived_context
-from hidet_core.passes.handwritten import register_schedule as register_schedule
 from hidet_core.passes.manager import specialize
 from hidet_core.passes.partition import declined_in
 from hidet_core.plugin.hooks import hookimpl

@@ -198,13 +198,13 @@ class FlowGraph:
             new.update(zip(op.outputs, twin.outputs, strict=True))
         return [new.get(y, y) for y in self.outputs]
 
-    def build(self, *, space: int | None = 0) -> CompiledGraph:
-        """Compile for this machine's device. `optimize` is not applied; call it first.
+    def build(self, *, space: int | None = 0, arch: str | None = None) -> CompiledGraph:
+        """Compile for this machine, unless `arch` names another. `optimize` is not applied; call it first.
 
         `space` 1 or 2 tunes the kernels, and None leaves that to `option.search_space`.
         """
         level = checked("search_space", get_search_space() if space is None else space, "build").value
-        return pipeline().build(self, space=level)
+        return pipeline().build(self, arch, space=level)
 
     def cuda_graph(self) -> Any:
         """Build this graph as it stands, as a `hidet.cuda.graph.CudaGraph`."""

@@ -6,6 +6,7 @@ The exports are what operators, schedules and back ends need in order to write a
 from hidet_core.ir.compute import COMBINERS, Computed, GridCompute, ScanCompute, accumulator_type, combine, identity
 from hidet_core.ir.dtypes import (
     DTypeLike,
+    TensorType,
     bfloat16,
     boolean,
     float16,
@@ -37,6 +38,7 @@ from hidet_core.ir.expr import (
     Symbol,
     Var,
     as_expr,
+    call,
     cast,
     const,
     fail,
@@ -46,8 +48,9 @@ from hidet_core.ir.expr import (
     logical_or,
     select,
 )
-from hidet_core.ir.fusion import Fusion, structure
+from hidet_core.ir.fusion import Epilogue, Fusion, structure
 from hidet_core.ir.placement import ScatterCompute, SortCompute
+from hidet_core.ir.printer import show
 from hidet_core.ir.shapes import (
     as_dim,
     as_shape,
@@ -60,16 +63,19 @@ from hidet_core.ir.shapes import (
     unravel,
     volume,
 )
-from hidet_core.ir.simplifier import linear_in, provable, simplify
+from hidet_core.ir.simplifier import divisible, linear_in, provable, simplify
 from hidet_core.ir.traverse import (
     always_evaluated,
+    children,
     is_arithmetic,
     loads,
     replace_loads,
     rewrite,
     substitute,
+    symbols_in,
     variables,
     walk,
+    with_children,
 )
 
 __all__ = [
@@ -79,6 +85,7 @@ __all__ = [
     "Const",
     "DTypeLike",
     "Dim",
+    "Epilogue",
     "Expr",
     "ExprLike",
     "Failure",
@@ -92,6 +99,7 @@ __all__ = [
     "Shape",
     "SortCompute",
     "Symbol",
+    "TensorType",
     "Var",
     "accumulator_type",
     "always_evaluated",
@@ -101,10 +109,13 @@ __all__ = [
     "bfloat16",
     "boolean",
     "broadcast_indices",
+    "call",
     "cast",
     "ceil_div",
+    "children",
     "combine",
     "const",
+    "divisible",
     "evaluate_task",
     "fail",
     "float16",
@@ -131,11 +142,13 @@ __all__ = [
     "rewrite",
     "scalar_type",
     "select",
+    "show",
     "simplify",
     "size_evaluator",
     "strided_loads",
     "structure",
     "substitute",
+    "symbols_in",
     "uint8",
     "uint16",
     "uint32",
@@ -144,4 +157,5 @@ __all__ = [
     "variables",
     "volume",
     "walk",
+    "with_children",
 ]

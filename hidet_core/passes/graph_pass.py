@@ -14,8 +14,8 @@ from hidet_core.plugin.registry import Hook
 
 # `optimize` knows no hardware. Resolving leaves new work for the first phases, so two of them run again.
 OPTIMIZE_PHASES = ("fold", "recognize", "simplify", "precision", "resolve", "fold", "simplify")
-# `build` has a target.
-BUILD_PHASES = ("algorithm", "layout", "packing")
+# `build` has a target. The last phase sees the operators that will be scheduled.
+BUILD_PHASES = ("algorithm", "layout", "packing", "lowering")
 PHASES_EXPECTED = f"whose phase is one of {', '.join(dict.fromkeys(OPTIMIZE_PHASES + BUILD_PHASES))}"
 
 

@@ -6,13 +6,12 @@ from hidet_core.errors import HidetTypeError, HidetValueError, UnsupportedError
 from hidet_core.graph.composite import CompositeOp
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.operator import ControlOp, Operator
-from hidet_core.graph.scopes import all_operators, everywhere
+from hidet_core.graph.scopes import all_operators
 from hidet_core.ir.dtypes import float32
 from hidet_core.ir.target import Target
 from hidet_core.passes.collector import no_full_collections
 from hidet_core.passes.context import PassContext, check_reduce_precision, derived_context, recorded_configs
 from hidet_core.passes.graph_pass import BUILD_PHASES, OPTIMIZE_PHASES, PASSES, GraphPass, runs_in
-from hidet_core.passes.handwritten import adopt_kernels
 from hidet_core.passes.partition import declined_in, with_declined
 from hidet_core.passes.resolve import RESOLVE_RULES, resolve_pass
 from hidet_core.passes.rewrite import REWRITE_RULES, rewrite_pass
@@ -90,5 +89,4 @@ def specialize(graph: FlowGraph, target: Target) -> FlowGraph:
         if op.task is None:
             where = name_sources(op.sources, "the graph")
             raise UnsupportedError(f"the operator {op.name} in {where} has no task, and no resolve rule replaced it")
-    with derived_context(graph.configs | {"target": target}):
-        return everywhere(graph, lambda each: adopt_kernels(each, target.backend))
+    return graph

@@ -67,6 +67,11 @@ def register_executor() -> list[Any]:
 
 
 @hookspec
+def register_graph_view() -> list[Any]:
+    """`GraphView` records: the `graph_module` and `compiled_tasks` of a compiled graph."""
+
+
+@hookspec
 def register_command() -> list[Any]:
     """`Command` records: subcommands of the `hidet` program."""
 

@@ -1,1 +1,42 @@
-"""What a build produces, and what runs it."""
+"""Plans, the executor that runs them, and the saved file.
+
+The exports are for back ends, and for plugins that make plans or saved files of their own. A user needs none of them.
+"""
+
+from hidet_core.runtime.archive import ArchiveReader, ArchiveWriter, Kind, reading, writing
+from hidet_core.runtime.arguments import listed
+from hidet_core.runtime.compiled_graph import read_graph, write_graph
+from hidet_core.runtime.executor import Executor
+from hidet_core.runtime.plan import Alternative, Launcher, Library
+from hidet_core.runtime.replace import PathLike, as_path, replacing, temporary_folder
+from hidet_core.runtime.signature import Signature
+from hidet_core.runtime.timing import measure
+from hidet_core.runtime.variant import Variant, read_variant, write_variant
+from hidet_core.runtime.views import GraphView
+from hidet_core.tensor.dlpack import source_address
+
+__all__ = [
+    "Alternative",
+    "ArchiveReader",
+    "ArchiveWriter",
+    "Executor",
+    "GraphView",
+    "Kind",
+    "Launcher",
+    "Library",
+    "PathLike",
+    "Signature",
+    "Variant",
+    "as_path",
+    "listed",
+    "measure",
+    "read_graph",
+    "read_variant",
+    "reading",
+    "replacing",
+    "source_address",
+    "temporary_folder",
+    "write_graph",
+    "write_variant",
+    "writing",
+]

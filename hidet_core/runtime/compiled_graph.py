@@ -18,12 +18,9 @@ from hidet_core.ir.expr import Shape
 from hidet_core.ir.semantics import Array
 from hidet_core.plugin.config import checked
 from hidet_core.plugin.option import get_num_threads
-from hidet_core.runtime import views
 from hidet_core.runtime.archive import ArchiveReader, ArchiveWriter, Kind, reading, writing
 from hidet_core.runtime.arguments import listed
 from hidet_core.runtime.binary import Binary, find_loader
-from hidet_core.runtime.compiled_module import CompiledModule
-from hidet_core.runtime.compiled_task import CompiledTask
 from hidet_core.runtime.executor import Allocate, Executor
 from hidet_core.runtime.outline import Outline, read_outline, write_outline
 from hidet_core.runtime.plan import Declined, Plan, Step
@@ -31,6 +28,7 @@ from hidet_core.runtime.replace import PathLike, temporary_folder
 from hidet_core.runtime.signature import TensorSpec
 from hidet_core.runtime.timing import measure
 from hidet_core.runtime.variant import Variant, read_variant, write_variant
+from hidet_core.runtime.views import GraphMeta, find_view
 from hidet_core.tensor.creation import asarray, from_numpy
 from hidet_core.tensor.device import HOST, Device, as_device
 from hidet_core.tensor.dlpack import source_address
@@ -132,19 +130,19 @@ class CompiledGraph:
         return self._plan
 
     @property
-    def meta(self) -> views.GraphMeta:
+    def meta(self) -> GraphMeta:
         """Its `inputs`, `outputs`, `device`, `archs` and `num_kernels`, as one record."""
-        return views.GraphMeta(self.inputs, self.outputs, self._device, self.archs, len(self.kernels))
+        return GraphMeta(self.inputs, self.outputs, self._device, self.archs, len(self.kernels))
 
     @property
-    def graph_module(self) -> CompiledModule:
-        """A module whose `launch(*inputs, *outputs)` runs the graph, on its present weights, into given outputs."""
-        return views.graph_module(self._variant, self._device, self._threads)
+    def graph_module(self) -> Any:
+        """A `CompiledModule` whose `launch(*inputs, *outputs)` runs the graph on its present weights."""
+        return find_view("graph_module").make(self._variant, self._device, self._threads)
 
     @cached_property
-    def compiled_tasks(self) -> list[CompiledTask]:
-        """Each of `kernels` as a task, which takes its weights as inputs. They share the graph's code."""
-        return views.compiled_tasks(self._variant, self._device, self._threads)
+    def compiled_tasks(self) -> list[Any]:
+        """Each of `kernels` as a `CompiledTask`, which takes its weights as inputs. They share the graph's code."""
+        return list(find_view("compiled_tasks").make(self._variant, self._device, self._threads))
 
     @property
     def device(self) -> Device:
@@ -159,6 +157,11 @@ class CompiledGraph:
     def arch(self) -> str:
         """The one of `archs` that runs here."""
         return self._variant.arch
+
+    @property
+    def variant(self) -> Variant:
+        """The plan, code and weights for `arch`. It is for plugins that derive other plans from it."""
+        return self._variant
 
     @property
     def binary(self) -> Binary:

@@ -3,14 +3,28 @@
 A schedule needs these exports, and the modules `types`, `mapping`, `layout` and `cuda`. A back end also needs `ir`.
 """
 
-from hidet_core.ir import cast
-from hidet_lang.declarations import as_tensor_pointer, attrs, register_tensor, shared_tensor, workspace
-from hidet_lang.intrinsics import dot_bytes, dot_pairs, fma, lane, larger, prefetch, shuffle, vload, vstore
-from hidet_lang.loops import grid
-from hidet_lang.module import IRModule, script_module
-from hidet_lang.printing import printf
-from hidet_lang.tensors import tensor
-from hidet_lang.translate import Script, inline, script
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from hidet_core.ir import cast
+    from hidet_lang.declarations import as_tensor_pointer, attrs, register_tensor, shared_tensor, workspace
+    from hidet_lang.intrinsics import dot_bytes, dot_pairs, fma, lane, larger, prefetch, shuffle, vload, vstore
+    from hidet_lang.loops import grid
+    from hidet_lang.module import IRModule, script_module
+    from hidet_lang.printing import printf
+    from hidet_lang.tensors import tensor
+    from hidet_lang.translate import Script, inline, script
+else:
+
+    def __getattr__(name):
+        """The language is imported on first use, since a process that only runs saved files has no need of it."""
+        homes = "declarations", "intrinsics", "loops", "printing", "tensors", "translate", "module"
+        for home in homes if name in __all__ else ():
+            if hasattr(module := import_module(f"{__name__}.{home}"), name):
+                return getattr(module, name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 __all__ = [
     "IRModule",

@@ -8,8 +8,7 @@ from typing import Any
 from attrs import evolve
 
 from hidet_core import HidetValueError, PassContext
-from hidet_core.ir import Call, Const, Expr, Load, Var, variables
-from hidet_core.ir.traverse import is_arithmetic
+from hidet_core.ir import Call, Const, Expr, Load, Var, is_arithmetic, variables
 from hidet_lang.intrinsics import address
 from hidet_lang.statements import Declare, Function, Statement
 

@@ -12,9 +12,8 @@ from typing import Any, TypeVar
 
 from attrs import evolve, fields, has
 
-from hidet_core import HidetValueError, TensorNode
+from hidet_core import HOST, HidetValueError, TensorNode
 from hidet_core.ir import Call, Const, Expr, Load, Var, as_expr, as_shape, rewrite, simplify, walk
-from hidet_core.tensor.device import HOST
 from hidet_lang.intrinsics import addressed
 from hidet_lang.statements import (
     Allocate,

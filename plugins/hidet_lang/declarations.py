@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, overload
 
-from hidet_core import DataType, HidetValueError, data_type
-from hidet_core.errors import suggest
+from hidet_core import DataType, HidetValueError, data_type, suggest
 from hidet_core.ir import Dim, DTypeLike, as_shape
 from hidet_lang.builder import current
 from hidet_lang.launch import LaunchAttributes

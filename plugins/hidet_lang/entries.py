@@ -4,20 +4,27 @@ from collections.abc import Mapping, Sequence
 
 from attrs import evolve
 
-from hidet_core import THREADS, Device, HidetTypeError, HidetValueError, KernelCode, Plan, Task, TensorNode, TensorSpec
-from hidet_core.build.backend import find_backend
-from hidet_core.build.modules import cache_home
-from hidet_core.ir import Dim, Expr, Fusion, Symbol, Var, as_shape, substitute
-from hidet_core.ir.compute import TensorInput
-from hidet_core.ir.traverse import symbols_in
-from hidet_core.plugin.option import get_num_threads
-from hidet_core.runtime.arguments import Parameter, integer_input
-from hidet_core.runtime.compiled_function import CompiledFunction
-from hidet_core.runtime.compiled_module import CompiledModule
-from hidet_core.runtime.plan import Step
-from hidet_core.runtime.signature import Signature
-from hidet_core.runtime.variant import Variant
+from hidet_core import (
+    THREADS,
+    Device,
+    HidetTypeError,
+    HidetValueError,
+    KernelCode,
+    Plan,
+    Step,
+    Task,
+    TensorNode,
+    TensorSpec,
+    find_backend,
+    option,
+    tensor_input,
+)
+from hidet_core.ir import Dim, Expr, Fusion, Symbol, Var, substitute, symbols_in
+from hidet_core.runtime import Signature, Variant
 from hidet_lang.calls import apply, backend_of, inline_host_calls, written
+from hidet_lang.runtime.arguments import Parameter, integer_input
+from hidet_lang.runtime.function import CompiledFunction
+from hidet_lang.runtime.module import CompiledModule, cache_home
 from hidet_lang.statements import UNBOUNDED, Declare, Function
 from hidet_lang.tensors import Flat, start_of
 
@@ -31,7 +38,7 @@ class _Undefined(Task):
 
 
 class _Entry:
-    """One public function, over the inputs of a plan; `hidet_core.runtime.arguments` says how they carry its own."""
+    """One public function, over the inputs of a plan; `hidet_lang.runtime.arguments` says how they carry its own."""
 
     def __init__(self, function: Function) -> None:
         self.name, self.parameters = function.name, list[Parameter]()
@@ -70,7 +77,7 @@ class _Entry:
         return start_of(self._memory(name, param, [Symbol(f"<length of {name}>")] if bare else sizes))
 
     def _memory(self, name: str, param: Var | TensorNode, shape: Sequence[Dim]) -> TensorNode:
-        node = TensorInput("argument", param.dtype, as_shape(shape))
+        node = tensor_input("argument", param.dtype, shape)
         self._positions[node] = len(self._specs)
         self._specs.append(TensorSpec(name, node.dtype, node.shape))
         return node
@@ -108,7 +115,9 @@ def _build_for(name: str, functions: Mapping[str, Function], arch: str | None) -
         variant = Variant(target.arch, plans[function], library, None, (), (), None)
         if not backend.can_run(target):
             variant.lacking = backend.lacking(variant.binary()) or "the hardware"
-        compiled[key] = CompiledFunction(key, entries[function].parameters, variant, Device(name), get_num_threads())
+        compiled[key] = CompiledFunction(
+            key, entries[function].parameters, variant, Device(name), option.get_num_threads()
+        )
     return compiled
 
 

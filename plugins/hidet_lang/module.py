@@ -9,18 +9,17 @@ from typing import Self
 from attrs import evolve
 
 from hidet_core import HidetTypeError, HidetValueError, Task, TensorNode
-from hidet_core.build.modules import KernelModule
 from hidet_core.ir import volume
-from hidet_core.runtime.compiled_module import CompiledModule
 from hidet_lang.builder import collecting
 from hidet_lang.calls import apply, backend_of, callees, inline_host_calls, written
 from hidet_lang.entries import build_module
 from hidet_lang.printer import function_text
+from hidet_lang.runtime.module import CompiledModule
 from hidet_lang.statements import UNBOUNDED, Function
 from hidet_lang.tensors import start_of
 
 
-class IRModule(KernelModule):
+class IRModule:
     """Translated `functions`, by name. `str` gives their text."""
 
     def __init__(self, functions: Sequence[Function]) -> None:
@@ -50,6 +49,7 @@ class IRModule(KernelModule):
         return build_module(self._entries(), arch)
 
     def kernel_for(self, task: Task, backend: str) -> Function:
+        """What a schedule would return: the launch function, on the task's inputs and then its outputs."""
         if (launch := self._entries().get("launch")) is None:
             raise HidetValueError(f"the module for the task {task.name!r} needs one kernel, or a function named launch")
         if (found := backend_of(launch)) != backend:

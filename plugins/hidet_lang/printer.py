@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from hidet_core.ir import Expr, Var, as_expr
-from hidet_core.ir.printer import show
+from hidet_core.ir import Expr, Var, as_expr, show
 from hidet_lang.statements import (
     UNBOUNDED,
     Allocate,

@@ -15,8 +15,18 @@ from types import CodeType
 from typing import Any
 
 from hidet_core import HidetValueError
-from hidet_core.ir import Const, Expr, Load, if_then_else, logical_and, logical_not, logical_or, primitives, simplify
-from hidet_core.ir.traverse import is_arithmetic
+from hidet_core.ir import (
+    Const,
+    Expr,
+    Load,
+    if_then_else,
+    is_arithmetic,
+    logical_and,
+    logical_not,
+    logical_or,
+    primitives,
+    simplify,
+)
 from hidet_lang.builder import current
 from hidet_lang.intrinsics import address
 

@@ -5,10 +5,8 @@ from typing import Any
 
 from attrs import frozen
 
-from hidet_core import DataType, HidetTypeError, HidetValueError, TensorNode, data_type
-from hidet_core.errors import suggest
-from hidet_core.ir import Dim, DTypeLike, Expr, Load, Shape, as_shape, cast, int64
-from hidet_core.ir.dtypes import TensorType
+from hidet_core import DataType, HidetTypeError, HidetValueError, TensorNode, data_type, suggest
+from hidet_core.ir import Dim, DTypeLike, Expr, Load, Shape, TensorType, as_shape, cast, int64
 from hidet_lang.builder import current
 from hidet_lang.intrinsics import address, addressed
 from hidet_lang.layout import DataLayout

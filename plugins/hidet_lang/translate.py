@@ -16,8 +16,19 @@ from typing import Any
 from attrs import frozen
 
 from hidet_core import DataType, HidetError, HidetTypeError, HidetValueError, TensorNode
-from hidet_core.ir import Expr, Load, Var, as_expr, as_shape, boolean, cast, is_arithmetic, is_static, volume
-from hidet_core.ir.dtypes import TensorType
+from hidet_core.ir import (
+    Expr,
+    Load,
+    TensorType,
+    Var,
+    as_expr,
+    as_shape,
+    boolean,
+    cast,
+    is_arithmetic,
+    is_static,
+    volume,
+)
 from hidet_lang.builder import Builder, building, collected, current
 from hidet_lang.intrinsics import addressed, has_effect
 from hidet_lang.loops import Loops, script_range

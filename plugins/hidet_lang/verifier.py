@@ -5,8 +5,7 @@ from collections.abc import Collection
 from attrs import evolve, frozen
 
 from hidet_core import HidetValueError, TensorNode
-from hidet_core.ir import Call, Expr, Load, Reduce, Symbol, Var, boolean, is_static, variables, walk
-from hidet_core.ir.traverse import children
+from hidet_core.ir import Call, Expr, Load, Reduce, Symbol, Var, boolean, children, is_static, variables, walk
 from hidet_lang.launch import Coordinate
 from hidet_lang.statements import (
     UNBOUNDED,

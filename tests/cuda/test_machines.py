@@ -80,7 +80,7 @@ def test_a_cubin_runs_on_later_gpus_of_its_generation_with_no_compiler(tmp_path)
         import sys, hidet
         a, b = hidet.ones([256, 64], "float16", "cuda"), hidet.ones([64, 256], "float16", "cuda")
         assert (hidet.load_compiled_graph("m.hidet")(a, b).cpu().numpy() == 64).all()
-        assert not {"cuda.bindings.nvrtc", "hidet_lang", "hidet_cuda.nvrtc"} & set(sys.modules)
+        assert not {"cuda.bindings.nvrtc", "hidet_lang.translate", "hidet_cuda.nvrtc"} & set(sys.modules)
     """)
 
 

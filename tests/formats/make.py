@@ -17,10 +17,10 @@ from hidet_core.build.schedule import SCHEDULES
 from hidet_core.build.tuning.exchange import RECORDS_FILE, export_records
 from hidet_core.graph.saving import FLOW_GRAPH_FILE
 from hidet_core.plugin.registry import registry
-from hidet_core.runtime.compiled_app import APP_FILE
 from hidet_core.runtime.compiled_graph import GRAPH_FILE
-from hidet_core.runtime.compiled_module import MODULE_FILE
-from hidet_core.runtime.compiled_task import TASK_FILE
+from hidet_lang.runtime.app import APP_FILE
+from hidet_lang.runtime.module import MODULE_FILE
+from hidet_lang.runtime.task import TASK_FILE
 from tests.support.every_operator import every_operator
 from tests.support.tuning import DoubleTask, double, implement
 

@@ -9,9 +9,9 @@ import pytest
 
 import hidet
 from hidet import runtime
-from hidet_core.runtime.compiled_app import APP_FILE
 from hidet_core.runtime.compiled_graph import GRAPH_FILE
 from hidet_cpu import architectures
+from hidet_lang.runtime.app import APP_FILE
 from tests.formats.make import ARCH, KINDS, WEIGHT, file_of
 from tests.support.archives import edit_manifest, members
 from tests.support.processes import ROOT, Sandbox

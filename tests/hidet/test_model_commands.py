@@ -16,9 +16,9 @@ from attrs import astuple
 
 import hidet
 from hidet.cli import bench, main
-from hidet_core.runtime.compiled_module import MODULE_FILE
-from hidet_core.runtime.compiled_task import TASK_FILE
 from hidet_cpu.library import CpuLibrary
+from hidet_lang.runtime.module import MODULE_FILE
+from hidet_lang.runtime.task import TASK_FILE
 from tests.formats.make import file_of
 from tests.support.exported import EXAMPLE, link, run_example
 from tests.support.onnx_models import assert_same_outputs, make_model, randn, run_reference
@@ -257,5 +257,5 @@ def test_help_loads_no_frontend_or_code_generator(sandbox):
         import sys, contextlib, hidet.cli
         with contextlib.suppress(SystemExit):
             hidet.cli.main(["--help"])
-        assert not {"onnx", "onnxruntime", "torch", "hidet_lang", "hidet_cpu.export"} & set(sys.modules)
+        assert not {"onnx", "onnxruntime", "torch", "hidet_lang.translate", "hidet_cpu.export"} & set(sys.modules)
     """)

@@ -17,7 +17,7 @@ MODULES = ["hidet", *(found.name for found in pkgutil.walk_packages(hidet.__path
 
 def test_importing_loads_no_framework_and_no_plugin_machinery(sandbox):
     done = sandbox.script("import hidet, json, sys; print(json.dumps(list(sys.modules)))")
-    heavy = {"torch", "onnx", "cuda", "ml_dtypes", "tqdm", "importlib_metadata", "hidet_cpu", "hidet_lang"}
+    heavy = {"torch", "onnx", "cuda", "ml_dtypes", "tqdm", "importlib_metadata", "hidet_cpu", "hidet_lang.translate"}
     assert not heavy & set(json.loads(done.stdout))
 
 

@@ -29,6 +29,7 @@ _OTHERS = [
     "hidet_core",
     "hidet_core.ir",
     "hidet_core.program",
+    "hidet_core.runtime",
     "hidet_onnx",
     "hidet_onnx.backend",
     "hidet_torch",

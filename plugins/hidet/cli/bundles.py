@@ -11,12 +11,12 @@ from hidet.cli.building import refuse_building
 from hidet.cli.text import counted, print_json, print_table, printable, spec_record
 from hidet_core import HidetValueError, TensorSpec
 from hidet_core.runtime.archive import ArchiveReader, Kind, reading
-from hidet_core.runtime.arguments import Parameter
-from hidet_core.runtime.compiled_app import APP_FILE
-from hidet_core.runtime.compiled_module import MODULE_FILE, CompiledModule, read_parameters
-from hidet_core.runtime.compiled_task import TASK_FILE, CompiledTask
 from hidet_core.runtime.identify import saved_kind
 from hidet_core.runtime.variant import Variant, read_variant
+from hidet_lang.runtime.app import APP_FILE
+from hidet_lang.runtime.arguments import Parameter
+from hidet_lang.runtime.module import MODULE_FILE, CompiledModule, read_parameters
+from hidet_lang.runtime.task import TASK_FILE, CompiledTask
 
 _KINDS = {kind.name: kind for kind in (MODULE_FILE, TASK_FILE, APP_FILE)}
 

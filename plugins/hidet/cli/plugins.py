@@ -16,13 +16,14 @@ from hidet_core.plugin.discovery import Plugin
 from hidet_core.plugin.registry import registry
 from hidet_core.runtime.host import HOST_FUNCTIONS
 from hidet_core.runtime.pattern_table import PATTERN_TABLES
+from hidet_core.runtime.views import VIEWS
 from hidet_core.tensor.dispatch import OPERATORS
 from hidet_core.tensor.storage import BACKENDS
 
 COMMANDS = Hook.of("register_command", Command)
 
 _HOOKS: list[Hook[Any]] = [OPERATORS, FRONTENDS, REWRITE_RULES, RESOLVE_RULES, PASSES, SCHEDULES, BACKENDS, COMMANDS]
-_HOOKS += [PATTERN_TABLES, HOST_FUNCTIONS]
+_HOOKS += [PATTERN_TABLES, HOST_FUNCTIONS, VIEWS]
 
 
 def examine_plugins() -> list[Plugin]:

@@ -16,14 +16,15 @@ from hidet_core.ir import (
     Reduce,
     Var,
     cast,
+    children,
     combine,
     identity,
     logical_and,
     logical_or,
     primitives,
     walk,
+    with_children,
 )
-from hidet_core.ir.traverse import children, with_children
 from hidet_lang.statements import (
     Assign,
     Block,

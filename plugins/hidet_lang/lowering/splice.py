@@ -13,6 +13,7 @@ from attrs import evolve
 from hidet_core import PluginError, Task, TensorNode
 from hidet_core.ir import (
     Call,
+    Epilogue,
     Expr,
     Fusion,
     Load,
@@ -21,13 +22,12 @@ from hidet_core.ir import (
     loads,
     provable,
     replace_loads,
+    rewrite,
     substitute,
     variables,
     volume,
     walk,
 )
-from hidet_core.ir.fusion import Epilogue
-from hidet_core.ir.traverse import rewrite
 from hidet_lang.intrinsics import address, prefetch
 from hidet_lang.statements import (
     Bind,

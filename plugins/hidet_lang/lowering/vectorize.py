@@ -23,10 +23,14 @@ from hidet_core.ir import (
     Load,
     Var,
     as_expr,
+    call,
     cast,
+    children,
+    divisible,
     identity,
     if_then_else,
     int64,
+    is_arithmetic,
     linear_in,
     logical_and,
     ravel,
@@ -35,10 +39,8 @@ from hidet_core.ir import (
     substitute,
     variables,
     walk,
+    with_children,
 )
-from hidet_core.ir.expr import call
-from hidet_core.ir.simplifier import divisible
-from hidet_core.ir.traverse import children, is_arithmetic, with_children
 from hidet_lang.intrinsics import across, address, lane, ramp, vload, vstore
 from hidet_lang.statements import (
     Assign,

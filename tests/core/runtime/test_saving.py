@@ -116,7 +116,7 @@ def test_loading_needs_no_compiler_cache_or_frontend_and_writes_nothing(saved, t
         first, second = map(hidet.load_compiled_graph, ["model.hidet", "other.hidet"])
         numpy.testing.assert_allclose(first(numpy.load("x.npy")).numpy(), numpy.load("y.npy"), 1e-5, 1e-5)
         assert second(hidet.ones([3])).tolist() == [2, 2, 2]
-        assert not {"onnx", "torch", "hidet_lang"} & set(sys.modules)
+        assert not {"onnx", "torch", "hidet_lang.translate"} & set(sys.modules)
     """
     Sandbox(tmp_path).script(script, PATH="", HIDET_CACHE_DIR=str(tmp_path / "no cache"))
 

@@ -1,21 +1,31 @@
 """Named functions of native code, and the folder that holds them."""
 
+import hashlib
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from hidet_core.errors import HidetValueError, PluginError, UnsupportedError, suggest
-from hidet_core.ir.dtypes import data_type
-from hidet_core.plugin.option import get_num_threads
-from hidet_core.runtime.archive import ArchiveReader, ArchiveWriter, Kind, reading, writing
-from hidet_core.runtime.arguments import Parameter
-from hidet_core.runtime.compiled_function import CompiledFunction
-from hidet_core.runtime.plan import Library
-from hidet_core.runtime.replace import PathLike, as_path, replacing, temporary_folder
-from hidet_core.runtime.variant import read_variant, write_variant
-from hidet_core.tensor.device import as_device
+from hidet_core import HidetValueError, PluginError, UnsupportedError, as_device, cached, data_type, option, suggest
+from hidet_core.runtime import (
+    ArchiveReader,
+    ArchiveWriter,
+    Kind,
+    Library,
+    PathLike,
+    as_path,
+    read_variant,
+    reading,
+    replacing,
+    temporary_folder,
+    write_variant,
+    writing,
+)
+from hidet_lang.runtime.arguments import Parameter
+from hidet_lang.runtime.function import CompiledFunction
 
 MODULE_FILE = Kind("compiled module", 1, "load_compiled_module")
 
@@ -27,6 +37,14 @@ class _NoSuchFunction(HidetValueError, KeyError):
 def _temporary_home(module: "CompiledModule") -> Path:
     module.save(folder := temporary_folder(module))
     return folder
+
+
+def cache_home(module: "CompiledModule") -> Path:
+    """The module's folder in the cache."""
+    with tempfile.TemporaryDirectory(prefix="hidet-module-") as saved:
+        module.save(saved)
+        key = [hashlib.sha256(file.read_bytes()).hexdigest() for file in sorted(Path(saved).iterdir())]
+        return cached("modules", key, lambda folder: shutil.copytree(saved, folder, dirs_exist_ok=True))
 
 
 class CompiledModule:
@@ -165,7 +183,7 @@ def read_functions(archive: ArchiveReader, records: list[dict[str, Any]]) -> dic
     functions = {}
     for record, variant in zip(records, variants, strict=True):
         name, device = record["name"], as_device(record["device"])
-        functions[name] = CompiledFunction(name, read_parameters(record), variant, device, get_num_threads())
+        functions[name] = CompiledFunction(name, read_parameters(record), variant, device, option.get_num_threads())
     return functions
 
 

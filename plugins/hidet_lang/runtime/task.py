@@ -4,17 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from hidet_core.errors import HidetIndexError
-from hidet_core.ir.expr import Shape
-from hidet_core.ir.shapes import as_dim
-from hidet_core.ir.traverse import substitute
-from hidet_core.runtime.archive import Kind
-from hidet_core.runtime.arguments import listed, scalar_tensor
-from hidet_core.runtime.compiled_function import CompiledFunction
-from hidet_core.runtime.compiled_module import CompiledModule
-from hidet_core.runtime.replace import PathLike
-from hidet_core.runtime.signature import TensorSpec
-from hidet_core.tensor.tensor import Tensor
+from hidet_core import HidetIndexError, Tensor, TensorSpec
+from hidet_core.ir import Shape, as_dim, substitute
+from hidet_core.runtime import Kind, PathLike, listed
+from hidet_lang.runtime.arguments import scalar_tensor
+from hidet_lang.runtime.function import CompiledFunction
+from hidet_lang.runtime.module import CompiledModule
 
 TASK_FILE = Kind("compiled task", 1, "load_compiled_task")
 

@@ -67,8 +67,8 @@ def test_a_tasks_own_kernel_runs_in_a_graph_with_nothing_fused_into_it():
     compiled = hidet.compile(hidet.trace_from(outputs))
     assert [y.tolist() for y in compiled(X)] == [[194, 176], [394, 376], [-6, -24]]
     assert [(k.name, k.provider) for k in compiled.kernels if "row_sum" in k.name] == [
-        ("row_sum", "core"),
-        ("row_sum", "core"),
+        ("row_sum", "lang"),
+        ("row_sum", "lang"),
         ("row_sum_multiply", "cpu"),
     ]
     assert SumOp(X, (100,)).outputs[0].tolist() == [103, 112]
@@ -210,7 +210,7 @@ def test_a_graphs_task_keeps_its_rivals_and_its_table():
     x = hidet.symbol(["unused"]), hidet.symbol(["n", 3])
     graph = hidet.trace_from([SumOp(x[1], (mark,)).outputs[0] for mark in (100, 200)], list(x)).build()
     first, second = graph.kernels
-    rival = Alternative("core", "handwritten", {}, second.kernel, first.buffers, second.sizes, exact=False)
+    rival = Alternative("lang", "handwritten", {}, second.kernel, first.buffers, second.sizes, exact=False)
     plan = evolve(graph.graph_execution, steps=(evolve(first, alternatives=(rival,)), second), table={(8, 2): (1, 0)})
     task = CompiledGraph([evolve(graph._variant, plan=plan)], graph.device, 1, "").compiled_tasks[0]
     assert (task(X).tolist(), task(hidet.zeros([1, 3])).tolist()) == ([203, 212], [100])

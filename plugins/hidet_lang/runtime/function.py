@@ -5,14 +5,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from hidet_core.errors import HidetTypeError, HidetValueError, UnsupportedError
-from hidet_core.runtime.arguments import Parameter, as_input
-from hidet_core.runtime.executor import Executor
-from hidet_core.runtime.plan import Launcher
-from hidet_core.runtime.timing import measure
-from hidet_core.runtime.variant import Variant
-from hidet_core.tensor.device import Device
-from hidet_core.tensor.tensor import Tensor
+from hidet_core import Device, HidetTypeError, HidetValueError, Tensor, UnsupportedError
+from hidet_core.runtime import Executor, Launcher, Variant, measure
+from hidet_lang.runtime.arguments import Parameter, as_input
 
 
 class CompiledFunction:

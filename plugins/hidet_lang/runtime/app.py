@@ -4,15 +4,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from hidet_core.errors import HidetTypeError, HidetValueError, UnsupportedError
-from hidet_core.plugin.option import get_num_threads
-from hidet_core.runtime.archive import ArchiveReader, Kind, reading, writing
-from hidet_core.runtime.compiled_graph import CompiledGraph, read_graph, write_graph
-from hidet_core.runtime.compiled_module import CompiledModule, read_functions, write_functions
-from hidet_core.runtime.compiled_task import CompiledTask
-from hidet_core.runtime.replace import PathLike
-from hidet_core.tensor.device import HOST
-from hidet_core.tensor.tensor import Tensor
+from hidet_core import HOST, CompiledGraph, HidetTypeError, HidetValueError, Tensor, UnsupportedError, option
+from hidet_core.runtime import ArchiveReader, Kind, PathLike, read_graph, reading, write_graph, writing
+from hidet_lang.runtime.module import CompiledModule, read_functions, write_functions
+from hidet_lang.runtime.task import CompiledTask
 
 APP_FILE = Kind("compiled app", 1, "load_compiled_app")
 
@@ -112,8 +107,9 @@ def save_compiled_app(app: CompiledApp, path: PathLike) -> None:
 
 def _read_graph(archive: ArchiveReader, record: dict[str, Any], placed: dict[object, Tensor]) -> CompiledGraph:
     """On the host, equal weights are the same pages of the file. `placed` has the one copy on each other device."""
-    graph = read_graph(archive, record, get_num_threads())
-    graph._check_hardware()
+    graph = read_graph(archive, record, option.get_num_threads())
+    if lacking := graph.variant.lacking:
+        raise UnsupportedError(f"the graph was built for {', '.join(graph.archs)}, and this machine lacks {lacking}")
     if graph.device != HOST and graph.weights:
         stored = map(archive.tensor, record["variants"][graph.archs.index(graph.arch)]["weights"])
         graph.set_weights([placed.setdefault((graph.device, x), y) for x, y in zip(stored, graph.weights, strict=True)])

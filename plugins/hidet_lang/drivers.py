@@ -2,24 +2,27 @@
 
 from collections.abc import Sequence
 
-from hidet_core.build.backend import find_backend
-from hidet_core.build.modules import cache_home
-from hidet_core.build.pipeline import build
-from hidet_core.errors import HidetTypeError, UnsupportedError
-from hidet_core.graph.flow_graph import FlowGraph
-from hidet_core.graph.operator import Operator, recording
-from hidet_core.ir.expr import Symbol
-from hidet_core.ir.placement import ScatterCompute
-from hidet_core.ir.task import Task
-from hidet_core.passes.handwritten import HandwrittenTask, with_own_kernels
-from hidet_core.plugin.option import get_search_space
-from hidet_core.runtime.arguments import size_input
-from hidet_core.runtime.compiled_graph import CompiledGraph
-from hidet_core.runtime.compiled_task import CompiledTask
-from hidet_core.runtime.signature import TensorSpec
-from hidet_core.runtime.views import each_rival, each_step, open_sizes, task_functions
-from hidet_core.tensor.device import Device, DeviceLike, as_device
-from hidet_core.tensor.tensor import Tensor
+from hidet_core import (
+    CompiledGraph,
+    Device,
+    FlowGraph,
+    HidetTypeError,
+    Operator,
+    Task,
+    Tensor,
+    TensorSpec,
+    UnsupportedError,
+    as_device,
+    find_backend,
+    option,
+    recording,
+)
+from hidet_core.ir import ScatterCompute, Symbol
+from hidet_lang.handwritten import HandwrittenTask, with_own_kernels
+from hidet_lang.runtime.arguments import size_input
+from hidet_lang.runtime.module import cache_home
+from hidet_lang.runtime.task import CompiledTask
+from hidet_lang.runtime.views import each_rival, each_step, open_sizes, task_functions
 
 
 class _TaskOp(Operator):
@@ -42,7 +45,9 @@ def _specs(task: Task) -> list[TensorSpec]:
     return [TensorSpec(node.name, node.dtype, node.shape) for node in task.inputs]
 
 
-def build_task(task: Task, target: DeviceLike = "cuda", load: bool = True, *, arch: str | None = None) -> CompiledTask:
+def build_task(
+    task: Task, target: Device | str = "cuda", load: bool = True, *, arch: str | None = None
+) -> CompiledTask:
     """Compile a task for a device, under `option.search_space`. If it brings several candidates, they are tuned.
 
     Unless `load`, the result may be for hardware that this machine lacks, and then it can only be saved.
@@ -58,15 +63,15 @@ def build_task(task: Task, target: DeviceLike = "cuda", load: bool = True, *, ar
     sizes = open_sizes(_specs(task), [*task.symbols, *(guard.condition for guard in task.guards)])
     task = with_own_kernels(task, device.kind)
     own = task.candidates() if isinstance(task, HandwrittenTask) else []
-    space = max(get_search_space(), int(len(own) > 1 and backend.can_run(backend.target(arch))))
-    graph = build(_graph_of([task], sizes, device), arch, space=space)
+    space = max(option.get_search_space(), int(len(own) > 1 and backend.can_run(backend.target(arch))))
+    variant = _graph_of([task], sizes, device).build(space=space, arch=arch).variant
     # The tuner keeps only the kernels that win somewhere, and each of a task's own is to have a launch function.
     if len(own) > 1:
-        candidates = each_step(build(_graph_of(own, sizes, device), arch)._variant)
+        candidates = each_step(_graph_of(own, sizes, device).build(arch=arch).variant)
     else:
-        candidates = each_rival(graph._variant)
+        candidates = each_rival(variant)
     compiled = CompiledTask._of(
-        task_functions(graph._variant, candidates, len(sizes), device, graph._threads), cache_home
+        task_functions(variant, candidates, len(sizes), device, option.get_num_threads()), cache_home
     )
     if load:
         compiled._check_hardware()

@@ -1,0 +1,144 @@
+"""A built graph as a module, and each of its steps as a task. They are other plans over the graph's one library."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeVar
+
+from attrs import evolve
+
+from hidet_core import THREADS, Device, Plan, Step, TensorSpec, UnsupportedError, program
+from hidet_core.ir import Dim, Symbol, as_dim, as_expr, substitute, symbols_in
+from hidet_core.runtime import Alternative, Signature, Variant
+from hidet_lang.runtime.arguments import Parameter, size_input
+from hidet_lang.runtime.function import CompiledFunction
+from hidet_lang.runtime.module import CompiledModule
+from hidet_lang.runtime.task import RUN, CompiledTask
+
+Launch = TypeVar("Launch", Step, Alternative)
+
+
+def open_sizes(inputs: Sequence[TensorSpec], needed: Iterable[Dim]) -> list[Symbol]:
+    """The symbols that a caller must give besides `inputs`, for their shapes and all of `needed` to be decided."""
+    wanted = symbols_in([*(size for spec in inputs for size in spec.shape), *needed])
+    given: list[Symbol] = []
+    for symbol in wanted:
+        if symbol not in {THREADS, *Signature((*inputs, *(size_input(each)[1] for each in given)), ()).symbols}:
+            given.append(symbol)
+    return given
+
+
+def _renumbered(launch: Launch, old: Plan, new: Plan, buffer: Callable[[int, int], int]) -> Launch:
+    """The same in another plan. `buffer` gives each new number, from the argument's position and the old number."""
+    positions, symbols = {symbol: i for i, symbol in enumerate(new.symbols)}, old.symbols
+    buffers = tuple(buffer(*pair) for pair in enumerate(launch.buffers))
+    return evolve(launch, buffers=buffers, sizes=tuple(positions[symbols[size]] for size in launch.sizes))
+
+
+def _parameters(plan: Plan, sizes: int) -> list[Parameter]:
+    """Those for the plan's inputs, of which the last few are `sizes`."""
+    inputs, donated = plan.signature.inputs, set(plan.donated.values())
+    return [
+        Parameter(spec.name, "tensor", spec.dtype, i in donated)
+        if i < len(inputs) - sizes
+        else size_input(Symbol(spec.name))[0]
+        for i, spec in enumerate(inputs)
+    ]
+
+
+def _launch(name: str, variant: Variant, sizes: int, device: Device, threads: int) -> CompiledFunction:
+    """The function that takes the plan's outputs too, other than those that overwrite an input. It has no rivals."""
+    plan, signature = variant.plan.choose(variant.plan.defaults), variant.plan.signature
+    first, count = len(signature.inputs), len(signature.outputs)
+    own = [position for position in range(count) if position not in plan.donated]
+    outputs = [signature.outputs[position] for position in own]
+    moved = {first + old: first + new for new, old in enumerate(own)} | {first + y: x for y, x in plan.donated.items()}
+
+    def buffer(_: int, old: int) -> int:
+        return old if old < first else moved.get(old, old - len(plan.donated))
+
+    new = evolve(plan, signature=Signature((*signature.inputs, *outputs), (), signature.guards), donated={})
+    new = evolve(new, steps=tuple(_renumbered(step, plan, new, buffer) for step in plan.steps))
+    parameters = _parameters(plan, sizes) + [Parameter(spec.name, "tensor", spec.dtype, True) for spec in outputs]
+    return CompiledFunction(name, parameters, evolve(variant, plan=new), device, threads)
+
+
+def _shared(variant: Variant) -> Variant:
+    return evolve(variant, code=variant.code if variant.lacking else variant.library(), preparation=None, learned={})
+
+
+def _check_straight(plan: Plan, view: str) -> None:
+    if plan.program is not None:
+        raise UnsupportedError(f"a graph with {program.NEEDS_PROGRAM} has no {view}; run it whole")
+
+
+def graph_module(variant: Variant, device: Device, threads: int) -> CompiledModule:
+    _check_straight(variant.plan, "graph_module")
+    return CompiledModule._of({"launch": _launch("launch", _shared(variant), 0, device, threads)})
+
+
+def each_rival(variant: Variant) -> list[Variant]:
+    """For a plan of one step: one that runs the step as it is, and one for each of its rivals."""
+    [step] = variant.plan.steps
+    return [evolve(variant, plan=variant.plan.choose((choice,))) for choice in range(len(step.alternatives) + 1)]
+
+
+def each_step(variant: Variant) -> list[Variant]:
+    """For a plan whose steps all read its inputs and write the same kind of outputs: one for each step alone."""
+    plan, signature = variant.plan, variant.plan.signature
+    first, total = len(signature.inputs), len(signature.outputs)
+    count = total // len(plan.steps)
+
+    def buffer(_: int, old: int) -> int:
+        return old if old < first else first + (old - first) % count if old < first + total else old - total + count
+
+    new = evolve(plan, signature=Signature(signature.inputs, signature.outputs[:count], signature.guards))
+    return [evolve(variant, plan=evolve(new, steps=(_renumbered(step, plan, new, buffer),))) for step in plan.steps]
+
+
+def task_functions(
+    variant: Variant, candidates: Sequence[Variant], sizes: int, device: Device, threads: int
+) -> Mapping[str, CompiledFunction]:
+    """Those of a `CompiledTask`. The last few inputs of each plan are `sizes`."""
+    launches = [_launch(f"launch_{i}", _shared(each), sizes, device, threads) for i, each in enumerate(candidates)]
+    run = CompiledFunction(RUN, _parameters(variant.plan, sizes), _shared(variant), device, threads)
+    return {function.name: function for function in (run, *launches)}
+
+
+def _alone(variant: Variant, position: int) -> tuple[Variant, int]:
+    """With a plan of that one step; and how many of its inputs are sizes. One in place takes its output too."""
+    plan, symbols = variant.plan, variant.plan.symbols
+    step = plan.steps[position]
+    launches: list[Step | Alternative] = [step, *step.alternatives]
+    needed = [*(size for spec in step.outputs for size in spec.shape), *(symbols[i] for x in launches for i in x.sizes)]
+    inputs = step.inputs + (step.outputs if step.in_place else ())
+    sizes = [size_input(symbol)[1] for symbol in open_sizes(inputs, needed)]
+    known = {THREADS, *Signature((*inputs, *sizes), ()).symbols}
+    guards = tuple(guard for guard in plan.signature.guards if known.issuperset(symbols_in([guard.condition])))
+
+    # Any of a slot's tenants may be this step's scratch memory. Its code cannot depend on a size that it is not given.
+    first_slot = len(plan.signature.inputs) + len(plan.signature.outputs) + len(variant.weight_specs)
+    scratch = [slot for x in launches for slot in x.buffers[len(step.inputs) + len(step.outputs) :]]
+    unknown = dict.fromkeys(set(symbols) - known, 1)
+    tenants = [as_dim(substitute(as_expr(size), unknown)) for slot in scratch for size in plan.slots[slot - first_slot]]
+    donated = {0: len(step.inputs)} if step.in_place else {}
+    new = Plan(Signature((*inputs, *sizes), step.outputs, guards), (tuple(tenants),) if tenants else (), (), donated)
+
+    def buffer(argument: int, _: int) -> int:
+        return argument if argument < len(step.inputs) else argument + len(donated) + len(sizes)
+
+    rivals = tuple(_renumbered(rival, plan, new, buffer) for rival in step.alternatives)
+    places = [plan.signature.symbols.index(symbol) for symbol in new.signature.symbols]
+    table = {tuple(bucket[i] for i in places): (choices[position],) for bucket, choices in plan.table.items()}
+    # Its weights are inputs now, which may be others at each call.
+    call = step.call and evolve(step.call, inputs=tuple(evolve(x, constant=False) for x in step.call.inputs))
+    new = evolve(
+        new, steps=(evolve(_renumbered(step, plan, new, buffer), alternatives=rivals, call=call),), table=table
+    )
+    return evolve(variant, plan=new, weight_specs=(), weights=()), len(sizes)
+
+
+def compiled_tasks(variant: Variant, device: Device, threads: int) -> list[CompiledTask]:
+    _check_straight(variant.plan, "compiled_tasks")
+    steps = [_alone(_shared(variant), position) for position in range(len(variant.plan.steps))]
+    return [
+        CompiledTask._of(task_functions(alone, each_rival(alone), sizes, device, threads)) for alone, sizes in steps
+    ]
