@@ -5,8 +5,8 @@ The exports of this package, of its `option` and `program`, of `hidet_core.ir`, 
 """
 
 from hidet_core.build.backend import Backend, KernelCode, find_backend
-from hidet_core.build.executors import Executor, Workers
 from hidet_core.build.schedule import Schedule
+from hidet_core.build.tuner import DefaultBuild, Tuner, TuningRequest
 from hidet_core.cache.fingerprint import build_fingerprint
 from hidet_core.cache.store import cached
 from hidet_core.compile import compile
@@ -23,7 +23,7 @@ from hidet_core.errors import (
     blame,
     suggest,
 )
-from hidet_core.graph.composite import CompositeOp
+from hidet_core.graph.external import ExternalTask, Partitioner, PartitionOp
 from hidet_core.graph.flow_graph import FlowGraph, trace_from
 from hidet_core.graph.frontend import Frontend, ImportOptions
 from hidet_core.graph.literals import ValuesNeeded, known_values, require_values
@@ -42,7 +42,6 @@ from hidet_core.passes.context import PassContext
 from hidet_core.passes.graph_pass import GraphPass
 from hidet_core.passes.instruments import GraphPassInstrument
 from hidet_core.passes.manager import optimize
-from hidet_core.passes.partition import Match, partition
 from hidet_core.passes.pattern import MatchDict, OperatorPattern, TensorPattern, op_pattern
 from hidet_core.passes.resolve import ResolveRule
 from hidet_core.passes.rewrite import SubgraphRewriteRule, subgraph_rewrite_pass
@@ -55,8 +54,6 @@ from hidet_core.runtime import program
 from hidet_core.runtime.binary import Binary
 from hidet_core.runtime.compiled_graph import CompiledGraph, load_compiled_graph, save_compiled_graph
 from hidet_core.runtime.host import HostFunction
-from hidet_core.runtime.library_call import Invocation, LibraryCall, LibraryCalls, Operand, Workspace
-from hidet_core.runtime.pattern_table import Composite, PatternTable
 from hidet_core.runtime.plan import THREADS, Plan, Step
 from hidet_core.runtime.signature import TensorSpec
 from hidet_core.tensor.creation import asarray, from_numpy, symbol
@@ -73,11 +70,10 @@ __all__ = [
     "BuildError",
     "Command",
     "CompiledGraph",
-    "Composite",
-    "CompositeOp",
     "DataType",
+    "DefaultBuild",
     "Device",
-    "Executor",
+    "ExternalTask",
     "FlowGraph",
     "Frontend",
     "GraphPass",
@@ -92,20 +88,16 @@ __all__ = [
     "Hook",
     "HostFunction",
     "ImportOptions",
-    "Invocation",
     "KernelCode",
-    "LibraryCall",
-    "LibraryCalls",
-    "Match",
     "MatchDict",
     "Memory",
     "Module",
-    "Operand",
     "Operator",
     "OperatorFunction",
     "OperatorPattern",
+    "PartitionOp",
+    "Partitioner",
     "PassContext",
-    "PatternTable",
     "Plan",
     "PluginError",
     "PluginWarning",
@@ -120,10 +112,10 @@ __all__ = [
     "TensorNode",
     "TensorPattern",
     "TensorSpec",
+    "Tuner",
+    "TuningRequest",
     "UnsupportedError",
     "ValuesNeeded",
-    "Workers",
-    "Workspace",
     "arg_reduce",
     "as_device",
     "asarray",
@@ -147,7 +139,6 @@ __all__ = [
     "optimize",
     "option",
     "parameter",
-    "partition",
     "program",
     "random_stream",
     "recording",

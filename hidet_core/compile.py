@@ -5,9 +5,10 @@ from typing import Any
 
 from hidet_core.build.backend import find_backend
 from hidet_core.build.pipeline import Archs, build, find_targets
-from hidet_core.build.search import TypicalSizes
+from hidet_core.build.tuner import TypicalSizes
 from hidet_core.cache.reuse import build_or_reuse
-from hidet_core.errors import HidetTypeError, HidetValueError, blame
+from hidet_core.errors import HidetTypeError, HidetValueError, UnsupportedError, blame
+from hidet_core.graph.external import PARTITIONERS, Partitioner
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.frontend import FRONTENDS, ImportOptions
 from hidet_core.graph.literals import ValuesNeeded
@@ -20,13 +21,11 @@ from hidet_core.ir.traverse import symbols_in
 from hidet_core.passes.collector import no_full_collections
 from hidet_core.passes.context import derived_context
 from hidet_core.passes.manager import optimize
-from hidet_core.passes.partition import partition
 from hidet_core.plugin.config import checked
 from hidet_core.plugin.option import get_search_space
 from hidet_core.plugin.registry import registry
 from hidet_core.runtime.compiled_graph import CompiledGraph
 from hidet_core.runtime.identify import saved_kind
-from hidet_core.runtime.pattern_table import find_tables
 from hidet_core.runtime.signature import name_sources
 from hidet_core.specializing import SpecializingGraph
 from hidet_core.tensor.device import DeviceLike, as_device
@@ -79,6 +78,14 @@ def _check_freed(graph: FlowGraph, shapes: Mapping[str, Sequence[Dim | str]]) ->
                 raise HidetValueError(f"the size {symbol.name!r} cannot be free: {where} needs {guard.condition}")
 
 
+def _find_partitioner(libraries: Sequence[str]) -> Partitioner | None:
+    if libraries in ((), []):
+        return None
+    if not (found := PARTITIONERS.records()):
+        raise UnsupportedError("; ".join(["no enabled plugin offloads to libraries", *registry().absences()]))
+    return found[0]
+
+
 def compile(
     model: Any,
     example_inputs: Any = None,
@@ -104,9 +111,8 @@ def compile(
     backend = find_backend(place.kind)
     targets = find_targets(backend, arch)  # refuse a missing back end before the model is read
     space = checked("search_space", get_search_space() if space is None else space, "compile").value
-    tables = find_tables(libraries, place.kind)
-    for table in tables if any(map(backend.can_run, targets)) else ():
-        table.library()
+    if partitioner := _find_partitioner(libraries):
+        partitioner.check(libraries, place.kind, any(map(backend.can_run, targets)))
     for name, value in ("shapes", shapes), ("donate", donate):
         if not isinstance(value, Mapping | None):
             raise HidetTypeError(f"{name} must be a dict keyed by input name, not {type(value).__name__}")
@@ -115,7 +121,7 @@ def compile(
         context.set_precision(precision)
 
     def optimize_and_build(graph: FlowGraph) -> CompiledGraph:
-        graph = partition(optimize(graph), libraries) if tables else optimize(graph)
+        graph = partitioner.partition(optimize(graph), libraries) if partitioner else optimize(graph)
         return build(graph, arch, donate, space=space, typical_sizes=typical_sizes)
 
     def built(options: ImportOptions) -> CompiledGraph:
@@ -123,7 +129,7 @@ def compile(
             graph = options.with_values(import_model(model, options))
         _check_freed(graph, shapes or {})
         with context:
-            if space or typical_sizes or tables or not all(map(backend.can_run, targets)):
+            if space or typical_sizes or partitioner or not all(map(backend.can_run, targets)):
                 return optimize_and_build(graph)
             return build_or_reuse(graph, place, (targets, dict(donate or {})), optimize_and_build)
 

@@ -7,8 +7,8 @@ from attrs import evolve, frozen
 
 from hidet_core.build.backend import KernelCode
 from hidet_core.build.memory import Lifetime, assign_slots
-from hidet_core.graph.composite import ExternalTask
 from hidet_core.graph.control import LoopOp
+from hidet_core.graph.external import ExternalTask
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.operator import ControlOp
 from hidet_core.ir.compute import compute, tensor_input

@@ -1,24 +1,28 @@
-"""Building a graph, from top to bottom. This module is also the core's own plugin."""
+"""Building a graph, from top to bottom. For each target:
+
+specialize       the target's passes choose algorithms and layouts
+split_weights    work on weights alone becomes a graph of its own, which runs once
+_compile         fuse, schedule, generate code, lower to plans, and compile
+_give_weights    run the weights' plan, unless it must wait for parameters
+"""
 
 import threading
-import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TypeAlias
 
-from attrs import evolve
+from attrs import evolve, frozen
 
 from hidet_core.build.backend import Backend, KernelCode, find_backend
-from hidet_core.build.executors import register_executor as register_executor
 from hidet_core.build.fuse import fuse
 from hidet_core.build.lowering import Group, Kernel, lower
-from hidet_core.build.placement import as_calls, composites_in, place
 from hidet_core.build.prepare import Split, split_weights
 from hidet_core.build.program_lowering import lower_program
 from hidet_core.build.progress import progress
 from hidet_core.build.schedule import describe, find_schedule
-from hidet_core.build.search import Search, TypicalSizes, plan_search
+from hidet_core.build.tuner import DefaultBuild, TuningRequest, TypicalSizes, find_tuner
 from hidet_core.errors import HidetTypeError, HidetValueError, UnsupportedError, blame, suggest
-from hidet_core.graph.composite import ExternalTask
+from hidet_core.graph.external import ExternalTask, declined_in
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.operator import Operator
 from hidet_core.graph.outline import outline
@@ -29,19 +33,17 @@ from hidet_core.graph.scopes import all_graphs, has_control
 from hidet_core.graph.sizes import is_late
 from hidet_core.ir.fusion import Fusion, structure
 from hidet_core.ir.target import Target
-from hidet_core.passes.context import PassContext, derived_context
+from hidet_core.passes.context import PassContext, derived_context, prepares_on_host
 from hidet_core.passes.manager import specialize
-from hidet_core.passes.partition import declined_in
 from hidet_core.plugin.hooks import hookimpl
 from hidet_core.plugin.option import get_num_threads
 from hidet_core.runtime.compiled_graph import CompiledGraph
-from hidet_core.runtime.pattern_table import find_table
 from hidet_core.runtime.plan import NO_KERNEL, THREADS, Library, Plan
-from hidet_core.runtime.program import DRAWS, ENTROPY, NEEDS_PROGRAM
+from hidet_core.runtime.program import DRAWS, ENTROPY
 from hidet_core.runtime.signature import specs_of
 from hidet_core.runtime.variant import Variant
 from hidet_core.runtime.weights import Preparation
-from hidet_core.tensor.device import HOST
+from hidet_core.tensor.device import HOST, Device
 from hidet_core.tensor.tensor import Tensor
 
 Archs: TypeAlias = str | Sequence[str] | None
@@ -62,7 +64,7 @@ class _Kernels:
     def __call__(self, fusion: Fusion) -> Kernel:
         if isinstance(external := fusion.task, ExternalTask):
             code = KernelCode(None, (THREADS, *external.symbols))
-            return Kernel(NO_KERNEL, find_table(external.attrs["library"]).plugin, code)
+            return Kernel(NO_KERNEL, external.provider, code)
         key = fusion.fingerprint()
         if key not in self.distinct:
             task, target = fusion.task, self.target
@@ -113,72 +115,65 @@ def _compile(
         return plans, backend.compile([code for _, code in kernels.generated], target, advance)
 
 
-def _spares_the_device(graph: FlowGraph, split: Split, backend: Backend) -> bool:
-    """Whether the host prepares the weights, so that the device never holds both them and their packed forms."""
-    if (device := graph.device) == HOST or not split.prepare.nodes:
+def _prepares_on_host(graph: FlowGraph, split: Split, kernels: _Kernels) -> bool:
+    """Whether the host folds and packs the weights: for absent hardware, or to spare a device's memory."""
+    if not all(map(has_values, split.weights)):
         return False
-    asked = (PassContext.current().configs | graph.configs).get("reduce_cuda_compile_mem")
-    if asked is not None:
-        return bool(asked)
-    free = backend.memory.free_bytes(device)
+    if not kernels.backend.can_run(kernels.target):
+        return True
+    if graph.device == HOST or not split.prepare.nodes:
+        return False
+    if (asked := prepares_on_host(PassContext.current().configs)) is not None:
+        return asked
+    free = kernels.backend.memory.free_bytes(graph.device)
     return free is not None and _PREPARING_PEAK * sum(x.nbytes for x in split.weights) > free
 
 
-def _build_variant(
-    graph: FlowGraph, backend: Backend, target: Target, donated: Mapping[int, int], search: Search | None
-) -> Variant:
-    split = split_weights(specialize(as_calls(graph), target))
-    given = tuple(weight if has_values(weight) else None for weight in split.weights)
-    awaits_parameters, runs_here = any(weight is None for weight in given), backend.can_run(target)
-    main, prepare = (split.main, donated), (split.prepare, dict[int, int]())
-    kernels, context = _Kernels(backend, target), derived_context(graph.configs | {"target": target})
+@frozen
+class _Compiled:
+    """A plan, the constants that it reads, its code, and where that runs."""
 
-    with context:
-        if awaits_parameters or (runs_here and not _spares_the_device(graph, split, backend)):
-            [(plan, needed), (prepare_plan, literals)], library = _compile([main, prepare], kernels)
-            preparer, where = library, graph.device
-        else:  # a definition means the same on every back end, so the host can pack weights for any
-            host = find_backend(HOST.kind)
-            [(plan, needed)], library = _compile([main], kernels)
-            [(prepare_plan, literals)], preparer = _compile([prepare], _Kernels(host, host.target(None)))
-            where = HOST
+    plan: Plan
+    constants: list[Tensor]
+    library: Library
+    device: Device
 
+
+def _compile_split(
+    graph: FlowGraph, split: Split, donated: Mapping[int, int], kernels: _Kernels
+) -> tuple[_Compiled, _Compiled]:
+    """The work of each run, and the work on weights."""
+    if not _prepares_on_host(graph, split, kernels):
+        [main, prepare], library = _compile([(split.main, donated), (split.prepare, {})], kernels)
+        return _Compiled(*main, library, graph.device), _Compiled(*prepare, library, graph.device)
+    host = find_backend(HOST.kind)  # a definition means the same on every back end, so the host can pack for any
+    [main], library = _compile([(split.main, donated)], kernels)
+    [prepare], host_library = _compile([(split.prepare, {})], _Kernels(host, host.target(None)))
+    return _Compiled(*main, library, graph.device), _Compiled(*prepare, host_library, HOST)
+
+
+def _give_weights(variant: Variant, split: Split, main: _Compiled, prepare: _Compiled) -> None:
     position = {stand_in: i for i, stand_in in enumerate(split.stand_ins)}
-    picks = tuple(position.get(weight, weight) for weight in needed)
-    preparation = Preparation(prepare_plan, given, tuple(literals), picks)
-    specs, declined = specs_of(needed, "weight"), tuple(declined_in(graph))
-    variant = Variant(target.arch, plan, library, None, specs, None, None, declined=declined)
-    if not runs_here:
-        variant.lacking = backend.lacking(variant.binary()) or "the hardware"
-    if awaits_parameters:
+    picks = tuple(position.get(weight, weight) for weight in main.constants)
+    given = tuple(weight if has_values(weight) else None for weight in split.weights)
+    preparation = Preparation(prepare.plan, given, tuple(prepare.constants), picks)
+    if any(weight is None for weight in given):
         variant.preparation = evolve(preparation, given=tuple(x if x is None else x.copy() for x in given))
     else:
-        variant.weights = tuple(preparation.run({}, preparer, where, get_num_threads()))
-    if search is None:
-        return variant
-    if plan.program is not None:
-        warnings.warn(f"the graph is not tuned: it has {NEEDS_PROGRAM}", RuntimeWarning, stacklevel=1)
-        return variant
-
-    from hidet_core.build.tuning.tuner import tune  # noqa: PLC0415 - most builds never need it
-
-    with context:
-        return tune(variant, kernels.generated, backend, target, graph.device, search)
+        variant.weights = tuple(preparation.run({}, prepare.library, prepare.device, get_num_threads()))
 
 
-def _build_for(
-    graph: FlowGraph, backend: Backend, target: Target, donated: Mapping[int, int], search: Search | None
-) -> Variant:
-    if search is None or has_control(graph) or not composites_in(graph):
-        return _build_variant(graph, backend, target, donated, search)
-
-    from hidet_core.build.tuning.whole import step_timer  # noqa: PLC0415 - most builds never need it
-
-    half = evolve(search, budget=search.budget and search.budget / 2)  # two builds may be tuned
-    with step_timer(backend, target, graph.device, search) as timer:
-        return place(
-            graph, lambda g, tuned: _build_variant(g, backend, target, donated, half if tuned else None), timer
-        )
+def _build_for(graph: FlowGraph, target: Target, donated: Mapping[int, int]) -> DefaultBuild:
+    backend = find_backend(target.backend)
+    split, kernels = split_weights(specialize(graph, target)), _Kernels(backend, target)
+    with derived_context(graph.configs | {"target": target}) as context:
+        main, prepare = _compile_split(graph, split, donated, kernels)
+    specs = specs_of(main.constants, "weight")
+    variant = Variant(target.arch, main.plan, main.library, None, specs, None, None, declined=declined_in(graph))
+    if not backend.can_run(target):
+        variant.lacking = backend.lacking(variant.binary()) or "the hardware"
+    _give_weights(variant, split, main, prepare)
+    return DefaultBuild(variant, kernels.generated, context)
 
 
 def find_targets(backend: Backend, arch: Archs) -> list[Target]:
@@ -204,9 +199,19 @@ def build(
     for symbol in graph.signature().symbols:
         if symbol in {THREADS, DRAWS, ENTROPY} or (is_late(symbol) and has_control(graph)):
             raise HidetValueError(f"the size name {symbol.name!r} is reserved")
-    configs = PassContext.current().configs | graph.configs
-    search = plan_search(space, typical_sizes, graph.signature(), configs, backend, targets, device, arch is not None)
-    variants = [_build_for(graph, backend, target, donated, search) for target in targets]
+    if tuner := find_tuner(graph, space, typical_sizes):
+        request = TuningRequest(
+            graph=graph,
+            backend=backend,
+            targets=targets,
+            is_native=arch is None,
+            space=space,
+            typical_sizes=typical_sizes,
+            build=partial(_build_for, donated=donated),
+        )
+        variants = tuner.tune(request)
+    else:
+        variants = [_build_for(graph, target, donated).variant for target in targets]
     return CompiledGraph(variants, device, get_num_threads(), str(graph), outline(graph))
 
 

@@ -1,6 +1,7 @@
 """The names under which operator classes are saved. Finding one by its name never imports anything.
 
 A bundled class is "ops:AddOp", by its plugin, wherever in the plugin it is defined. Any other is "my.module.MyOp".
+A class that has moved keeps its name by setting `saved_as`.
 """
 
 import sys
@@ -14,6 +15,8 @@ from hidet_core.tensor.dispatch import OPERATORS
 
 
 def saved_name(op_class: type[Operator]) -> str:
+    if "saved_as" in vars(op_class):
+        return str(vars(op_class)["saved_as"])
     package = op_class.__module__.partition(".")[0]
     if package == "hidet_core":
         return f"core:{op_class.__qualname__}"

@@ -122,6 +122,11 @@ def check_reduce_precision(configs: dict[str, Any]) -> None:
         )
 
 
+def prepares_on_host(configs: dict[str, Any]) -> bool | None:
+    """Whether the user wants weights folded and packed on the host. None leaves that to the build."""
+    return configs.get("reduce_cuda_compile_mem")
+
+
 def recorded_configs(configs: dict[str, Any]) -> dict[str, Any]:
     """The settings that an optimised graph keeps. They are plain data, so of the rules only the names remain."""
     kept = {name: value for name, value in configs.items() if name not in ("verbose", "quantize_patterns")}

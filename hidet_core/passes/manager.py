@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from hidet_core.errors import HidetTypeError, HidetValueError, UnsupportedError
-from hidet_core.graph.composite import CompositeOp
+from hidet_core.graph.external import PartitionOp
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.operator import ControlOp, Operator
 from hidet_core.graph.scopes import all_operators
@@ -12,7 +12,6 @@ from hidet_core.ir.target import Target
 from hidet_core.passes.collector import no_full_collections
 from hidet_core.passes.context import PassContext, check_reduce_precision, derived_context, recorded_configs
 from hidet_core.passes.graph_pass import BUILD_PHASES, OPTIMIZE_PHASES, PASSES, GraphPass, runs_in
-from hidet_core.passes.partition import declined_in, with_declined
 from hidet_core.passes.resolve import RESOLVE_RULES, resolve_pass
 from hidet_core.passes.rewrite import REWRITE_RULES, rewrite_pass
 from hidet_core.runtime.signature import name_sources
@@ -61,12 +60,14 @@ def optimize(graph: FlowGraph) -> FlowGraph:
         raise UnsupportedError(f"no enabled plugin can convert this graph to {precision}; leave the precision unset")
     converts = precision != graph.configs.get("precision") and not _has_precision(graph, precision)
     converts |= bool(configs.get("quantize_patterns")) and "quantized_by" not in graph.configs
-    if converts and any(isinstance(op, CompositeOp) for op in all_operators(graph)):
+    if converts and any(isinstance(op, PartitionOp) for op in all_operators(graph)):
         raise HidetValueError("a partitioned graph's precision cannot change; optimise first, and then partition")
     result = _run(graph, list(_passes(OPTIMIZE_PHASES)))
     result = result.with_outputs(result.outputs)
     result.configs = recorded_configs(configs)
-    return with_declined(result, declined_in(graph))
+    if "declined" in graph.configs:
+        result.configs["declined"] = graph.configs["declined"]
+    return result
 
 
 @no_full_collections()

@@ -52,8 +52,8 @@ def register_backend() -> list[Any]:
 
 
 @hookspec
-def register_pattern_table() -> list[Any]:
-    """`PatternTable` records: the parts of a graph that a library can run, and how to call it."""
+def register_partitioner() -> list[Any]:
+    """`Partitioner` records: what hands parts of a graph to the `libraries` that `compile` names."""
 
 
 @hookspec
@@ -62,8 +62,8 @@ def register_host_function() -> list[Any]:
 
 
 @hookspec
-def register_executor() -> list[Any]:
-    """`Executor` records: workers that compile and measure the tuner's candidates."""
+def register_tuner() -> list[Any]:
+    """`Tuner` records: what builds a graph when the search space is 1 or 2."""
 
 
 @hookspec

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from hidet_core import Device, Invocation, LibraryCalls, Operand, Plan, PluginError, Step, Workspace
+from hidet_core import Device, Plan, PluginError, Step
 from hidet_cpu.openmp import openmp_of
+from hidet_offload import Invocation, LibraryCalls, Operand, Workspace
 
 _INTEGERS, _REALS = 16, 8
 _REMEMBERED_SHAPES = 64

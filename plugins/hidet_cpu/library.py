@@ -10,9 +10,10 @@ from ctypes import Array, c_double, c_int64, c_void_p
 from functools import partial
 from pathlib import Path
 
-from hidet_core import Binary, BuildError, LibraryCalls, Plan, UnsupportedError, program, usable_cores
+from hidet_core import Binary, BuildError, Plan, UnsupportedError, program, usable_cores
 from hidet_cpu.architectures import find_target, lacking
 from hidet_cpu.calls import Sites
+from hidet_offload import LibraryCalls
 
 KERNELS, RUNTIME = "kernels.so", "runtime.so"
 # The version of abi.h and of the table that run.c reads. Saved code brings its own runtime, and keeps its version.

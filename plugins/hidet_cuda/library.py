@@ -16,13 +16,14 @@ from typing import Any, TypeAlias
 
 from attrs import evolve
 
-from hidet_core import Binary, HidetValueError, Invocation, LibraryCalls, Plan, Step, UnsupportedError, Workspace
+from hidet_core import Binary, HidetValueError, Plan, Step, UnsupportedError
 from hidet_cuda.allocator import allocator_of, gpu_holding
 from hidet_cuda.architectures import find_target, lacking
 from hidet_cuda.driver import bindings, call, failure
 from hidet_cuda.gpu import Gpu, failure_tag
 from hidet_cuda.sizes import evaluate
 from hidet_cuda.streams import Event, Stream, stream_to_run_on
+from hidet_offload import Invocation, LibraryCalls, Workspace
 
 # The version of `details`, and of the arguments that kernels take.
 ABI = 1

@@ -5,7 +5,8 @@ import pytest
 
 import hidet
 from hidet import ops
-from hidet_core import Invocation, TensorPattern, cond, op_pattern
+from hidet_core import TensorPattern, cond, op_pattern
+from hidet_offload import Invocation
 from hidet_ops.matmul import MatmulOp
 from tests.cuda_rig import gpu
 from tests.support.gpu_libraries import device_array, queue, simulated_only
@@ -123,7 +124,8 @@ def test_it_runs_inside_a_branch(toy):
 
 PLUGIN = """
     import numpy as np
-    from hidet_core import Invocation, PatternTable, TensorPattern, hookimpl, op_pattern
+    from hidet_core import TensorPattern, hookimpl, op_pattern
+    from hidet_offload import Invocation, PatternTable
     from hidet_ops.activation import LogSoftmaxOp, SoftmaxOp
 
     def row(name, kind, finish, nanoseconds):
@@ -175,7 +177,7 @@ def test_a_file_built_with_no_gpu_runs_on_the_second_one_of_another_machine(tmp_
 def test_measurement_gives_each_step_to_the_faster_side(tmp_path):
     source = """
         import hidet, numpy as np
-        from hidet_core.build.tuning import whole
+        from hidet_tuning import whole
         whole._SECONDS_A_COMPARISON = 0.2
         hidet.option.tuning_budget(0.01)
         a, b = (hidet.symbol([64, 48], device="cuda") for _ in range(2))

@@ -14,13 +14,13 @@ import hidet
 from hidet.lang.types import f32, i32
 from hidet_core import Schedule, recording
 from hidet_core.build.schedule import SCHEDULES
-from hidet_core.build.tuning.exchange import RECORDS_FILE, export_records
 from hidet_core.graph.saving import FLOW_GRAPH_FILE
 from hidet_core.plugin.registry import registry
 from hidet_core.runtime.compiled_graph import GRAPH_FILE
 from hidet_lang.runtime.app import APP_FILE
 from hidet_lang.runtime.module import MODULE_FILE
 from hidet_lang.runtime.task import TASK_FILE
+from hidet_tuning.exchange import RECORDS_FILE, export_records
 from tests.support.every_operator import every_operator
 from tests.support.tuning import DoubleTask, double, implement
 

@@ -85,7 +85,7 @@ def test_compile_takes_the_options_of_a_build(hidet_):
 
 
 def test_compile_hands_the_search_to_the_tuner(hidet_):
-    with mock.patch("hidet_core.build.tuning.tuner.tune", side_effect=lambda variant, *rest: variant) as tune:
+    with mock.patch("hidet_tuning.tuner.tune", side_effect=lambda variant, *rest: variant) as tune:
         hidet_("compile model.onnx -o model.hidet --space 2 --budget 7.5 --typical n=3 --typical n=40")
     space, budget, typical, *_ = astuple(tune.call_args.args[-1], recurse=False)
     assert (space, budget, [list(sizes.values()) for sizes in typical]) == (2, 7.5, [[3], [40]])

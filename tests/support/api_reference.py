@@ -34,6 +34,8 @@ _OTHERS = [
     "hidet_onnx.backend",
     "hidet_torch",
     "hidet_cpu",
+    "hidet_offload",
+    "hidet_tuning",
 ]
 # Only builds, loads and frontends make these, so their constructors are no promise.
 _MADE_BY_US = {"CompiledFunction", "CompiledGraph", "CudaGraph", "OnnxNode"}

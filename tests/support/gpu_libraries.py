@@ -8,11 +8,12 @@ import pytest
 import hidet
 from benchmarks.gpu.contest import TOLERANCES
 from benchmarks.race import relative_error
-from hidet_core import CompositeOp, ImportOptions
+from hidet_core import ImportOptions
 from hidet_core.compile import import_model
 from hidet_core.tensor.device import as_device
 from hidet_core.tensor.storage import deferring_uploads
 from hidet_cuda.library import diverted
+from hidet_offload import CompositeOp
 from tests.cuda_rig import gpu
 from tests.cuda_rig.driver import calls, memory, streams
 from tests.support.gpus import on_gpu

@@ -5,8 +5,8 @@ import ctypes
 import numpy as np
 import pytest
 
-from hidet_core import Invocation, PatternTable
-from hidet_core.runtime.pattern_table import PATTERN_TABLES
+from hidet_offload import Invocation, PatternTable
+from hidet_offload.pattern_table import PATTERN_TABLES
 
 
 def view(operand, address):

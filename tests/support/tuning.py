@@ -6,11 +6,12 @@ import pytest
 
 from hidet_core import Operator, Schedule, Task, compute, input_like, option
 from hidet_core.build.schedule import SCHEDULES
-from hidet_core.build.tuning import lab, station
-from hidet_core.build.tuning.trial import Result, read_trial_file
 from hidet_core.ir import float32, primitives
 from hidet_core.runtime.race import race
 from hidet_lang import as_tensor_pointer, grid, script, workspace
+from hidet_tuning import session as lab
+from hidet_tuning import worker as station
+from hidet_tuning.trial import Result, read_trial_file
 
 SLOW = 3000  # sines for each element, beside one multiplication: no load on the machine hides that
 
@@ -58,7 +59,7 @@ def implement(task, target, spin=SLOW, factor=2.0, step=1, stray=0, scratch=Fals
 @pytest.fixture
 def offer(scratch_registry, tmp_path, monkeypatch):
     """`offer(knobs, ...)` registers a schedule with those candidates. The test has tuning records of its own."""
-    monkeypatch.setattr("hidet_core.build.tuning.records._folder", lambda: tmp_path / "tuning")
+    monkeypatch.setattr("hidet_tuning.records._folder", lambda: tmp_path / "tuning")
 
     def register(*small, large=(), name="double", default={}, **options):  # noqa: B006 - never changed
         schedule = Schedule(

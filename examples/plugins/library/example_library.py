@@ -2,8 +2,9 @@
 
 import ctypes
 
-from hidet_core import Invocation, LibraryCall, Match, PatternTable, TensorPattern, hookimpl, op_pattern
+from hidet_core import TensorPattern, hookimpl, op_pattern
 from hidet_core.ir import float32
+from hidet_offload import Invocation, LibraryCall, Match, PatternTable
 from hidet_ops.matmul import MatmulOp
 
 HIDET_INTERFACE = 1

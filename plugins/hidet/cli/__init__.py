@@ -17,12 +17,11 @@ from hidet.cli.new_plugin import NEW_PLUGIN
 from hidet.cli.plugins import COMMANDS, PLUGINS
 from hidet.cli.run import RUN
 from hidet.cli.ship import COMPILE, EXPORT_C
-from hidet.cli.tuning import TUNING
 from hidet_core import Command, HidetError, PluginWarning
 
 _BUILT_IN = {
     command.name: command
-    for command in (COMPILE, RUN, BENCH, CHECK, INSPECT, EXPORT_C, CACHE, TUNING, PLUGINS, NEW_PLUGIN, DOCTOR)
+    for command in (COMPILE, RUN, BENCH, CHECK, INSPECT, EXPORT_C, CACHE, PLUGINS, NEW_PLUGIN, DOCTOR)
 }
 
 

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from hidet.cli.text import print_table
-from hidet_core import Command, HidetValueError, Hook, PatternTable, PluginWarning
+from hidet_core import Command, HidetValueError, Hook, PluginWarning
 from hidet_core.build.schedule import SCHEDULES
 from hidet_core.errors import suggest
 from hidet_core.graph.frontend import FRONTENDS
@@ -15,10 +15,11 @@ from hidet_core.passes.rewrite import REWRITE_RULES
 from hidet_core.plugin.discovery import Plugin
 from hidet_core.plugin.registry import registry
 from hidet_core.runtime.host import HOST_FUNCTIONS
-from hidet_core.runtime.pattern_table import PATTERN_TABLES
 from hidet_core.runtime.views import VIEWS
 from hidet_core.tensor.dispatch import OPERATORS
 from hidet_core.tensor.storage import BACKENDS
+from hidet_offload import PatternTable
+from hidet_offload.pattern_table import PATTERN_TABLES
 
 COMMANDS = Hook.of("register_command", Command)
 

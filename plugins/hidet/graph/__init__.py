@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from hidet import nn
 from hidet._names import lazy_names
 from hidet.graph import ops, transforms
-from hidet_core import FlowGraph, GraphPassInstrument, Operator, PassContext, Tensor, optimize, partition, trace_from
+from hidet_core import FlowGraph, GraphPassInstrument, Operator, PassContext, Tensor, optimize, trace_from
 from hidet_core.tensor.creation import (
     asarray,
     empty,
@@ -24,6 +24,7 @@ from hidet_core.tensor.creation import (
     zeros,
     zeros_like,
 )
+from hidet_offload import partition
 
 if TYPE_CHECKING:
     from hidet.graph import frontend, quant

@@ -1,2 +1,1 @@
-from tests.support.libraries import install  # noqa: F401
 from tests.support.registry import scratch_registry  # noqa: F401

@@ -9,10 +9,10 @@ import pytest
 
 from hidet.cli import main
 from hidet_core import HidetValueError, cached, option
-from hidet_core.build.tuning import records
-from hidet_core.build.tuning.trial import Result
 from hidet_core.cache.eviction import entries, prune
 from hidet_core.cache.store import release_entries
+from hidet_tuning import records
+from hidet_tuning.trial import Result
 
 BUILDER = """
 import sys, hidet_core

@@ -10,9 +10,10 @@ from pathlib import Path
 
 from attrs import evolve
 
-from hidet_core.build.tuning import station, worker
-from hidet_core.build.tuning.trial import read_trial_file
 from hidet_cpu.backend import CpuBackend
+from hidet_tuning import process as worker
+from hidet_tuning import worker as station
+from hidet_tuning.trial import read_trial_file
 
 FOLDER = Path(os.environ["CLUSTER_FOLDER"])
 ask = inspect.unwrap(worker._Process.ask)  # Dask loads this file twice

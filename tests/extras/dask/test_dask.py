@@ -21,7 +21,8 @@ from benchmarks.small_transformer import VOCABULARY, small_transformer
 from hidet import ops
 from hidet.cli import main
 from hidet_core import BuildError, HidetValueError, PluginWarning, option, symbol, trace_from
-from hidet_core.build.tuning import fleet, worker
+from hidet_tuning import pool as fleet
+from hidet_tuning import process as worker
 from tests.support.processes import Sandbox
 from tests.support.tuning import double
 
@@ -108,7 +109,7 @@ def test_a_model_is_tuned_though_a_worker_and_candidates_die(offer, cluster, tmp
     assert list((tmp_path / survivor).glob("cache/v1/kernels/*")) and not list((tmp_path / survivor).glob("hidet-*"))
 
     assert main(["tuning", "export", str(tmp_path / "team")]) == 0
-    monkeypatch.setattr("hidet_core.build.tuning.records._folder", lambda: tmp_path / "elsewhere")
+    monkeypatch.setattr("hidet_tuning.records._folder", lambda: tmp_path / "elsewhere")
     assert main(["tuning", "merge", str(tmp_path / "team")]) == 0
     option.executor("local")
     option.scheduler(None)

@@ -11,8 +11,8 @@ import math
 
 import numpy as np
 
-from hidet_core import Invocation, LibraryCall, Operand
 from hidet_cublas.library import CublasLt, Descriptor
+from hidet_offload import Invocation, LibraryCall, Operand
 
 TYPES = {"float16": "CUDA_R_16F", "bfloat16": "CUDA_R_16BF", "float32": "CUDA_R_32F", "float64": "CUDA_R_64F"}
 

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import product
 
-from hidet_core import Composite, Match, Operator, PatternTable, TensorPattern, op_pattern
+from hidet_core import Operator, TensorPattern, op_pattern
 from hidet_cublas.library import load
 from hidet_cublas.lowerings import TYPES, lower_matmul
+from hidet_offload import Composite, Match, PatternTable
 from hidet_ops.activation import GeluOp, ReluOp
 from hidet_ops.arithmetic import AddOp
 from hidet_ops.matmul import MatmulOp

@@ -1,6 +1,7 @@
 """cuDNN as a target for partitioning. The library itself is loaded only when a graph asks for it."""
 
-from hidet_core import FlowGraph, PatternTable, hookimpl, partition
+from hidet_core import FlowGraph, hookimpl
+from hidet_offload import PatternTable, partition
 
 __all__ = ["partition_for_cudnn"]
 
@@ -10,7 +11,7 @@ def partition_for_cudnn(graph: FlowGraph) -> FlowGraph:
     return partition(graph, ["cudnn"])
 
 
-@hookimpl
+@hookimpl(optionalhook=True)
 def register_pattern_table() -> list[PatternTable]:
     from hidet_cudnn.table import TABLE  # noqa: PLC0415 - entry modules are light
 

@@ -6,8 +6,9 @@ from ctypes import byref, c_double, c_float, c_void_p
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from hidet_core import Device, Invocation, LibraryCall, Operand
+from hidet_core import Device
 from hidet_cudnn.library import Cudnn, TensorDescriptor
+from hidet_offload import Invocation, LibraryCall, Operand
 
 # The frontend's name for each type, and the C interface's number.
 TYPES = {"float16": ("HALF", 2), "bfloat16": ("BFLOAT16", 9), "float32": ("FLOAT", 0), "float64": ("DOUBLE", 1)}

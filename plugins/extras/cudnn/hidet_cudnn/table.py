@@ -4,10 +4,11 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from itertools import product
 
-from hidet_core import Composite, Match, Operator, PatternTable, Tensor, TensorPattern, op_pattern
+from hidet_core import Operator, Tensor, TensorPattern, op_pattern
 from hidet_core.ir import is_static
 from hidet_cudnn.library import load
 from hidet_cudnn.lowerings import TYPES, four_axes, lower_attention, lower_conv, lower_softmax
+from hidet_offload import Composite, Match, PatternTable
 from hidet_ops.activation import LogSoftmaxOp, ReluOp, SoftmaxOp
 from hidet_ops.arithmetic import AddOp
 from hidet_ops.attention import AttentionOp

@@ -2,7 +2,8 @@
 
 from contextlib import AbstractContextManager
 
-from hidet_core import Executor, HidetValueError, PluginError, Workers, hookimpl
+from hidet_core import HidetValueError, PluginError, hookimpl
+from hidet_tuning import Executor, Workers
 
 __all__: list[str] = []
 
@@ -20,6 +21,6 @@ def _connect(scheduler: str | None) -> AbstractContextManager[Workers]:
     return connect(scheduler)
 
 
-@hookimpl
+@hookimpl(optionalhook=True)
 def register_executor() -> list[Executor]:
     return [Executor("dask", _connect)]

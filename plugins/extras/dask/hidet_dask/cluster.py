@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 from distributed import Client, KilledWorker, Security
 from distributed.comm import core
 
-from hidet_core import BuildError, Workers
+from hidet_core import BuildError
+from hidet_tuning import Workers
 
 T = TypeVar("T")
 

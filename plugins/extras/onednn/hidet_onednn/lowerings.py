@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from attrs import frozen
 
-from hidet_core import Invocation, LibraryCall, Operand
+from hidet_offload import Invocation, LibraryCall, Operand
 from hidet_onednn.library import Dnnl, Handle, dims
 
 _SOURCE, _SECOND_SOURCE, _RESULT, _WEIGHTS, _BIAS, _SCRATCHPAD = 1, 2, 17, 33, 41, 80

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
 
-from hidet_core import Composite, Match, Operator, PatternTable, TensorPattern, op_pattern
+from hidet_core import Operator, TensorPattern, op_pattern
 from hidet_core.ir import float32, is_static
+from hidet_offload import Composite, Match, PatternTable
 from hidet_onednn.library import load
 from hidet_onednn.lowerings import Tail, lower_conv, lower_matmul, lower_softmax
 from hidet_ops.activation import GeluOp, LogSoftmaxOp, Relu6Op, ReluOp, SiluOp, SoftmaxOp

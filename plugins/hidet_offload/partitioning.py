@@ -1,0 +1,167 @@
+"""Partitioning: hand parts of a graph to libraries, by their pattern tables. It knows no library and no operator.
+
+    x -> conv -> add -> relu -> pool    becomes    x -> [ onednn.conv_bias_relu ] -> pool
+
+Each row of a table, in order, is matched over the whole graph. A match is turned down if one of its inner values is
+needed elsewhere, if cutting it out would make a cycle, or if a check objects. What is left is open to the next row.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from attrs import astuple, frozen
+
+from hidet_core.errors import HidetTypeError, PluginError, blame
+from hidet_core.graph.flow_graph import FlowGraph
+from hidet_core.graph.operator import Operator, recording
+from hidet_core.graph.scopes import everywhere
+from hidet_core.passes.collector import no_full_collections
+from hidet_core.passes.editor import GraphEditor
+from hidet_core.passes.engine import Proposal, is_needed_outside, would_close_cycle
+from hidet_core.passes.pattern import Matcher, TensorPattern
+from hidet_core.runtime.plan import Declined
+from hidet_core.runtime.signature import name_sources
+from hidet_core.tensor.tensor import Tensor
+from hidet_offload.composite import CompositeOp, main_position, plain
+from hidet_offload.pattern_table import Composite, Order, PatternTable, find_tables
+
+
+@frozen(eq=False)
+class Match:
+    """What a check is given. `inputs` follow the pattern's leaves from left to right; `operators` are in order."""
+
+    operators: Sequence[Operator]
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+
+    @property
+    def main(self) -> Operator:
+        """The first operator that is more than elementwise, or else the first."""
+        return self.operators[main_position(self.operators)]
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(source for op in self.operators for source in op.sources))
+
+
+class _Row:
+    def __init__(self, table: PatternTable, composite: Composite) -> None:
+        self.table, self.composite = table, composite
+        outputs = [composite.pattern] if isinstance(composite.pattern, TensorPattern) else composite.pattern
+        try:
+            self.matcher = Matcher(outputs)
+        except Exception as error:
+            raise PluginError(f"the composite {composite.name!r} has no valid pattern: {error}") from error
+        self._leaves = self.matcher.leaves()
+        self.is_single = len({y.op() for y in outputs}) == 1 and all(x.trace is None for x in self.matcher.root.inputs)
+
+    def matches(self, op: Operator, editor: GraphEditor) -> Iterator[Match]:
+        for found in self.matcher.matches(op, editor):
+            inputs, outputs = ([found[x] for x in patterns] for patterns in (self._leaves, self.matcher.outputs))
+            yield Match(self.matcher.operators(found), inputs, outputs)
+
+    def _where(self, match: Match) -> str:
+        return f"{self.composite.name}, on {name_sources(match.sources, match.main.name)},"
+
+    def objection(self, match: Match) -> str | None:
+        with blame(f"the check of {self._where(match)}"):
+            verdict = self.composite.check(match) if self.composite.check else None
+        if not isinstance(verdict, str | bool | None):
+            raise PluginError(f"the check of {self._where(match)} must return None or a reason, not {verdict!r}")
+        return None if verdict is None or verdict is True else verdict or "its check says no"
+
+    def _orders(self, match: Match) -> list[Order]:
+        axes = [tuple(range(x.ndim)) for x in (*match.inputs, *match.outputs)]
+        if self.composite.layout is None:
+            return axes
+        with blame(f"the layout of {self._where(match)}"):
+            given = self.composite.layout(match)
+            orders = [own if order is None else tuple(order) for own, order in zip(axes, given, strict=True)]
+        if [tuple(sorted(order)) for order in orders] != axes:
+            raise PluginError(f"the layout of {self._where(match)} must order each operand's axes, unlike {given!r}")
+        return orders
+
+    def cut_out(self, match: Match) -> CompositeOp:
+        """The members are traced anew, which checks their types again."""
+        members, numbers = CompositeOp.members_of(match.operators, match.inputs)
+        with recording(match.sources):
+            op = CompositeOp(
+                *match.inputs,
+                library=self.table.name,
+                composite=self.composite.name,
+                members=members,
+                results=[numbers[y] for y in match.outputs],
+                orders=self._orders(match),
+            )
+        if (new := [y.signature() for y in op.outputs]) != (old := [y.signature() for y in match.outputs]):
+            raise PluginError(f"{self._where(match)} gives {', '.join(new)} once cut out, and not {', '.join(old)}")
+        return op
+
+
+def _obstacle(match: Match, editor: GraphEditor) -> str | None:
+    """What no library could overcome."""
+    proposal = Proposal(match.operators, match.outputs, lambda: None)
+    if is_needed_outside(proposal, editor):
+        return "one of its inner values is used elsewhere"
+    if would_close_cycle(proposal):
+        return "it would make a cycle: one of its inputs depends on one of its outputs"
+    if any(x.size == 0 for x in (*match.inputs, *match.outputs)):
+        return "one of its tensors is empty"
+    for op in match.operators:
+        if op.effectful or op.task is None or op.task.primitive:
+            return f"{op.name} has effects, or no plain definition"
+        try:
+            plain(op.attrs)
+        except (ValueError, TypeError) as error:
+            return f"an attribute of {op.name} cannot be handed on: {error}"
+    return None
+
+
+def _inherited(match: Match, rows: Sequence[_Row], editor: GraphEditor) -> str | None:
+    """The objection of the rows that are for the main operator alone, unless one of them would take it."""
+    objections = [row.objection(own) for row in rows if row.is_single for own in row.matches(match.main, editor)]
+    return objections[0] if objections and all(objections) else None
+
+
+def _apply(graph: FlowGraph, table: PatternTable, declined: dict[object, Declined]) -> FlowGraph:
+    rows, editor = [_Row(table, composite) for composite in table.composites], GraphEditor(graph)
+    refused: dict[frozenset[Operator], list[object]] = {}
+
+    def claim(row: _Row, op: Operator) -> None:
+        refusals = {}
+        for match in row.matches(op, editor):
+            if all(y.is_const for y in match.outputs):  # work on weights is done once, by our own kernels
+                return
+            reason = _obstacle(match, editor) or (None if row.is_single else _inherited(match, rows, editor))
+            if (reason := reason or row.objection(match)) is None:
+                editor.replace(match.outputs, row.cut_out(match).outputs)
+                for key in refused.pop(frozenset(match.operators), ()):  # an earlier row's reason no longer matters
+                    declined.pop(key, None)
+                return
+            refusals[table.name, match.main.serial, reason] = match, reason
+        for key, (match, reason) in refusals.items():
+            if key not in declined:  # many rows may fail for one reason
+                declined[key] = Declined(row.composite.name, match.sources, reason)
+                refused.setdefault(frozenset(match.operators), []).append(key)
+
+    for row in rows:
+        for op in editor.operators():
+            if isinstance(op, row.matcher.root.op_cls) and editor.is_alive(op):
+                claim(row, op)
+    return editor.finish()
+
+
+@no_full_collections()
+def partition(graph: FlowGraph, libraries: Sequence[str]) -> FlowGraph:
+    """The graph with all that these libraries can run cut out as composites. An earlier library has the first pick.
+
+    Optimise first: the tables expect the operators that `optimize` leaves. No library is loaded.
+    """
+    if not isinstance(graph, FlowGraph):
+        raise HidetTypeError(f"partition takes a FlowGraph, not {type(graph).__name__}; see trace_from")
+    declined: dict[object, Declined] = {}
+    for table in find_tables(libraries, graph.device.kind):
+        graph = everywhere(graph, lambda each, table=table: _apply(each, table, declined))  # type: ignore[misc]
+    graph = graph.with_outputs(graph.outputs)
+    if declined:
+        graph.configs["declined"] = (*graph.configs.get("declined", ()), *map(astuple, declined.values()))
+    return graph
