@@ -1,4 +1,4 @@
-"""Convolution as a matrix product that is never laid out: the tiling is that of `product`.
+"""Convolution as a matrix product that is never laid out: the tiling is that of `gemm`.
 
 A row of the product is one output pixel, and a column one filter. With channels last, the pixels under one line of
 the kernel are contiguous, so a 3x3 window is three runs of 3 * channels elements, read in place:
@@ -19,9 +19,9 @@ import hidet_ops as ops
 from hidet_core import Operator, Target, Task, Tensor, TensorNode, compute, input_like, reduce
 from hidet_core.ir import Expr, cast, ravel, unravel, volume
 from hidet_cpu_schedules.encoding import Encoding
+from hidet_cpu_schedules.gemm import Gemm, gemm_schedule
 from hidet_cpu_schedules.microkernel import RegisterTile, register_tile
 from hidet_cpu_schedules.packing import pack
-from hidet_cpu_schedules.product import Product, product_schedule
 from hidet_ops.geometry import Geometry
 
 T = TypeVar("T")
@@ -71,7 +71,7 @@ def packed_conv(x: Tensor, w: Tensor, geometry: Geometry, target: Target, *, pla
     return PackedConvOp(x, pack(matrices, tile.width, encoding), geometry, tile, planar).outputs[0]
 
 
-def conv_product(task: PackedConvTask) -> Product:
+def conv_gemm(task: PackedConvTask) -> Gemm:
     (x, w), (y,), planar = task.inputs, task.outputs, task.attrs["planar"]
     geometry: Geometry = task.attrs["geometry"]
     groups, kernel, pixels = geometry.groups, geometry.kernel, y.shape[:-1]
@@ -87,7 +87,7 @@ def conv_product(task: PackedConvTask) -> Product:
         n, *outputs = unravel(row, pixels)
         return offset(n, group * channels, geometry.pixel(outputs, origin))
 
-    return Product(
+    return Gemm(
         tile=task.attrs["tile"],
         encoding=(encoding := Encoding(x.dtype, w.dtype)),
         batches=groups,
@@ -104,4 +104,4 @@ def conv_product(task: PackedConvTask) -> Product:
     )
 
 
-SCHEDULE = product_schedule("packed_conv", PackedConvTask, conv_product)
+SCHEDULE = gemm_schedule("packed_conv", PackedConvTask, conv_gemm)

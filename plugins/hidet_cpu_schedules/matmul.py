@@ -1,4 +1,4 @@
-"""Matmul on packed panels. The tiling is that of `product`."""
+"""Matmul on packed panels. The tiling is that of `gemm`."""
 
 from typing import Any
 
@@ -6,9 +6,9 @@ import hidet_ops as ops
 from hidet_core import Operator, Target, Task, Tensor, TensorNode, compute, input_like, reduce
 from hidet_core.ir import Expr, Shape, broadcast_indices, cast, float32, provable, ravel, unravel, volume
 from hidet_cpu_schedules.encoding import FLOAT32, Encoding
+from hidet_cpu_schedules.gemm import Gemm, gemm_schedule
 from hidet_cpu_schedules.microkernel import RegisterTile, register_tile
 from hidet_cpu_schedules.packing import pack
-from hidet_cpu_schedules.product import Product, product_schedule
 
 
 class PackedMatmulTask(Task):
@@ -56,7 +56,7 @@ def packed_matmul(
     return op.outputs[0] if a.ndim > 1 else op.outputs[0].reshape(shape)
 
 
-def _product(task: PackedMatmulTask) -> Product:
+def _product(task: PackedMatmulTask) -> Gemm:
     (a, b, *scales), (c,), encoding = task.inputs, task.outputs, task.attrs["encoding"]
     # The innermost batch axes along which `b` does not change are just more rows.
     own = (1,) * (c.ndim + 1 - b.ndim) + b.shape[:-3]
@@ -70,7 +70,7 @@ def _product(task: PackedMatmulTask) -> Product:
     def first_panel(batch: Expr) -> Expr:
         return ravel([*broadcast_indices(unravel(batch, batches), own[:split]), 0], [*own[:split], b.shape[-3]])
 
-    return Product(
+    return Gemm(
         tile=task.attrs["tile"],
         encoding=encoding,
         batches=volume(batches),
@@ -88,4 +88,4 @@ def _product(task: PackedMatmulTask) -> Product:
     )
 
 
-SCHEDULE = product_schedule("packed_matmul", PackedMatmulTask, _product)
+SCHEDULE = gemm_schedule("packed_matmul", PackedMatmulTask, _product)

@@ -15,10 +15,10 @@ from typing import Any
 from hidet_core import THREADS, Schedule, Target, TensorNode
 from hidet_core.ir import Dim, Expr, GridCompute, Load, as_expr, ceil_div, provable, ravel, replace_loads
 from hidet_cpu_schedules.bottleneck.operator import BottleneckTask, Layer
-from hidet_cpu_schedules.conv import conv_product
+from hidet_cpu_schedules.conv import conv_gemm
 from hidet_cpu_schedules.depthwise import Put, Strip, put_in
+from hidet_cpu_schedules.gemm import flat_view
 from hidet_cpu_schedules.microkernel import microkernel, multiply_tile, short_depth
-from hidet_cpu_schedules.product import flat_view
 from hidet_cpu_schedules.sharing import maximum, minimum, share
 from hidet_lang import Script, grid, inline, register_tensor, script, workspace
 from hidet_lang.types import f32, i64
@@ -42,7 +42,7 @@ def _passed_on(layer: Layer, following: Layer, corner: Sequence[Dim], put: Put) 
 @inline
 def _multiply_line(layer: Layer, a: TensorNode, start: Dim, step: Dim, pixels: Dim, put: Put) -> None:
     """A direct convolution of `pixels`, whose windows lie `step` apart in `a` from `start` on."""
-    product = conv_product(layer.task)
+    product = conv_gemm(layer.task)
     tile, encoding, (columns,) = product.tile, product.encoding, fixed([product.columns])
     kernels = {h: microkernel(h, tile, encoding, short_run=short_depth(product.depth)) for h in range(tile.rows, 0, -1)}
     sums, starts = register_tensor(f32, [tile.rows, tile.width]), register_tensor(i64, [tile.rows])
@@ -100,8 +100,7 @@ class _Patches:
         layer = self.expand
         step = layer.task.attrs["geometry"].stride[1] * (1 if layer.task.attrs["planar"] else layer.x.shape[-1])
         start = (
-            conv_product(layer.task).row_start(as_expr(0), ravel([n, line, 0], layer.y.shape[:-1]))
-            + (left + begin) * step
+            conv_gemm(layer.task).row_start(as_expr(0), ravel([n, line, 0], layer.y.shape[:-1])) + (left + begin) * step
         )
         put = partial(put_in, ring, [line % self.ring_lines, begin])
         passed = _passed_on(layer, self.depthwise, [n, line, left + begin], put)

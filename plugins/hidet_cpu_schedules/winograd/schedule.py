@@ -13,8 +13,8 @@ from typing import Any
 
 from hidet_core import Schedule, Target, TensorNode
 from hidet_core.ir import Dim, Expr, ceil_div, primitives, provable, unravel, volume
+from hidet_cpu_schedules.gemm import LINE, flat_view
 from hidet_cpu_schedules.microkernel import RegisterTile, microkernel, multiply_tile, tile_heights
-from hidet_cpu_schedules.product import LINE, flat_view
 from hidet_cpu_schedules.sharing import balanced_blocks, minimum, share
 from hidet_cpu_schedules.winograd.operator import WinogradTask
 from hidet_cpu_schedules.winograd.steps import direct_tile, input_transform, output_transform

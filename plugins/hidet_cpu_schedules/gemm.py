@@ -36,7 +36,7 @@ _SHALLOWEST_PART = 512
 
 
 @frozen(kw_only=True)
-class Product:
+class Gemm:
     """`c[place(batch, row, column)]` is a row of `a` times a column of `b`, for each of `batches`.
 
     A row is made of runs, each as deep as `depth` lines of a panel, which start at `row_start(batch, row)` plus each of
@@ -70,7 +70,7 @@ class _Slices:
     group: int
 
     @staticmethod
-    def of(product: Product, nbytes: int, split: int) -> "_Slices":
+    def of(product: Gemm, nbytes: int, split: int) -> "_Slices":
         """Slices of at most `nbytes` of a panel, whose count is a multiple of `split`."""
         lines = max(1, nbytes // (product.encoding.line(product.tile.width) * product.b.dtype.nbytes))
         runs, depth = len(product.runs), product.depth
@@ -93,7 +93,7 @@ def flat_view(tensor: TensorNode) -> TensorNode:
     return as_tensor_pointer(~tensor[[0] * tensor.ndim], tensor.dtype, [volume(tensor.shape)])
 
 
-def _default_split(product: Product) -> int:
+def _default_split(product: Gemm) -> int:
     """It follows from the sizes alone, so that the number of threads changes no bit of the result."""
     mode = PassContext.current().configs.get("parallel_k", "default")
     if isinstance(mode, int):
@@ -105,14 +105,14 @@ def _default_split(product: Product) -> int:
     return max(1, min(depth // _SHALLOWEST_PART, 2 * _FEW_TILES // tiles))
 
 
-def _default_block(product: Product, target: Target) -> int:
+def _default_block(product: Gemm, target: Target) -> int:
     """If all of `b` stays in the cache, a block has nothing to share, and finishing each row writes memory in order."""
     nbytes = volume([*product.b.shape, product.b.dtype.nbytes])
     return 1 if provable(nbytes <= 2 * target.caches[0]) else _TILES_PER_BLOCK
 
 
-def product_candidates(product: Product, space: int) -> list[dict[str, Any]]:
-    """Knobs for `tiled_product`. Each of space 1 changes one thing; space 2 adds their combinations."""
+def gemm_candidates(product: Gemm, space: int) -> list[dict[str, Any]]:
+    """Knobs for `tiled_gemm`. Each of space 1 changes one thing; space 2 adds their combinations."""
     blocks, shares = (1, 4, 12), ("rows", "panels")
     knobs: list[dict[str, Any]] = [{"by": by} for by in shares]
     knobs += [{"block": block} for block in blocks] + [{"slice_share": share} for share in (2, 16)]
@@ -129,8 +129,8 @@ def product_candidates(product: Product, space: int) -> list[dict[str, Any]]:
     return knobs
 
 
-def tiled_product(
-    product: Product,
+def tiled_gemm(
+    product: Gemm,
     target: Target,
     *,
     by: str | None = None,
@@ -209,12 +209,12 @@ def tiled_product(
     return kernel
 
 
-def product_schedule(name: str, task: type[Task], describe: Callable[[Any], Product]) -> Schedule:
+def gemm_schedule(name: str, task: type[Task], describe: Callable[[Any], Gemm]) -> Schedule:
     """The schedule for a class of tasks, each of which `describe` sees as a product."""
     return Schedule(
         name,
         "cpu",
-        lambda task, target, **knobs: tiled_product(describe(task), target, **knobs),
+        lambda task, target, **knobs: tiled_gemm(describe(task), target, **knobs),
         task=task,
-        candidates=lambda task, target, space: product_candidates(describe(task), space),
+        candidates=lambda task, target, space: gemm_candidates(describe(task), space),
     )
