@@ -50,6 +50,7 @@ from hidet_core.plugin.command import Command
 from hidet_core.plugin.cores import usable_cores
 from hidet_core.plugin.hooks import hookimpl, hookspec
 from hidet_core.plugin.registry import Hook
+from hidet_core.plugin.settings import Option
 from hidet_core.runtime import program
 from hidet_core.runtime.binary import Binary
 from hidet_core.runtime.compiled_graph import CompiledGraph, load_compiled_graph, save_compiled_graph
@@ -95,6 +96,7 @@ __all__ = [
     "Operator",
     "OperatorFunction",
     "OperatorPattern",
+    "Option",
     "PartitionOp",
     "Partitioner",
     "PassContext",

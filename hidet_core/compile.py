@@ -21,9 +21,9 @@ from hidet_core.ir.traverse import symbols_in
 from hidet_core.passes.collector import no_full_collections
 from hidet_core.passes.context import derived_context
 from hidet_core.passes.manager import optimize
-from hidet_core.plugin.config import checked
 from hidet_core.plugin.option import get_search_space
 from hidet_core.plugin.registry import registry
+from hidet_core.plugin.settings import SEARCH_SPACE
 from hidet_core.runtime.compiled_graph import CompiledGraph
 from hidet_core.runtime.identify import saved_kind
 from hidet_core.runtime.signature import name_sources
@@ -110,7 +110,7 @@ def compile(
     place = as_device(device)
     backend = find_backend(place.kind)
     targets = find_targets(backend, arch)  # refuse a missing back end before the model is read
-    space = checked("search_space", get_search_space() if space is None else space, "compile").value
+    space = SEARCH_SPACE.checked(get_search_space() if space is None else space, "compile")
     if partitioner := _find_partitioner(libraries):
         partitioner.check(libraries, place.kind, any(map(backend.can_run, targets)))
     for name, value in ("shapes", shapes), ("donate", donate):

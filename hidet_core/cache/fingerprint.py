@@ -10,8 +10,8 @@ from pkgutil import iter_modules
 
 from hidet_core.build.backend import find_backend
 from hidet_core.passes.context import PassContext
-from hidet_core.plugin.option import get_cc, get_num_threads, get_search_space, get_tuning_budget
-from hidet_core.plugin.registry import registry
+from hidet_core.plugin.option import get_num_threads, get_search_space, get_tuning_budget
+from hidet_core.plugin.registry import OPTIONS, registry
 from hidet_core.tensor.device import DeviceLike, as_device
 
 # The first prints as the passes run, and the second holds rules whose code may be anywhere.
@@ -67,7 +67,7 @@ def build_fingerprint(device: DeviceLike = "cpu") -> str:
         _code_stamps(),
         find_backend(as_device(device).kind).target(None),
         sorted(PassContext.current().configs.items()),
-        get_cc(),
+        [(option.name, option.get()) for option in OPTIONS.records()],
         get_search_space() and (get_search_space(), get_tuning_budget(), get_num_threads()),
     ]
     return hashlib.sha256(repr(parts).encode()).hexdigest()

@@ -24,8 +24,8 @@ from hidet_core.ir.guards import Guard
 from hidet_core.ir.shapes import as_dim
 from hidet_core.ir.simplifier import provable, simplify
 from hidet_core.ir.traverse import substitute
-from hidet_core.plugin.config import checked
 from hidet_core.plugin.option import get_search_space
+from hidet_core.plugin.settings import SEARCH_SPACE
 from hidet_core.runtime.compiled_graph import CompiledGraph
 from hidet_core.runtime.replace import PathLike
 from hidet_core.runtime.signature import Signature, TensorSpec
@@ -203,7 +203,7 @@ class FlowGraph:
 
         `space` 1 or 2 tunes the kernels, and None leaves that to `option.search_space`.
         """
-        level = checked("search_space", get_search_space() if space is None else space, "build").value
+        level = SEARCH_SPACE.checked(get_search_space() if space is None else space, "build")
         return pipeline().build(self, arch, space=level)
 
     def cuda_graph(self) -> Any:

@@ -14,7 +14,8 @@ from attrs import define
 
 from hidet_core.errors import PluginError, PluginWarning, suggest
 from hidet_core.plugin import hooks
-from hidet_core.plugin.config import Setting, configuration
+from hidet_core.plugin.config import Setting
+from hidet_core.plugin.settings import DISABLED, REQUIRED
 
 DISTRIBUTION = "hidet-core"
 CORE = "core"
@@ -46,7 +47,7 @@ class Plugin:
 def leave_out(plugin: Plugin, reason: str) -> None:
     """Mark a plugin as failed: with a warning, or with an error if the configuration requires it."""
     reason = " ".join(reason.split())
-    required = configuration().get("plugins.require", _UNSET)
+    required = REQUIRED.setting() or _UNSET
     if plugin.name in required.value:
         raise PluginError(f"the plugin {plugin.name!r} is required by {required.origin}, but {reason}")
     plugin.state, plugin.reason = "failed", reason
@@ -124,13 +125,13 @@ def discover() -> tuple[pluggy.PluginManager, dict[str, Plugin]]:
         assert entry.dist is not None
         plugin = Plugin(entry.name, entry.dist.name, entry.dist.version)
         if entry.name == CORE or entry.name in plugins:
-            rival = plugins[entry.name].distribution if entry.name in plugins else DISTRIBUTION
-            raise PluginError(f"{rival} and {plugin.distribution} both have a plugin {entry.name!r}; uninstall one")
+            other = plugins[entry.name].distribution if entry.name in plugins else DISTRIBUTION
+            raise PluginError(f"{other} and {plugin.distribution} both have a plugin {entry.name!r}; uninstall one")
         entries[entry.name], plugins[entry.name] = entry, plugin
     plugins = dict(sorted(plugins.items()))
 
-    disabled = configuration().get("plugins.disable", _UNSET)
-    _check_names(plugins, disabled, configuration().get("plugins.require", _UNSET))
+    disabled = DISABLED.setting() or _UNSET
+    _check_names(plugins, disabled, REQUIRED.setting() or _UNSET)
 
     manager = pluggy.PluginManager(hooks.GROUP)
     manager.add_hookspecs(hooks)

@@ -1,6 +1,6 @@
 """The hooks. Each is called once and returns a list of records; docs/plugins.md has an example of each.
 
-The records belong to higher floors of the core, so they are named in the docstrings and not in the annotations.
+The records belong to higher layers of the core, so they are named in the docstrings and not in the annotations.
 A plugin adds a hook of its own by defining a `@hookspec` function in its entry module.
 """
 
@@ -14,6 +14,11 @@ GROUP = "hidet"
 
 hookspec = pluggy.HookspecMarker(GROUP)
 hookimpl = pluggy.HookimplMarker(GROUP)
+
+
+@hookspec
+def register_option() -> list[Any]:
+    """`Option` records: the plugin's settings. This hook is called as the plugin loads, so it should import little."""
 
 
 @hookspec

@@ -3,14 +3,17 @@
 import copy
 import inspect
 import threading
+import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from attrs import frozen
 
-from hidet_core.errors import PluginError
+from hidet_core.errors import HidetValueError, PluginError, PluginWarning, suggest
+from hidet_core.plugin.config import file_settings
 from hidet_core.plugin.discovery import CORE, DISTRIBUTION, TOO_EARLY, Plugin, discover, leave_out
+from hidet_core.plugin.settings import CORE_OPTIONS, Option
 
 T = TypeVar("T")
 
@@ -47,6 +50,9 @@ class Hook(Generic[T]):
         return [contribution.record for contribution in self.contributions()]
 
 
+OPTIONS: Hook[Option[Any]] = Hook.of("register_option", Option)
+
+
 class Registry:
     """Calls each hook once, when its records are first needed."""
 
@@ -56,6 +62,7 @@ class Registry:
         self._core = Plugin(CORE, DISTRIBUTION, "")
         self._collected: dict[str, list[Contribution[Any]]] = {}
         self._direct: defaultdict[str, list[Contribution[Any]]] = defaultdict(list)
+        self._check_settings()
 
     def contributions(self, hook: Hook[T]) -> list[Contribution[T]]:
         """Direct calls, latest first; then by priority, outside plugins before bundled ones, and plugin name."""
@@ -77,10 +84,10 @@ class Registry:
 
     def copy(self) -> "Registry":
         """One whose records can be added to and cleared, and whose plugins replaced, without changing this."""
-        twin = copy.copy(self)
-        twin.plugins, twin._collected = dict(self.plugins), dict(self._collected)
-        twin._direct = defaultdict(list, {hook: list(records) for hook, records in self._direct.items()})
-        return twin
+        clone = copy.copy(self)
+        clone.plugins, clone._collected = dict(self.plugins), dict(self._collected)
+        clone._direct = defaultdict(list, {hook: list(records) for hook, records in self._direct.items()})
+        return clone
 
     def records_of(self, plugin: str) -> dict[str, list[Any]]:
         """For showing: what each of a plugin's hooks returns, called anew."""
@@ -111,6 +118,35 @@ class Registry:
         if plugin.state == "failed":
             return f"the plugin {name!r} failed to load: {plugin.reason}"
         return f"the plugin {name!r} is {plugin.reason}; remove {name!r} from that list to turn it on"
+
+    def absences(self) -> list[str]:
+        """`explain_absence` of each plugin that is not at work."""
+        return [reason for name in self.plugins if (reason := self.explain_absence(name))]
+
+    def options(self) -> dict[str, Option[Any]]:
+        """Those of the core and of the active plugins, by name."""
+        options = {option.name: option for option in CORE_OPTIONS}
+        for found in self.contributions(OPTIONS):
+            if options.setdefault(found.record.name, found.record) is not found.record:
+                leave_out(self.plugins[found.plugin], f"it declares the option {found.record.name!r}, which exists")
+        return options
+
+    def _check_settings(self) -> None:
+        """Refuse a bad value or an unknown key now, whether or not anything goes on to read it."""
+        options = self.options()
+        for option in options.values():
+            option.setting()
+        for key, setting in file_settings():
+            table = key.partition(".")[0]
+            if key in options or self.explain_absence(table):
+                continue
+            if key == "plugins.enable":
+                raise HidetValueError(f"{setting.origin}: there is no {key!r}: a plugin is on unless it is disabled")
+            message = f"{setting.origin}: unknown setting {key!r}; {suggest(key, options)}"
+            if table != key or not self.absences():
+                raise HidetValueError(message)
+            # A plugin that is not loaded cannot say which keys are its own.
+            warnings.warn("; ".join([message, *self.absences()]), PluginWarning, stacklevel=2)
 
     def _plugin(self, name: str) -> Plugin:
         return self._core if name == CORE else self.plugins[name]

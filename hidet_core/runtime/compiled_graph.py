@@ -16,8 +16,8 @@ from attrs import evolve
 from hidet_core.errors import HidetTypeError, HidetValueError, UnsupportedError, suggest
 from hidet_core.ir.expr import Shape
 from hidet_core.ir.semantics import Array
-from hidet_core.plugin.config import checked
 from hidet_core.plugin.option import get_num_threads
+from hidet_core.plugin.settings import NUM_THREADS
 from hidet_core.runtime.archive import ArchiveReader, ArchiveWriter, Kind, reading, writing
 from hidet_core.runtime.arguments import listed
 from hidet_core.runtime.binary import Binary, find_loader
@@ -356,7 +356,7 @@ def save_compiled_graph(
 
 def load_compiled_graph(path: PathLike, num_threads: int | None = None) -> CompiledGraph:
     """Open a saved graph. Its weights are mapped, not copied. It holds native code: trust it as you would a program."""
-    threads = get_num_threads() if num_threads is None else checked("num_threads", num_threads, "load").value
+    threads = get_num_threads() if num_threads is None else NUM_THREADS.checked(num_threads, "load")
     with reading(path, GRAPH_FILE) as archive:
         graph = read_graph(archive, archive.content, threads)
     try:

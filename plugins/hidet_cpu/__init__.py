@@ -3,7 +3,8 @@
 import os
 from pathlib import Path
 
-from hidet_core import Backend, CompiledGraph, Schedule, hookimpl
+from hidet_core import Backend, CompiledGraph, Option, Schedule, hookimpl
+from hidet_cpu.options import CC
 
 __all__ = ["export_c"]
 
@@ -16,6 +17,11 @@ def export_c(compiled: CompiledGraph, folder: str | os.PathLike[str], name: str 
     from hidet_cpu.export import export  # noqa: PLC0415 - entry modules are light
 
     return export(compiled, Path(folder), name)
+
+
+@hookimpl
+def register_option() -> list[Option[str | None]]:
+    return [CC]
 
 
 @hookimpl

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from hidet_core import BuildError, cached, option, usable_cores
 from hidet_cpu.architectures import host_machine
+from hidet_cpu.options import CC
 
 LIBRARY = "library.so"
 
@@ -33,7 +34,7 @@ def find_compiler(machine: str = "") -> list[str]:
             return [found]
         package = f"gcc-{machine.replace('_', '-')}-linux-gnu"
         raise BuildError(f"building for {machine} needs {cross} on PATH (Debian and Ubuntu: apt install {package})")
-    if (chosen := option.get_cc()) is None:
+    if (chosen := CC.get()) is None:
         if found := next(filter(None, map(shutil.which, ("gcc", "clang", "cc"))), None):
             return [found]
         raise BuildError(f"no C compiler was found on PATH; {_INSTALL}")

@@ -5,7 +5,13 @@ Nothing here loads cuda-python or the driver until CUDA is asked for.
 
 # ruff: noqa: PLC0415 - entry modules are light
 
-from hidet_core import Backend, Schedule, hookimpl
+from hidet_core import Backend, Option, Schedule, hookimpl
+from hidet_cuda.options import ARCH
+
+
+@hookimpl
+def register_option() -> list[Option[str | None]]:
+    return [ARCH]
 
 
 @hookimpl

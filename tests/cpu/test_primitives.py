@@ -1,15 +1,13 @@
 """Generated C against the table of semantics, as scalars and as vectors."""
 
 import shutil
-from unittest import mock
 
 import numpy as np
 import pytest
 
-from hidet_core import compute, symbol
+from hidet_core import compute, option, symbol
 from hidet_core.ir import cast, const, dtypes, select, semantics
 from hidet_core.ir.expr import call
-from hidet_cpu import toolchain
 from tests.support.kernels import defined
 from tests.support.marks import sampled
 from tests.support.operators import built
@@ -79,7 +77,8 @@ def test_primitives(dtype):
 @pytest.mark.parametrize("compiler", COMPILERS)
 @pytest.mark.parametrize(("width", "registers"), sampled(VECTOR_UNITS, VECTOR_UNITS[0]))
 def test_every_vector_width_and_compiler(width, registers, compiler):
-    with pretend_target(vector_bytes=width), mock.patch.object(toolchain.option, "get_cc", lambda: compiler):
+    with pretend_target(vector_bytes=width), option.context():
+        option.cc(compiler)
         check_primitives(dtypes.float32)
         check_primitives(dtypes.int8)
 

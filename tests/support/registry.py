@@ -2,7 +2,12 @@
 
 import pytest
 
-from hidet_core.plugin import registry
+from hidet_core.plugin import config, registry, settings
+
+
+def forget_configuration():
+    for read_once in config.config_files, config.file_settings, settings.configured:
+        read_once.cache_clear()
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from hidet.cli.text import amount, counted, print_table, printable
 from hidet_core import BuildError, Command, option
 from hidet_core.cache.eviction import Entry, entries, prune, tuning_records
 from hidet_core.cache.store import release_entries
-from hidet_core.plugin.config import checked
+from hidet_core.plugin.settings import CACHE_LIMIT
 
 
 def _configure(parser: ArgumentParser) -> None:
@@ -39,7 +39,7 @@ def _run(arguments: Namespace) -> int:
         return 0
     limit = -1 if arguments.action == "clear" else option.get_cache_limit()
     if arguments.action == "prune" and arguments.to is not None:
-        limit = checked("cache_limit", arguments.to, "--to").value
+        limit = CACHE_LIMIT.checked(arguments.to, "--to")
     release_entries()
     try:
         removed, kept = prune(root, limit)

@@ -14,8 +14,9 @@ import hidet
 from hidet.cli.plugins import examine_plugins
 from hidet_core import Command, HidetError, PluginError, option
 from hidet_core.build.backend import find_backend
-from hidet_core.plugin.config import configuration, user_config_file
+from hidet_core.plugin.config import user_config_file
 from hidet_core.plugin.cores import usable_cores
+from hidet_core.plugin.registry import registry
 from hidet_core.tensor.storage import BACKENDS
 
 # Distribution, and what needs it.
@@ -37,9 +38,10 @@ def _versions() -> Iterator[Finding]:
 
 
 def _configuration() -> Iterator[Finding]:
-    for key, setting in sorted(configuration().items()):
-        value = list(setting.value) if isinstance(setting.value, tuple) else setting.value
-        yield Finding("ok", "configuration", f"{key} = {value!r}, from {setting.origin}")
+    for key, each in sorted(registry().options().items()):
+        if setting := each.setting():
+            value = list(setting.value) if isinstance(setting.value, tuple) else setting.value
+            yield Finding("ok", "configuration", f"{key} = {value!r}, from {setting.origin}")
     absent = "" if user_config_file().is_file() else " (absent)"
     yield Finding("ok", "configuration", f"the user's file is {user_config_file()}{absent}")
 

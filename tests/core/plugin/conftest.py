@@ -1,7 +1,8 @@
 import pytest
 
-from hidet_core.plugin import config, option
+from hidet_core.plugin import config, settings
 from tests.support.processes import Sandbox
+from tests.support.registry import forget_configuration
 
 
 @pytest.fixture
@@ -18,7 +19,7 @@ def blank(tmp_path, monkeypatch):
     monkeypatch.setattr(config, "user_config_file", lambda: tmp_path / "user" / "hidet.toml")
     for variable in "HIDET_CACHE_DIR", "CC":
         monkeypatch.delenv(variable, raising=False)
-    monkeypatch.setattr(option, "_process", {})
-    config.configuration.cache_clear()
+    monkeypatch.setattr(settings, "_process", {})
+    forget_configuration()
     yield tmp_path
-    config.configuration.cache_clear()
+    forget_configuration()

@@ -1,7 +1,13 @@
 import pytest
 
 from hidet_core import HidetError, option
-from hidet_core.plugin.config import configuration
+from hidet_core.plugin.registry import Registry
+from tests.support.registry import forget_configuration
+
+
+def configuration():
+    """What is set, as a process that starts now would find it."""
+    return {name: setting for name, each in Registry().options().items() if (setting := each.setting())}
 
 
 def refusal():
@@ -12,7 +18,7 @@ def refusal():
 
 def test_each_source_overrides_the_weaker_ones(blank, monkeypatch):
     def threads():
-        configuration.cache_clear()
+        forget_configuration()
         return option.get_num_threads()
 
     (blank / "user/hidet.toml").write_text("num_threads = 11\nparallel_build = false")
@@ -34,11 +40,11 @@ def test_each_source_overrides_the_weaker_ones(blank, monkeypatch):
 @pytest.mark.parametrize("start", ["", "\ufeff"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_files_as_windows_saves_them(blank, start, newline):
-    text = start + newline.join(["num_threads = 3  # caf\xe9", "", "[plugins]", 'disable = ["a", "b"]', ""])
+    text = start + newline.join(["num_threads = 3  # caf\xe9", "", "[plugins]", 'disable = ["onnx", "cuda"]', ""])
     (blank / "work/hidet.toml").write_bytes(text.encode())
     assert {key: setting.value for key, setting in configuration().items()} == {
         "num_threads": 3,
-        "plugins.disable": ("a", "b"),
+        "plugins.disable": ("onnx", "cuda"),
     }
 
 
@@ -103,9 +109,11 @@ def test_a_bad_variable_is_named(blank, monkeypatch, text):
     assert refusal().startswith("HIDET_NUM_THREADS: ")
 
 
-@pytest.mark.parametrize(("text", "names"), [("a,b", ("a", "b")), (" a, b ,", ("a", "b")), ("", ())])
+@pytest.mark.parametrize(
+    ("text", "names"), [("onnx,cuda", ("onnx", "cuda")), (" onnx, cuda ,", ("onnx", "cuda")), ("", ())]
+)
 def test_the_variable_replaces_the_files_list_of_plugins(blank, monkeypatch, text, names):
-    (blank / "work/hidet.toml").write_text("[plugins]\ndisable = ['c']")
+    (blank / "work/hidet.toml").write_text("[plugins]\ndisable = ['torch']")
     monkeypatch.setenv("HIDET_DISABLE_PLUGINS", text)
     assert configuration()["plugins.disable"].value == names
 
