@@ -1,6 +1,5 @@
 """The processors that we build for. Each is a row in a table: nothing else knows an instruction set by name."""
 
-import platform
 import sys
 from collections.abc import Sequence
 from functools import cache
@@ -9,13 +8,14 @@ from pathlib import Path
 from attrs import frozen
 
 from hidet_core import HidetValueError, Target
+from hidet_cpu.features import host_features, host_machine
 
 _USUAL_CACHES = (32 << 10, 512 << 10)
 
 
 @frozen
 class Architecture:
-    """`features` are spelt as in /proc/cpuinfo. `abilities` are what they come to, in a `Target`'s words."""
+    """`features` are keys of `features.FEATURES`. `abilities` are what they come to, in a `Target`'s words."""
 
     machine: str
     vector_bytes: int
@@ -47,17 +47,6 @@ ARCHITECTURES = {
 
 
 @cache
-def _features() -> frozenset[str]:
-    try:
-        with Path("/proc/cpuinfo").open() as lines:
-            return frozenset(
-                next((line.partition(":")[2].split() for line in lines if line.startswith(("flags", "Features"))), ())
-            )
-    except OSError:
-        return frozenset()
-
-
-@cache
 def _caches() -> tuple[int, ...]:
     sizes = {}
     for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
@@ -67,11 +56,6 @@ def _caches() -> tuple[int, ...]:
         except (OSError, ValueError):
             continue
     return tuple(sizes.get(level) or usual for level, usual in enumerate(_USUAL_CACHES, 1))
-
-
-def host_machine() -> str:
-    machine = platform.machine().lower()
-    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
 
 
 def requirements(arch: str) -> tuple[str, ...]:
@@ -87,7 +71,7 @@ def lacking(requires: Sequence[str]) -> str | None:
         return f"an {machine} processor"
     if system != sys.platform:
         return f"the operating system {system}"
-    missing = sorted(set(features) - _features())
+    missing = sorted(set(features) - host_features())
     return f"the CPU feature{'s' * (len(missing) > 1)} {', '.join(missing)}" if missing else None
 
 

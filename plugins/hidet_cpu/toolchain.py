@@ -12,7 +12,7 @@ from importlib import resources
 from pathlib import Path
 
 from hidet_core import BuildError, cached, option, usable_cores
-from hidet_cpu.architectures import host_machine
+from hidet_cpu.features import host_machine
 from hidet_cpu.options import CC
 
 LIBRARY = "library.so"

@@ -84,3 +84,27 @@ def test_a_failure_on_any_thread_raises_and_the_graph_still_works():
         with pytest.raises(IndexError, match="out of range"):
             compiled(bad)
         np.testing.assert_array_equal(compiled(good).numpy(), table[good])
+
+
+ENDLESS = """
+import os, sys, threading, time, numpy as np
+import hidet, hidet_core
+from tests.cpu.test_pool import network
+
+hidet.option.num_threads(cores := hidet_core.usable_cores())
+x, trips = hidet.symbol([256, 256]), 2**60
+if sys.argv[1] == "parallel":
+    (y,) = hidet_core.loop(lambda i, v: [v @ v], [x], trips)
+else:  # it takes the threads, and then has no more use for them
+    (y,) = hidet_core.loop(lambda i, v: [v * v], [(x @ x)[0, :1]], trips)
+endless, short, ones = hidet.trace_from(y, x).build(), network(cores), np.ones((400, 300), np.float32)
+expected = short(ones).numpy()
+threading.Thread(target=endless, args=[np.eye(256, dtype=np.float32)], daemon=True).start()
+time.sleep(0.2)
+os._exit(0 if all(np.array_equal(short(ones).numpy(), expected) for _ in range(10)) else 1)
+"""
+
+
+@pytest.mark.parametrize("loop", ["parallel", "serial"])
+def test_a_run_that_never_ends_does_not_stop_the_others(request, loop):
+    subprocess.run([sys.executable, "-c", ENDLESS, loop], check=True, timeout=300, cwd=request.config.rootpath)

@@ -163,7 +163,7 @@ def test_tasks_that_a_graph_would_run_with_no_kernel():
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="builds for the levels of x86-64")
 def test_a_task_for_another_machine_can_only_be_saved(tmp_path, monkeypatch):
-    monkeypatch.setattr("hidet_cpu.architectures._features", frozenset)
+    monkeypatch.setattr("hidet_cpu.architectures.host_features", frozenset)
     definition = ops.relu(hidet.symbol([2, 3])).op.task
     task = build_task(definition, "cpu", load=False, arch="x86-64-v2")
     task.save(tmp_path)

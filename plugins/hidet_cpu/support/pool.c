@@ -1,7 +1,9 @@
 /* The thread pool.
  *
- * A run leases a *team*: its own thread plus helpers. Leases are granted in order of arrival and never add up to
- * more than the machine's cores, so concurrent callers queue and do not oversubscribe.
+ * A run leases a *team*: its own thread plus helpers. Leases are granted in order of arrival while there are cores
+ * for them, so concurrent callers queue and do not oversubscribe. A long run holds nobody up: once it has had its
+ * time slice, it goes to the back of the queue before its next parallel loop. If it is stuck in one long kernel, the
+ * first in the queue stops waiting, and the operating system shares out the cores until that kernel ends.
  *
  * A parallel loop is cut into chunks, and each member gets a contiguous share:
  *
@@ -25,6 +27,8 @@
 #define CACHE_LINE 128 /* adjacent lines are prefetched in pairs */
 #define CHUNKS_PER_MEMBER 32
 #define SPIN_SECONDS 300e-6 /* outlasts the gap between two runs, and a kernel's uneven tail */
+#define SLICE_SECONDS 2e-3
+#define LONGEST_WAIT_NANOSECONDS 20000000
 #define STACK_BYTES (4 << 20)
 
 typedef struct hidet_team team;
@@ -38,6 +42,7 @@ struct hidet_team {
     int64_t size;
     const hidet_openmp *openmp; /* if there is one, its threads are the helpers */
     team *next_idle;
+    double leased_at;
     pthread_mutex_t lock;
     pthread_cond_t wake;
 
@@ -55,8 +60,8 @@ struct hidet_team {
 static struct {
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    int64_t cores, leased;
-    uint64_t tickets, serving;
+    int64_t cores;
+    _Atomic int64_t leased, tickets, serving; /* written under the lock, and also read without it */
     team *idle;
 } pool = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 1, 0, 0, 0, NULL};
 
@@ -160,24 +165,36 @@ static team *hire(int64_t size) {
     return t;
 }
 
+static bool has_room(int64_t size) { return !pool.leased || pool.leased + size <= pool.cores; }
+
 static team *lease(int64_t size) {
     pthread_mutex_lock(&pool.lock);
-    uint64_t ticket = pool.tickets++;
-    while (ticket != pool.serving || (pool.leased && pool.leased + size > pool.cores))
-        pthread_cond_wait(&pool.changed, &pool.lock);
+    for (int64_t ticket = pool.tickets++; ticket != pool.serving;) pthread_cond_wait(&pool.changed, &pool.lock);
+    if (!has_room(size)) {
+        struct timespec limit;
+        clock_gettime(CLOCK_REALTIME, &limit);
+        limit.tv_nsec += LONGEST_WAIT_NANOSECONDS;
+        limit.tv_sec += limit.tv_nsec / 1000000000, limit.tv_nsec %= 1000000000;
+        while (!has_room(size) && !pthread_cond_timedwait(&pool.changed, &pool.lock, &limit)) {}
+    }
     team **link = &pool.idle;
     while (*link && ((*link)->size != size || (*link)->openmp != hidet_borrowed)) link = &(*link)->next_idle;
     team *t = *link;
     if (t) *link = t->next_idle;
     else t = hire(size);
-    if (t) pool.leased += size;
+    if (t) pool.leased += size, t->leased_at = hidet_now();
     pool.serving++;
-    if (pool.serving != pool.tickets && pool.leased < pool.cores) pthread_cond_broadcast(&pool.changed);
+    if (pool.serving != pool.tickets) pthread_cond_broadcast(&pool.changed);
     pthread_mutex_unlock(&pool.lock);
     return t;
 }
 
-bool hidet_lease_team(hidet_context *cx) { return cx->team || (cx->team = lease(cx->threads)); }
+bool hidet_lease_team(hidet_context *cx) {
+    team *t = cx->team;
+    bool contended = t && (pool.serving != pool.tickets || (pool.leased > pool.cores && pool.leased > t->size));
+    if (contended && hidet_now() - t->leased_at > SLICE_SECONDS) hidet_release_team(cx);
+    return cx->team || (cx->team = lease(cx->threads));
+}
 
 void hidet_release_team(hidet_context *cx) {
     team *t = cx->team;

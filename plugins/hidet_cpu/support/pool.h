@@ -15,7 +15,8 @@ typedef struct {
 
 extern _Thread_local const hidet_openmp *hidet_borrowed;
 
-/* A team of `cx->threads` is leased on first use, and kept in `cx` until `hidet_release_team`. */
+/* A team of `cx->threads` is leased on first use, and kept in `cx` until `hidet_release_team`. A later use may
+ * wait for its turn again, and get another team. */
 bool hidet_lease_team(hidet_context *cx);
 void hidet_parallel_for(hidet_context *cx, hidet_part part, const void *frame, int64_t count);
 void hidet_release_team(hidet_context *cx);

@@ -49,7 +49,7 @@ def check(compiled):
 
 @contextmanager
 def machine_of_level(arch):
-    with mock.patch.object(architectures, "_features", lambda: architectures.ARCHITECTURES[arch].features):
+    with mock.patch.object(architectures, "host_features", lambda: architectures.ARCHITECTURES[arch].features):
         yield
 
 
