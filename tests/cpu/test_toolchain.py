@@ -77,7 +77,7 @@ def test_other_architectures_are_refused():
     with pytest.raises(HidetValueError, match=r"unknown CPU architecture 'z80'.*x86-64-v3"):
         hidet_core.compile(graph(), arch="z80")
     with (
-        mock.patch.object(architectures.platform, "machine", lambda: "x86_64"),
+        mock.patch.object(architectures, "host_machine", lambda: "x86_64"),
         mock.patch.object(architectures, "host_features", lambda: architectures.ARCHITECTURES["x86-64-v3"].features),
     ):
         assert architectures.find_target(None).arch == "x86-64-v3"
