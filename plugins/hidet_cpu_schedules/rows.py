@@ -4,7 +4,7 @@ Threads share the rows. Each row is read from memory once, through any prologue,
 first-level cache for the later passes:
 
     softmax      copy and take the maximum   |   exponentiate and sum       |   scale and store
-    normalise    copy and sum                |   centre and sum the squares |   scale and store
+    normalise    copy and sum                |   sum deviations and squares |   scale and store
 """
 
 # ruff: noqa: B023 - a script's lambdas are called at once, while it is translated
@@ -24,15 +24,34 @@ from hidet_ops.normalize import NormalizeTask
 _BLOCK = 2048
 
 
+def _block(length: Dim, block: Expr) -> Any:
+    return grid(length if provable(length <= _BLOCK) else primitives.min(_BLOCK, length - block * _BLOCK), attrs="v")
+
+
 @inline
 def _sum(length: Dim, dtype: DataType, term: Callable[[Expr], Any]) -> Expr:
     total = cast(0, float64)
     for block in grid(ceil_div(length, _BLOCK)):
         partial = cast(0, dtype)
-        for j in grid(length if provable(length <= _BLOCK) else min(_BLOCK, length - block * _BLOCK), attrs="v"):
+        for j in _block(length, block):
             partial += term(block * _BLOCK + j)
         total += partial
     return cast(total, dtype)
+
+
+@inline
+def _moments(row: TensorNode, centre: Expr) -> tuple[Expr, Expr]:
+    """The means of `row - centre` and of its squares, in one pass."""
+    (length,), total, squares = row.shape, cast(0, float64), cast(0, float64)
+    for block in grid(ceil_div(length, _BLOCK)):
+        partial, partial_squares = cast(0, row.dtype), cast(0, row.dtype)
+        for j in _block(length, block):
+            deviation = row[block * _BLOCK + j] - centre
+            partial += deviation
+            partial_squares += deviation * deviation
+        total += partial
+        squares += partial_squares
+    return cast(total, row.dtype) / length, cast(squares, row.dtype) / length
 
 
 @inline
@@ -77,9 +96,8 @@ def _normalize(task: NormalizeTask, target: Target) -> Script:
     def normalize() -> None:
         for i in grid(outer, attrs="p" * split):
             row = workspace(wide, [length])
-            mean = _sum(length, wide, lambda j: _kept(row, j, cast(x[*i, *unravel(j, inner)], wide))) / length
-            squares = _sum(length, wide, lambda j: (row[j] - mean) * (row[j] - mean))
-            scale = primitives.rsqrt(squares / length + task.attrs["epsilon"])
+            estimate = _sum(length, wide, lambda j: _kept(row, j, cast(x[*i, *unravel(j, inner)], wide))) / length
+            mean, scale = task.mean_and_scale(estimate, *_moments(row, estimate))
             for j in grid(length, attrs="v"):
                 y[*i, *unravel(j, inner)] = (row[j] - mean) * scale
 

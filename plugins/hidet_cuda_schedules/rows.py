@@ -76,6 +76,18 @@ class _Row:
         return block_reduce(kind, total, self._threads)
 
     @inline
+    def moments(self, centre: Expr) -> tuple[Expr, Expr]:
+        """The means of `row - centre` and of its squares, in one pass."""
+        total, squares = cast(0, self._wide), cast(0, self._wide)
+        for step, j in self._points():
+            if self._exists(step, j):
+                deviation = self._value(step, j) - centre
+                total += deviation
+                squares += deviation * deviation
+        error = block_reduce("sum", total, self._threads) / self.length
+        return error, block_reduce("sum", squares, self._threads) / self.length
+
+    @inline
     def store(self, y: TensorNode, function: Function) -> None:
         for step, j in self._points():
             if self._exists(step, j):
@@ -135,9 +147,8 @@ def _normalize(task: NormalizeTask, target: Target) -> Script:
 
     @inline
     def normalize(row: _Row) -> None:
-        mean = row.reduce("sum") / row.length
-        variance = row.reduce("sum", lambda value: (value - mean) * (value - mean)) / row.length
-        scale = primitives.rsqrt(variance + task.attrs["epsilon"])
+        estimate = row.reduce("sum") / row.length
+        mean, scale = task.mean_and_scale(estimate, *row.moments(estimate))
         row.store(y, lambda value: (value - mean) * scale)
 
     return _over_rows(x, x.ndim - task.attrs["num_last_dims"], normalize)

@@ -1,7 +1,7 @@
 """Normalisation, without the affine part: a multiply and an add that follow are fused into the same kernel."""
 
 from hidet_core import Guards, HidetValueError, Operator, Task, Tensor, TensorNode, compute, input_like
-from hidet_core.ir import Dim, Expr, as_dim, cast, primitives, volume
+from hidet_core.ir import Dim, Expr, as_dim, cast, primitives, select, volume
 from hidet_ops._arguments import axis_of, float_input, integer, real
 from hidet_ops._precision import widen
 from hidet_ops.create import assume
@@ -31,6 +31,15 @@ class NormalizeTask(Task):
 
         attributes = {"num_last_dims": num_last_dims, "epsilon": epsilon}
         super().__init__("layer_norm", [x], [compute("y", x.shape, element)], attributes=attributes)
+
+    def mean_and_scale(self, estimate: Expr, error: Expr, squares: Expr) -> tuple[Expr, Expr]:
+        """For schedules, the corrected two-pass algorithm. The result is `(x - mean) * scale`.
+
+        `estimate` is a plain mean, `error` the mean of `x - estimate`, and `squares` that of `(x - estimate)^2`. The
+        correction removes the rounding errors of the first sum, so constant data gives exactly zero.
+        """
+        variance = select(error * error < squares, squares - error * error, 0)
+        return estimate + error, primitives.rsqrt(variance + self.attrs["epsilon"])
 
 
 class LayerNormOp(Operator):

@@ -15,7 +15,20 @@ from hidet_core import (
     reduce,
     scan,
 )
-from hidet_core.ir import Dim, Expr, GridCompute, as_expr, cast, float64, int64, primitives, provable, volume
+from hidet_core.ir import (
+    Dim,
+    Expr,
+    GridCompute,
+    as_expr,
+    cast,
+    float64,
+    if_then_else,
+    int64,
+    primitives,
+    provable,
+    simplify,
+    volume,
+)
 from hidet_ops._arguments import Axes, axes_of, axis_of, integer
 from hidet_ops._precision import float_type, widen
 
@@ -88,8 +101,14 @@ class Reduction:
         return compute(name, self.shape, lambda *i: finish(total(i)))
 
     def moments(self, x: TensorNode, finish: Callable[[Expr], Any], correction: int = 0) -> tuple[TensorNode, ...]:
-        """The mean, and `finish` of the variance. That is centred: a large mean would cancel in E[x^2] - E[x]^2."""
-        centre = self.define("mean", lambda i: widen(x[i]), "avg")
+        """The mean, and `finish` of the variance. That is centred: a large mean would cancel in E[x^2] - E[x]^2.
+
+        The mean is summed as an offset from the first element, so for constant data it is exact and the variance is 0.
+        """
+        start, filled = [0] * len(self.dims), simplify(volume(self.extents) > 0)
+        first = compute("first", self.shape, lambda *i: if_then_else(filled, widen(x[self.source(i, start)]), 0))
+        offset = self.define("offset", lambda i: widen(x[i]) - first[self.project(i)], "avg")
+        centre = compute("mean", self.shape, lambda *i: first[i] + offset[i])
         freedom = cast(primitives.max(volume(self.extents) - correction, 0), centre.dtype)
 
         def squared(i: Sequence[Dim]) -> Any:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+import hidet_core
 from tests.support.onnx_models import assert_compiles_like_reference, floats, ints, make_model, randn
 
 
@@ -123,3 +124,12 @@ def test_axes_that_arrive_as_inputs():
 def test_an_empty_constant_keeps_its_symbolic_sizes():
     model = make_model("float[0,n] x", "_shape = Shape(x)  y = ConstantOfShape(_shape)")
     assert_compiles_like_reference(model, {"x": randn(0, 3)})
+
+
+def test_mean_variance_normalization_of_constant_and_offset_channels():
+    x = randn(2, 3, 9, 11) + floats(0, 0, 3000).reshape(3, 1, 1)
+    x[:, 0] = 200.1
+    y = hidet_core.compile(make_model("float[2,3,9,11] x", "y = MeanVarianceNormalization(x)")).run({"x": x})["y"]
+    centred = x - x.mean((0, 2, 3), float, keepdims=True)
+    np.testing.assert_array_equal(y[:, 0], 0)
+    np.testing.assert_allclose(y[:, 1:], centred[:, 1:] / centred[:, 1:].std((0, 2, 3), keepdims=True), atol=2e-4)

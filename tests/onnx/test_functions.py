@@ -42,7 +42,7 @@ def test_unsupported_operators_inside_functions_are_listed_with_the_rest():
         from_onnx(model)
 
 
-@pytest.mark.parametrize("call", ["local.F<extra=1>(x)", "MeanVarianceNormalization<extra=1>(x)"])
+@pytest.mark.parametrize("call", ["local.F<extra=1>(x)", "NegativeLogLikelihoodLoss<extra=1>(x, x)"])
 def test_an_attribute_that_a_function_does_not_take_is_refused(call):
     with pytest.raises(UnsupportedError, match="does not support the attribute 'extra'"):
         from_onnx(calling(f"y = {call}", "F (x) => (y) { y = Neg(x) }"))(symbol([2, 3]))

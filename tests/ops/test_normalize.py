@@ -5,10 +5,10 @@ import pytest
 import torch.nn.functional as F
 
 import hidet_ops as ops
-from hidet_core import HidetTypeError, HidetValueError, symbol, trace_from
+from hidet_core import HidetTypeError, HidetValueError, asarray, symbol, trace_from
 from hidet_ops.activation import SoftmaxTask
 from hidet_ops.normalize import NormalizeTask
-from tests.support.operators import check_operator, on_torch, randn
+from tests.support.operators import built, check_operator, on_torch, randn
 
 
 def test_softmax_of_large_masked_and_nan_rows():
@@ -49,6 +49,24 @@ def test_norms():
 def test_layer_norm_of_values_with_a_large_mean():
     x = np.arange(4, dtype=np.float32)[None]
     check_operator(lambda x: ops.layer_norm(x, epsilon=0), lambda _: (x - x.mean()) / x.std(), x + 4096)
+
+
+def test_constant_data_normalises_to_exactly_zero():
+    def fn(x):
+        return [ops.layer_norm(x, 2), ops.instance_norm(x), ops.var(x, [1, 2]), ops.std(x, 2, correction=1)]
+
+    run = built(fn, symbol([4, 3, "n"]))
+    for length in 7, 700, 4099:
+        x = np.broadcast_to(np.float32([200.1, -1 / 3, 65535.7, 1.1e30])[:, None, None], (4, 3, length)).copy()
+        for y in *run(x), *(y.numpy() for y in fn(asarray(x))):
+            np.testing.assert_array_equal(y, 0)
+
+
+def test_the_rounding_of_a_large_mean_does_not_reach_the_variance():
+    x = randn(2, 2000) + np.float32(1e6)
+    (y,) = built(ops.layer_norm, symbol(x.shape))(x)
+    np.testing.assert_allclose(y.std(1), 1, rtol=1e-4)
+    np.testing.assert_allclose(y.mean(1), 0, atol=0.04)  # half a unit in the last place of 1e6
 
 
 def test_float16_is_normalised_in_float32():

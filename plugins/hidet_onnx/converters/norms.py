@@ -62,6 +62,14 @@ def _layer_norm(node: OnnxNode) -> list[Tensor]:
     return [y, ops.mean(stashed, axes, True), ops.rsqrt(ops.var(stashed, axes, True) + epsilon)]
 
 
+def _mean_variance_norm(node: OnnxNode) -> Tensor:
+    """The standard's function takes E[x^2] - E[x]^2, which cancels, and is negative for some constant data."""
+    x, axes = widened(node.input(0)), node.attribute("axes")
+    estimate = ops.mean(x, axes, True)
+    mean = estimate + ops.mean(x - estimate, axes, True)
+    return ((x - mean) / (ops.std(x, axes, True) + 1e-9)).astype(node.input(0).dtype)
+
+
 def _rms_norm(node: OnnxNode) -> Tensor:
     node.ignore("stash_type")
     x, scale = node.input(0), node.input(1)
@@ -124,6 +132,7 @@ CONVERTERS = [
     OnnxConverter("LogSoftmax", partial(_along_axis, ops.logsoftmax), since=13),
     OnnxConverter("LpNormalization", _lp_norm),
     OnnxConverter("LRN", _local_response_norm),
+    OnnxConverter("MeanVarianceNormalization", _mean_variance_norm, since=9),
     OnnxConverter("RMSNormalization", _rms_norm, since=23),
     OnnxConverter("Softmax", partial(_from_axis_on, ops.softmax)),
     OnnxConverter("Softmax", partial(_along_axis, ops.softmax), since=13),
