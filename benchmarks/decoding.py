@@ -1,10 +1,12 @@
 """Tokens per second of greedy decoding: the chat example's app at each precision, or transformers' `generate`."""
 
+import operator
 import statistics
 import sys
 import tempfile
 from argparse import ArgumentParser
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,11 +20,12 @@ from benchmarks.models import Case
 from benchmarks.program import add_timing_options, at_least, run_program
 from benchmarks.race import Ratio, Settings
 from benchmarks.report import as_json, heading, spread
-from benchmarks.rounds import medians, started, time_rounds
+from benchmarks.rounds import medians, started
 from examples.chat.build import PRECISIONS
 from examples.chat.models import load_decoder
 from hidet import Tensor, symbol, trace_from
 from hidet_core import recording
+from hidet_core.runtime import interleaved
 from hidet_ops.matmul import MatmulOp
 
 _PROMPT = "The best way to learn how a compiler works is to write one, and the first thing that you need is"
@@ -75,13 +78,11 @@ def measure(name: str, folder: Path, precisions: Sequence[str] | None, count: in
         for engine in "float32", COMPILED_GENERATE.name:
             if agreeing.get(engine, count) < count:
                 raise BenchmarkError(f"{engine} and transformers disagree on token {agreeing[engine]} of {case}")
-        probe, bandwidths = Probe(Path(scratch)), list[float]()
-        rounds = time_rounds(
-            workers if precisions is None else workers[1:],
-            case.feeds,
-            settings,
-            each_round=lambda: bandwidths.append(probe.measure(settings.threads).gigabytes_per_second),
-        )
+        probe, timed = Probe(Path(scratch)), workers if precisions is None else workers[1:]
+        runs = [lambda: probe.measure(settings.threads).gigabytes_per_second]
+        runs += [partial(worker.ask, "time", case.feeds, settings.seconds) for worker in timed]
+        bandwidths, *times = interleaved(operator.call, runs, settings.rounds)
+        rounds = {worker.engine.name: own for worker, own in zip(timed, times, strict=True)}
     first, size = next(iter(rounds.values())), bytes_per_token(folder)
     bound_ms = [count * size / 1e6 / bandwidth for bandwidth in bandwidths]
     rates = [

@@ -19,9 +19,9 @@ from benchmarks.errors import BenchmarkError
 from benchmarks.models import MINILM, MODELS, Case, Model, fetch, tokens
 from benchmarks.narrow_engines import IN_GROUPS, NARROW_WEIGHTS, ONNXRUNTIME_DYNAMIC, PER_TOKEN
 from benchmarks.program import add_timing_options, at_least, run_program
-from benchmarks.race import Ratio, Settings
+from benchmarks.race import Ratio, Settings, time_rounds
 from benchmarks.report import as_json, duration, heading, spread
-from benchmarks.rounds import medians, started, time_rounds
+from benchmarks.rounds import medians, started
 from benchmarks.texts import sentences
 
 _SENTENCES = 100

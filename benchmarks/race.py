@@ -18,7 +18,8 @@ from benchmarks.engines import PEERS, REFERENCES, Arrays, Engine, KernelTime
 from benchmarks.errors import BenchmarkError
 from benchmarks.models import Case
 from benchmarks.worker import Start, Worker
-from hidet.cli.compare import relative_error as array_error
+from hidet_core.ir import relative_error as array_error
+from hidet_core.runtime import interleaved
 
 TOLERANCE = 1e-4
 MIN_ROUNDS = 15
@@ -93,9 +94,10 @@ def relative_error(outputs: Arrays, reference: Arrays) -> float:
     return max((array_error(outputs[name], expected) for name, expected in reference.items()), default=0.0)
 
 
-def turns(workers: Sequence[Worker], rounds: int) -> Iterator[Worker]:
-    for number in range(rounds):
-        yield from reversed(workers) if number % 2 else workers
+def time_rounds(workers: Sequence[Worker], feeds: Arrays, settings: Settings) -> dict[str, list[float]]:
+    """The milliseconds of a call in each round, by the engine's name."""
+    rounds = interleaved(lambda worker: worker.ask("time", feeds, settings.seconds), workers, settings.rounds)
+    return {worker.engine.name: own for worker, own in zip(workers, rounds, strict=True)}
 
 
 def better_peer(rounds_ms: Mapping[str, Sequence[float]]) -> list[float]:
@@ -145,12 +147,9 @@ class Field:
         if subject.engine.saved is None or self.reference.engine.needs_module:
             return []
         subject.ask("save", path := subject.scratch / "saved")
-        jobs = {subject: (subject.engine.saved, evolve(self.case, path=path))}
-        jobs[self.reference] = self.reference.engine, self.case
-        starts: dict[Worker, list[Start]] = {worker: [] for worker in jobs}
-        for worker in turns(list(jobs), _LOADS):
-            starts[worker].append(evolve(self._start(*jobs[worker]), kind="file"))
-        return [sorted(own, key=lambda start: start.load_seconds)[_LOADS // 2] for own in starts.values()]
+        jobs = [(subject.engine.saved, evolve(self.case, path=path)), (self.reference.engine, self.case)]
+        starts = interleaved(lambda job: evolve(self._start(*job), kind="file"), jobs, _LOADS)
+        return [sorted(own, key=lambda start: start.load_seconds)[_LOADS // 2] for own in starts]
 
     def _cache(self, worker: Worker) -> Path:
         if self._settings.cache is None:
@@ -180,9 +179,7 @@ def line_up(case: Case, engines: Sequence[Engine], settings: Settings) -> Iterat
 def race(case: Case, engines: Sequence[Engine], settings: Settings) -> Result:
     """The first engine is the subject. The reference is the first of `REFERENCES` among the rest, or the second."""
     with line_up(case, engines, settings) as field:
-        rounds: dict[str, list[float]] = {engine.name: [] for engine in engines}
-        for worker in turns(field.workers, settings.rounds):
-            rounds[worker.engine.name].append(worker.ask("time", case.feeds, settings.seconds))
+        rounds = time_rounds(field.workers, case.feeds, settings)
         timings = [
             Timing(
                 engine=worker.engine.name,

@@ -1,7 +1,6 @@
 """Results as text and as JSON."""
 
 import json
-import platform
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from attrs import asdict, frozen
 from benchmarks.models import SUITE
 from benchmarks.race import Ratio, Result, Settings, Timing
 from benchmarks.worker import Start
+from hidet_core import find_backend
 
 FORMAT = 1
 
@@ -51,10 +51,8 @@ def spread(ratio: Ratio) -> str:
 
 
 def processor() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    return names[0] if names else platform.machine()
+    backend = find_backend("cpu")
+    return backend.processor(backend.target(None))
 
 
 def heading(settings: Settings) -> str:

@@ -1,12 +1,12 @@
 """Interleaved rounds for engines that are not meant to agree to the last digits, as those of different precisions."""
 
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
-from benchmarks.engines import Arrays, Engine
+from benchmarks.engines import Engine
 from benchmarks.models import Case
-from benchmarks.race import Settings, turns
+from benchmarks.race import Settings
 from benchmarks.worker import Worker
 
 
@@ -20,18 +20,6 @@ def started(case: Case, engines: Sequence[Engine], settings: Settings) -> Iterat
             cache.mkdir(parents=True, exist_ok=True)
             worker.ask("start", worker.engine, case.job(settings.threads, cache), case.feeds)
         yield workers
-
-
-def time_rounds(
-    workers: Sequence[Worker], feeds: Arrays, settings: Settings, each_round: Callable[[], None] = lambda: None
-) -> dict[str, list[float]]:
-    """The milliseconds of a call in each round, by the engine's name. `each_round` is called as a round starts."""
-    rounds: dict[str, list[float]] = {worker.engine.name: [] for worker in workers}
-    for turn, worker in enumerate(turns(workers, settings.rounds)):
-        if turn % len(workers) == 0:
-            each_round()
-        rounds[worker.engine.name].append(worker.ask("time", feeds, settings.seconds))
-    return rounds
 
 
 def medians(rounds: Mapping[str, Sequence[float]]) -> dict[str, float]:

@@ -21,6 +21,7 @@ from hidet_core.build.fuse import fuse
 from hidet_core.build.prepare import split_weights
 from hidet_core.compile import import_model
 from hidet_core.passes.manager import specialize
+from hidet_core.runtime import interleaved
 
 STAGES = "import", "optimize", "target's rules", "fusion"
 _CHANNELS = 16
@@ -129,13 +130,10 @@ def _measure_afresh(shape: str, nodes: int) -> list[float]:
 
 def compare(shape: str, sizes: tuple[int, int], rounds: int) -> str:
     """A table of each stage's median seconds at both sizes, and of the median of the rounds' ratios."""
-    seconds: dict[int, list[list[float]]] = {nodes: [] for nodes in sizes}
-    for number in range(rounds):
-        for nodes in sizes[:: -1 if number % 2 else 1]:
-            seconds[nodes].append([*(times := _measure_afresh(shape, nodes)), sum(times)])
+    runs = interleaved(lambda nodes: _measure_afresh(shape, nodes), sizes, rounds)
     lines = [f"{shape:18}{sizes[0]:>9} nodes{sizes[1]:>9} nodes    ratio"]
     for position, stage in enumerate([*STAGES, "all"]):
-        small, large = ([times[position] for times in seconds[nodes]] for nodes in sizes)
+        small, large = ([[*times, sum(times)][position] for times in own] for own in runs)
         ratio = statistics.median(b / a for a, b in zip(small, large, strict=True))
         lines.append(f"  {stage:16}{statistics.median(small):13.3f} s{statistics.median(large):13.3f} s{ratio:9.1f}")
     return "\n".join(lines)

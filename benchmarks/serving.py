@@ -11,9 +11,10 @@ from attrs import frozen
 from benchmarks.engines import HIDET, ONNXRUNTIME, Engine
 from benchmarks.models import MINILM, Case, tokens
 from benchmarks.program import add_timing_options, at_least, run_program
-from benchmarks.race import Ratio, Settings, line_up, turns
+from benchmarks.race import Ratio, Settings, line_up
 from benchmarks.report import as_json, duration, heading, spread
-from benchmarks.worker import Burst
+from benchmarks.worker import Burst, Worker
+from hidet_core.runtime import interleaved
 
 
 @frozen
@@ -45,15 +46,17 @@ class Service:
 
 def serve(case: Case, engines: Sequence[Engine], callers: int, settings: Settings) -> list[Service]:
     with line_up(case, engines, settings) as field:
-        bursts = {worker: {1: list[Burst](), callers: []} for worker in field.workers}
-        for worker in turns(field.workers, settings.rounds):
-            for count, own in bursts[worker].items():
-                own.append(worker.ask("burst", case.feeds, count, settings.seconds))
-                for outputs in own[-1].outputs:
-                    field.check(worker, outputs)
-    services = []
-    for worker, own_bursts in bursts.items():
-        alone, crowd = map(Load.of, own_bursts.values())
+
+        def burst(subject: tuple[Worker, int]) -> Burst:
+            worker, count = subject
+            done: Burst = worker.ask("burst", case.feeds, count, settings.seconds)
+            for outputs in done.outputs:
+                field.check(worker, outputs)
+            return done
+
+        bursts = interleaved(burst, [(worker, n) for worker in field.workers for n in (1, callers)], settings.rounds)
+    services, loads = [], list(map(Load.of, bursts))
+    for worker, alone, crowd in zip(field.workers, loads[::2], loads[1::2], strict=True):
         scaling = Ratio.of(alone.rounds_per_second, crowd.rounds_per_second)
         services.append(Service(worker.engine.name, alone, crowd, scaling))
     return services

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from benchmarks.errors import BenchmarkError
 from benchmarks.race import MIN_ROUNDS, Ratio, relative_error
+from hidet_core.runtime import interleaved
 
 HIDET, EAGER, INDUCTOR = "hidet", "eager", "inductor"
 
@@ -87,11 +88,8 @@ def _round_ms(run: Run, clock: Callable[[Run], float], seconds: float) -> float:
 def race(runs: Mapping[str, Run], clock: Callable[[Run], float], settings: Settings) -> dict[str, list[float]]:
     for run in [*runs.values()] * _WARM_UP:
         clock(run)
-    rounds: dict[str, list[float]] = {engine: [] for engine in runs}
-    for number in range(settings.rounds):
-        for engine in list(runs)[:: -1 if number % 2 else 1]:
-            rounds[engine].append(_round_ms(runs[engine], clock, settings.seconds))
-    return rounds
+    rounds = interleaved(lambda run: _round_ms(run, clock, settings.seconds), list(runs.values()), settings.rounds)
+    return dict(zip(runs, rounds, strict=True))
 
 
 def ratios(rounds_ms: Mapping[str, list[float]]) -> dict[str, Ratio]:

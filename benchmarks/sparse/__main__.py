@@ -18,11 +18,12 @@ import hidet
 from benchmarks.engines import Arrays, Engine, Job
 from benchmarks.errors import BenchmarkError
 from benchmarks.program import at_least, run_program
-from benchmarks.race import MIN_ROUNDS, TOLERANCE, Ratio, relative_error, turns
+from benchmarks.race import MIN_ROUNDS, TOLERANCE, Ratio, relative_error
 from benchmarks.sparse import scans
 from benchmarks.sparse.engines import COMPILED, MODULES, SPCONV
 from benchmarks.sparse.networks import network
 from benchmarks.worker import Worker
+from hidet_core.runtime import interleaved
 from hidet_sparse import SparseTensor
 
 NETWORKS = {"layer": ("One layer, 64 to 64 channels, size 3", 64), "unet": ("SparseResUNet42", 4)}
@@ -51,7 +52,7 @@ def _entries(name: str, everything: bool) -> list[Entry]:
 
 def _race(name: str, coordinates: Any, entries: Sequence[Entry], rounds: int) -> dict[Entry, list[float]]:
     features = np.random.default_rng(0).standard_normal((len(coordinates), NETWORKS[name][1]), np.float32)
-    workers: dict[Worker, tuple[Entry, Arrays]] = {}
+    workers: dict[Worker, Arrays] = {}
     with ExitStack() as stack:
         path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hidet-benchmark-")), "network.hidet")
         hidet.compile(network(name), (SparseTensor(torch.tensor(features), torch.tensor(coordinates)),)).save(path)
@@ -68,12 +69,9 @@ def _race(name: str, coordinates: Any, entries: Sequence[Entry], rounds: int) ->
             if not error <= TOLERANCE:
                 raise BenchmarkError(f"{entry.name} differs from {entries[0].name} by {error:.1e}")
             print(f"  {entry.name}: version {version}, relative error {error:.1e}", flush=True)
-            workers[worker] = entry, feeds
-        times: dict[Entry, list[float]] = {entry: [] for entry in entries}
-        for worker in turns(list(workers), rounds):
-            entry, feeds = workers[worker]
-            times[entry].append(worker.ask("time", feeds, _SECONDS))
-    return times
+            workers[worker] = feeds
+        times = interleaved(lambda worker: worker.ask("time", workers[worker], _SECONDS), list(workers), rounds)
+    return dict(zip(entries, times, strict=True))
 
 
 def _report(times: dict[Entry, list[float]]) -> None:

@@ -9,8 +9,9 @@ from hidet_core.runtime.compiled_graph import read_graph, write_graph
 from hidet_core.runtime.executor import Executor
 from hidet_core.runtime.plan import Alternative, Launcher, Library
 from hidet_core.runtime.replace import PathLike, as_path, replacing, temporary_folder
+from hidet_core.runtime.selection import runs_per_round, select_kernels
 from hidet_core.runtime.signature import Signature
-from hidet_core.runtime.timing import measure
+from hidet_core.runtime.timing import interleaved, measure
 from hidet_core.runtime.variant import Variant, read_variant, write_variant
 from hidet_core.runtime.views import GraphView
 from hidet_core.tensor.dlpack import source_address
@@ -28,12 +29,15 @@ __all__ = [
     "Signature",
     "Variant",
     "as_path",
+    "interleaved",
     "listed",
     "measure",
     "read_graph",
     "read_variant",
     "reading",
     "replacing",
+    "runs_per_round",
+    "select_kernels",
     "source_address",
     "temporary_folder",
     "write_graph",

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from hidet_core.errors import HidetError
 from hidet_core.runtime.plan import Bucket, Choices, Launcher, Library, Plan
-from hidet_core.runtime.race import race, runs_per_round
+from hidet_core.runtime.selection import runs_per_round, select_kernels
 from hidet_core.tensor.tensor import Tensor
 
 # Runs the call in hand with these choices and no effect on its inputs. It gives the outputs, and each step's seconds.
@@ -72,6 +72,6 @@ class Dispatch:
         expected, seconds = rehearse(default)
         if sum(seconds) * runs_per_round(self._entrants) * (_ROUNDS + 1) > _LONGEST_RACE_SECONDS:
             return default
-        winners = race(self._plan, self._entrants, lambda choices: rehearse(choices)[1], _ROUNDS)
+        winners = select_kernels(self._plan, self._entrants, lambda choices: rehearse(choices)[1], _ROUNDS)
         # The rivals were found to be exact at other sizes than these.
         return winners if winners == default or _bits(rehearse(winners)[0]) == _bits(expected) else default

@@ -11,6 +11,7 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 
 from hidet_core import FlowGraph, Tensor, UnsupportedError, asarray, compile, symbol
+from hidet_core.ir import relative_error
 from hidet_torch.converter import converter_table
 from hidet_torch.importer import Importer
 from hidet_torch.nodes import device_of, dtype_of, example, is_item
@@ -40,11 +41,7 @@ def _symbol_values(values: dict[Node, Any]) -> dict[Any, int]:
 
 
 def _error(found: torch.Tensor, wanted: torch.Tensor) -> float:
-    """The largest difference, relative to the largest finite value or to 1."""
-    found, wanted = found.double(), wanted.double()
-    same = (found == wanted) | (found.isnan() & wanted.isnan())
-    gap = torch.where(same, 0.0, (found - wanted).abs().nan_to_num(nan=torch.inf, posinf=torch.inf))
-    return float(gap.max() / wanted.nan_to_num(0, 0, 0).abs().max().clamp(min=1)) if gap.numel() else 0.0
+    return relative_error(*(x.detach().cpu().double().numpy() for x in (found, wanted)))
 
 
 def report(module: GraphModule, arguments: Sequence[Any]) -> str:

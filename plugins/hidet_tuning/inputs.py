@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from hidet_core.ir import mismatch
 from hidet_core.ir.dtypes import DataType
 from hidet_core.ir.semantics import Array
 from hidet_core.runtime.signature import TensorSpec
@@ -69,19 +70,7 @@ def tolerance(specs: Sequence[TensorSpec]) -> float:
     return max((_TOLERANCES.get(spec.dtype.name, 0.0) for spec in specs), default=0.0)
 
 
-def difference(found: Array, expected: Array, dtype: DataType, tolerance: float) -> str | None:
+def difference(found: Array, expected: Array, tolerance: float) -> str | None:
     """How `found` departs from `expected`, if it does. Floats are held to the size of a typical element."""
-    if dtype.is_float():
-        found, expected = found.astype(np.float64), expected.astype(np.float64)
-        finite = np.abs(expected[np.isfinite(expected)])
-        wrong = ~np.isclose(found, expected, tolerance, tolerance * finite.mean() if finite.size else 0, True)
-    else:
-        bits = f"u{dtype.nbytes}"
-        wrong = found.view(bits) != expected.view(bits)
-    if not wrong.any():
-        return None
-    first = tuple(map(int, np.argwhere(wrong)[0]))
-    return (
-        f"{wrong.sum()} of {wrong.size} elements differ from the default's; "
-        f"that at {list(first)} is {found[first]:.7g}, not {expected[first]:.7g}"
-    )
+    magnitudes = np.abs(expected[np.isfinite(expected)].astype(np.float64))
+    return mismatch(found, expected, tolerance, tolerance * magnitudes.mean() if magnitudes.size else 0)

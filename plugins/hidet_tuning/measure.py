@@ -11,8 +11,8 @@ from attrs import frozen
 
 from hidet_core.errors import HidetIndexError, HidetValueError
 from hidet_core.ir.semantics import Array
+from hidet_core.runtime import interleaved, runs_per_round, select_kernels
 from hidet_core.runtime.plan import Choices, bucket_of
-from hidet_core.runtime.race import Timer, interleaved, race, runs_per_round
 from hidet_core.runtime.signature import TensorSpec
 from hidet_core.tensor.creation import from_numpy
 from hidet_core.tensor.device import Device
@@ -122,7 +122,7 @@ class _Stand:
                 return Result(fault="it stores outside its output")
             if found.tobytes() != expected.tobytes():
                 exact = False
-                if fault := difference(found, expected, y.tensor.dtype, allowed):
+                if fault := difference(found, expected, allowed):
                     return Result(fault=fault)
         if trial.kind == "check":
             return Result(exact=exact)
@@ -135,7 +135,7 @@ class _Stand:
         usual, own = np.median(interleaved(timer, [(0,), (number,)], rounds), axis=(1, 2)).tolist()
         return Result(exact=exact, seconds=own, default_seconds=usual)
 
-    def rehearsal(self, trial: Trial) -> tuple[Timer, float] | None:
+    def rehearsal(self, trial: Trial) -> tuple[Callable[[Choices], Sequence[float]], float] | None:
         """A way to time the whole plan, on the first inputs that it accepts; and the seconds of a run."""
         for values in random_inputs(self._plan.signature.inputs, trial.sizes):
             rehearse = partial(self._executor.rehearse, self._placed(values), trial.threads)
@@ -159,7 +159,7 @@ class _Stand:
 
         rounds = _rounds(trial.seconds, elapsed * runs_per_round(trial.entrants), _ROUNDS_IN_PLACE)
         try:
-            return Result(choices=list(race(self._plan, trial.entrants, timer, rounds)))
+            return Result(choices=list(select_kernels(self._plan, trial.entrants, timer, rounds)))
         except _BAD_DATA as error:
             return Result(fault=f"it fails where the default does not: {error}")
 

@@ -7,12 +7,11 @@ from attrs import evolve
 
 from hidet import ops
 from hidet.cli import main
-from hidet.cli.compare import relative_error
 from hidet.cli.inputs import choose_shapes, make_up
 from hidet_core import Frontend, HidetValueError, Schedule, TensorPattern, TensorSpec, op_pattern
 from hidet_core.build.schedule import SCHEDULES
 from hidet_core.graph.frontend import FRONTENDS
-from hidet_core.ir import float32, int64
+from hidet_core.ir import float32, int64, relative_error
 from hidet_core.passes.rewrite import REWRITE_RULES
 from hidet_cpu.backend import CpuBackend
 from hidet_lang import grid, script

@@ -171,7 +171,7 @@ def test_engines_take_turns_and_none_is_timed_while_another_spins():
         return ticks[0]
 
     with mock.patch.object(time, "process_time", clock):
-        bench.interleave({"a": restless, "b": quiet}, rounds=2, seconds=0)
+        bench._rounds({"a": restless, "b": quiet}, rounds=2, seconds=0)
     spinners[-1].join()
     assert order == ["restless"] * 4 + ["quiet"] * 8 + ["restless"] * 4
 

@@ -80,7 +80,7 @@ def test_an_operator():
             node = input_like(x, "x")
             super().__init__([x], {}, Task("head", [node], [compute("y", [length], lambda i: node[i])]))
 
-    with pytest.raises(AssertionError, match="Mismatched elements"):
+    with pytest.raises(AssertionError, match="elements differ"):
         check_operator(ops.relu, np.abs, X)
     with pytest.raises(AssertionError, match=r"found float32\[3\], expected float64\[3\]"):
         check_operator(ops.abs, lambda x: np.abs(x.astype(float)), X)
@@ -107,7 +107,7 @@ def test_a_schedule():
 @pytest.mark.parametrize("task", [DoubleTask, Task])
 def test_an_installed_schedule_is_not_its_own_reference(scratch_registry, task):
     scratch_registry.add(SCHEDULES, wrong := schedule(factor=3.0, task=task))
-    with pytest.raises(AssertionError, match="Mismatched elements"):
+    with pytest.raises(AssertionError, match="elements differ"):
         check_schedule(wrong, double, [["n"]])
 
 
@@ -118,7 +118,7 @@ def test_a_schedule_must_write_every_element():
 
 
 def test_a_schedules_small_results_are_held_to_their_own_size():
-    with pytest.raises(AssertionError, match="Mismatched elements"):
+    with pytest.raises(AssertionError, match="elements differ"):
         check_schedule(schedule(factor=3.0), lambda x: double(x * 1e-7), [["n"]])
 
 

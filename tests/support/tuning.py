@@ -7,7 +7,7 @@ import pytest
 from hidet_core import Operator, Schedule, Task, compute, input_like, option
 from hidet_core.build.schedule import SCHEDULES
 from hidet_core.ir import float32, primitives
-from hidet_core.runtime.race import race
+from hidet_core.runtime.selection import select_kernels
 from hidet_lang import as_tensor_pointer, grid, script, workspace
 from hidet_tuning import session as lab
 from hidet_tuning import worker as station
@@ -94,7 +94,7 @@ class Oracle:
                 return [self.in_place(step.knobs, trial.sizes) for step in plan.choose(choices).steps]
 
             try:
-                return Result(choices=list(race(plan, trial.entrants, timer, 9)))
+                return Result(choices=list(select_kernels(plan, trial.entrants, timer, 9)))
             except ArithmeticError:
                 return Result(fault="it crashes")
         (step,) = plan.choose(trial.entrants[0]).steps

@@ -106,7 +106,7 @@ def test_dump_graph_ir_writes_even_what_the_cache_holds(tmp_path):
 
 
 def test_the_correctness_report_finds_the_operator_at_fault(capsys, scratch_registry):  # noqa: F811
-    scratch_registry.add(CONVERTERS, TorchConverter("aten.tanh", lambda node, x: hidet.ops.tanh(x) + 0.25))
+    scratch_registry.add(CONVERTERS, TorchConverter("aten.tanh", lambda node, x: hidet.ops.tanh(x) * 1.25))
     linear, x = nn.Linear(3, 4), X.clone()
     run = compiled(
         lambda x: functional.layer_norm(linear(x.add_(1)).tanh(), [4]), dynamic=True, correctness_report=True

@@ -22,8 +22,8 @@ def test_rounding_is_allowed_and_no_more(dtype, expected, near, far):
     dtype = data_type(dtype)
     allowed = tolerance([TensorSpec("y", dtype, ())])
     expected, near, far = (np.array(values, dtype.numpy) for values in (expected, near, far))
-    assert difference(near, expected, dtype, allowed) is None
-    assert difference(far, expected, dtype, allowed).startswith("1 of ")
+    assert difference(near, expected, allowed) is None
+    assert difference(far, expected, allowed).startswith("1 of ")
 
 
 @pytest.mark.parametrize("offset", [-1, 12])

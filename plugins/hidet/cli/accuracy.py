@@ -14,11 +14,11 @@ from typing import Any
 
 import hidet
 from hidet.cli.building import compile_options
-from hidet.cli.compare import relative_error
 from hidet.cli.inputs import Arrays, copied, describe, inputs_for
 from hidet.cli.text import counted, print_table, printable, some_nodes
 from hidet_core import FlowGraph, ImportOptions, Operator, PassContext, Tensor, optimize, recording, symbol
 from hidet_core.compile import import_model
+from hidet_core.ir import relative_error
 from hidet_core.tensor.device import as_device
 from hidet_ops.attention import AttentionOp
 from hidet_ops.conv import ConvOp, ConvTransposeOp

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from hidet.cli.building import add_model, add_threads, obtain, settings
-from hidet.cli.compare import relative_error, tolerance_for
 from hidet.cli.inputs import Arrays, add_inputs, copied, inputs_for
-from hidet.cli.reference import is_onnx
+from hidet.cli.reference import is_onnx, tolerance_for
 from hidet.cli.text import counted, print_json, print_table, printable, some_nodes
 from hidet_core import THREADS, Command, CompiledGraph, HidetValueError, option
+from hidet_core.ir import relative_error
 from hidet_core.ir.evaluate import size_or_text
+from hidet_core.runtime import interleaved
 
 _MIN_CALLS = 3
 _NAP_SECONDS, _MOST_NAPS = 0.01, 300
@@ -51,18 +52,16 @@ def _calls(call: Callable[[], object], seconds: float, at_least: int) -> list[fl
     return durations
 
 
-def interleave(
-    engines: Mapping[str, Callable[[], object]], rounds: int, seconds: float
-) -> dict[str, list[list[float]]]:
-    """The milliseconds of each call in each round. A machine's speed drifts, so the order turns round each time."""
-    times: dict[str, list[list[float]]] = {name: [] for name in engines}
-    for number in range(rounds):
-        for name in reversed(list(engines)) if number % 2 else engines:
-            if len(engines) > 1:
-                _wait_until_idle()
-            _calls(engines[name], seconds / 4, 1)  # the other engine has had the caches
-            times[name].append(_calls(engines[name], seconds, _MIN_CALLS))
-    return times
+def _rounds(engines: Mapping[str, Callable[[], object]], rounds: int, seconds: float) -> dict[str, list[list[float]]]:
+    """The milliseconds of each call in each round, by engine."""
+
+    def one_round(call: Callable[[], object]) -> list[float]:
+        if len(engines) > 1:
+            _wait_until_idle()
+        _calls(call, seconds / 4, 1)  # the other engine has had the caches
+        return _calls(call, seconds, _MIN_CALLS)
+
+    return dict(zip(engines, interleaved(one_round, list(engines.values()), rounds), strict=True))
 
 
 def _latency(rounds: list[list[float]]) -> dict[str, Any]:
@@ -124,7 +123,7 @@ def _measure(arguments: Namespace) -> dict[str, Any]:
         engines[arguments.against] = lambda: peer(feeds)
         report["relative_error"] = _disagreement(compiled.run(copied(feeds)), peer(feeds), arguments)
 
-    latency = {name: _latency(each) for name, each in interleave(engines, arguments.rounds, arguments.seconds).items()}
+    latency = {name: _latency(each) for name, each in _rounds(engines, arguments.rounds, arguments.seconds).items()}
     if arguments.against:
         ratios = np.divide(latency[arguments.against]["rounds_ms"], latency["hidet"]["rounds_ms"])
         quartiles = np.percentile(ratios, [25, 50, 75])

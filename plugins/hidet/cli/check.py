@@ -18,13 +18,13 @@ from attrs import frozen
 import hidet
 from hidet.cli.accuracy import check_accuracy
 from hidet.cli.building import add_model, add_threads, compile_options, is_compiled, settings
-from hidet.cli.compare import relative_error, tolerance_for
 from hidet.cli.inputs import Arrays, add_inputs, copied, describe, inputs_for
-from hidet.cli.reference import Reference, Value, exposing, find_reference
+from hidet.cli.reference import Reference, Value, exposing, find_reference, tolerance_for
 from hidet.cli.text import counted, print_table, printable
 from hidet_core import Command, CompiledGraph, FlowGraph, HidetValueError, ImportOptions, option
 from hidet_core.build.pipeline import build
 from hidet_core.graph.flow_graph import operators_behind
+from hidet_core.ir import relative_error
 from hidet_core.tensor.device import as_device
 
 

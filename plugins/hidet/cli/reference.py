@@ -1,9 +1,10 @@
 """A model's values, node by node, and something other than the compiler to compute them."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from attrs import frozen
+from numpy.typing import NDArray
 
 from hidet.cli.inputs import Arrays
 from hidet_core import FlowGraph, ImportOptions, Tensor, asarray, option
@@ -32,6 +33,11 @@ class Reference:
     graph: FlowGraph
     values: list[Value]
     evaluate: Evaluate
+
+
+def tolerance_for(array: NDArray[Any]) -> float:
+    """The error that rounding may explain."""
+    return 0.0 if array.dtype.kind in "biu" else {"float16": 1e-2, "bfloat16": 5e-2}.get(array.dtype.name, 1e-4)
 
 
 def is_onnx(model: str) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from hidet_core import Tensor
+from hidet_core.ir import mismatch
 
 # Relative to an element's magnitude, or to 1 if that is larger: a few roundings in each type.
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
@@ -46,13 +47,8 @@ def compare(
 ) -> None:
     """Types must be equal, floats close, and all else exact. A result whose `largest` is under 1 is held to that."""
     for output, (name, value) in zip(outputs, expected.items(), strict=True):
-        found, label = output.cpu().numpy(), f"{name}, {way}"
+        found = output.cpu().numpy()
         wanted = value.cpu().numpy() if isinstance(value, Tensor) else np.asarray(value)
-        types = f"{found.dtype}{list(found.shape)}", f"{wanted.dtype}{list(wanted.shape)}"
-        expect(types[0] == types[1], f"{label}: found {types[0]}, expected {types[1]}")
-        if output.dtype.is_float():
-            slack = TOLERANCES[found.dtype.name] if tolerance is None else tolerance
-            floor = slack * min(1.0, (largest or {}).get(name) or 1.0)
-            np.testing.assert_allclose(found.astype(float), wanted.astype(float), slack, floor, err_msg=label)
-        else:
-            np.testing.assert_array_equal(found, wanted, err_msg=label)
+        slack = TOLERANCES.get(found.dtype.name, 0.0) if tolerance is None else tolerance
+        difference = mismatch(found, wanted, slack, slack * min(1.0, (largest or {}).get(name) or 1.0))
+        expect(difference is None, f"{name}, {way}: {difference}")

@@ -71,6 +71,8 @@ def test_features_with_many_zeros_which_are_skipped(ins, outs):
     assert_close(layer(x), expected(layer, x))
     x.F[3, -1] = torch.nan
     assert torch.equal(layer(x).F.isnan().all(1), (x.C - x.C[3]).abs().amax(1) <= 1)
+    x.F[:, -1], layer.kernel.data[:, -1, -1] = 0.0, torch.inf
+    assert layer(x).F[:, -1].isnan().all() and layer(x).F[:, :-1].isfinite().all()
 
 
 @pytest.mark.parametrize("count", [0, 1])

@@ -6,7 +6,6 @@ import os
 import platform
 import statistics
 import time
-import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -16,7 +15,8 @@ from typing import Any
 import torch
 from attrs import evolve
 
-from hidet_core import HidetTypeError, HidetValueError, option
+from hidet_core import HidetTypeError, HidetValueError, find_backend, option
+from hidet_core.runtime import interleaved, replacing
 from hidet_sparse.cache import KernelMapCache, find_cloud
 from hidet_sparse.configuration import (
     FORMAT,
@@ -37,26 +37,23 @@ _ROUNDS = 3
 _MARGIN = 0.98
 
 
-def _device_name(device: Any) -> str:
+def _device_names(device: Any) -> list[str]:
+    """What a file for this device calls it. The first is written; on Arm, files may also have the second."""
     if device.type == "cuda":
-        return f"cuda: {torch.cuda.get_device_name(device)}"
-    name = platform.processor()
-    with suppress(OSError):
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-        name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), name)
-    return f"cpu: {platform.machine()} {name}, {option.get_num_threads()} threads"
+        return [f"cuda: {torch.cuda.get_device_name(device)}"]
+    backend = find_backend("cpu")
+    names = backend.processor(backend.target(None)), platform.processor()
+    return [f"cpu: {platform.machine()} {name}, {option.get_num_threads()} threads" for name in names]
 
 
 def best_knobs(seconds: Callable[[Knobs], float], candidates: Mapping[str, Sequence[Any]]) -> Knobs:
     """The knobs act on separate kernels, so each is chosen in turn. Its values are timed in interleaved rounds."""
     best = Knobs()
     for name, values in candidates.items():
-        rivals = [evolve(best, **{name: value}) for value in values]
-        for knobs in rivals:  # it is built
-            seconds(knobs)
-        rounds = [[seconds(knobs) for knobs in rivals] for _ in range(_ROUNDS)]
-        times = dict(zip(rivals, map(statistics.median, zip(*rounds, strict=True)), strict=True))
-        fastest = min(rivals, key=times.__getitem__)
+        settings = [evolve(best, **{name: value}) for value in values]
+        rounds = interleaved(seconds, settings, 1 + _ROUNDS)  # the first round compiles the kernels
+        times = {knobs: statistics.median(own[1:]) for knobs, own in zip(settings, rounds, strict=True)}
+        fastest = min(settings, key=times.__getitem__)
         best = fastest if times[fastest] < _MARGIN * times[best] else best
     return best
 
@@ -97,7 +94,7 @@ def _inputs_of_layers(model: Any, data: Sequence[SparseTensor]) -> dict[SparseCo
     return seen
 
 
-def _loaded(model: Any, path: Path, device: str) -> bool:
+def _loaded(model: Any, path: Path, devices: Sequence[str]) -> bool:
     try:
         record = json.loads(path.read_bytes())
     except FileNotFoundError:
@@ -106,7 +103,7 @@ def _loaded(model: Any, path: Path, device: str) -> bool:
         raise HidetValueError(f"cannot read the tuning {path}: {error.strerror}") from None
     except ValueError:
         return False
-    if is_tuning_file(record) and record.get("device") == device:
+    if is_tuning_file(record) and record.get("device") in devices:
         with suppress(HidetValueError):
             load_tunable_config(model, record)
             return True
@@ -114,15 +111,10 @@ def _loaded(model: Any, path: Path, device: str) -> bool:
 
 
 def _write(record: Mapping[str, Any], path: Path) -> None:
-    draft = path.with_name(f".{uuid.uuid4().hex}.json")
-    try:
+    with suppress(OSError):  # then `replacing` says what is wrong
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(json.dumps(record, indent=1) + "\n")
-        draft.replace(path)
-    except OSError as error:
-        with suppress(OSError):
-            draft.unlink()
-        raise HidetValueError(f"cannot write the tuning {path}: {error.strerror}") from None
+    with replacing(path) as file:
+        file.write(json.dumps(record, indent=1).encode() + b"\n")
 
 
 def autotune(
@@ -138,8 +130,8 @@ def autotune(
     if not isinstance(model_cache, KernelMapCache):
         raise HidetTypeError(f"model_cache must be a KernelMapCache, not {type(model_cache).__name__}")
     set_kernel_map_cache(model, model_cache)
-    device = _device_name(model_cache.device)
-    if cache_path is not None and _loaded(model, Path(cache_path), device):
+    devices = _device_names(model_cache.device)
+    if cache_path is not None and _loaded(model, Path(cache_path), devices):
         return model
     samples: list[Any] = list(data) if isinstance(data, Iterable) else [data]
     if not all(isinstance(x, SparseTensor) for x in samples):
@@ -151,6 +143,6 @@ def autotune(
             layer._knobs = best_knobs(functools.partial(_seconds, layer, inputs), CANDIDATES[model_cache.device.type])
     model_cache.reset()
     if cache_path is not None:
-        record = {"format": FORMAT, "version": VERSION, "device": device, "layers": dump_tunable_config(model)}
+        record = {"format": FORMAT, "version": VERSION, "device": devices[0], "layers": dump_tunable_config(model)}
         _write(record, Path(cache_path))
     return model

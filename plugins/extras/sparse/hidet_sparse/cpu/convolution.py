@@ -105,7 +105,7 @@ def _multiplier(lanes: int, registers: int, span: int) -> Script:
 
 
 def _default_rows(target: Target, depth: Dim, columns: Dim) -> Dim:
-    """The block's sums and the rows that it reads take about half of the second cache."""
+    """The block's sums and the rows that it reads take about half of L2."""
     fitting = target.caches[1] // 2 // f32.nbytes // (depth + columns + 1)
     return as_dim(primitives.max(_FEWEST_ROWS, primitives.min(_MOST_ROWS, fitting)))
 
@@ -128,6 +128,8 @@ def _convolve(task: Task, target: Target) -> Script:
         skipping, lists = cast(False, "bool"), workspace(uint8, [x.shape[0] if may_skip else 0, slices, size + 1])
         if may_skip and can_skip:
             skipping = zeros.has_many_zeros(x)
+            if skipping:
+                skipping = zeros.is_finite(w)
             for row in grid(x.shape[0] if skipping else 0, attrs="p"):
                 for part in grid(slices):
                     bits = as_tensor_pointer(~x[row, part * size], i32, [size])

@@ -35,6 +35,7 @@ from hidet_sparse.operators.features import PANEL
 
 LINE = 16  # floats in a cache line
 
+_EXPONENT = 0x7F800000  # all set only in infinity and NaN
 _PAIRS_AHEAD = 3
 _WIDE, _NARROW = 6, 4  # panels at once. They add up to any even number from 4.
 _DEEPEST = 64
@@ -67,6 +68,16 @@ def has_many_zeros(x: TensorNode) -> Any:
     for i, c in grid(sampled, depth, attrs=".v"):
         nonzero += cast(x[i * count // sampled, c] != 0, i32)
     return cast(nonzero, f32) < _MOST_NONZERO * cast(sampled * depth, f32)
+
+
+@inline
+def is_finite(w: TensorNode) -> Any:
+    """Zero times an infinite or NaN weight is NaN, so such weights rule out skipping."""
+    count = w.shape[0] * w.shape[1] * w.shape[2] * PANEL
+    bits, largest = as_tensor_pointer(~w[0, 0, 0, 0], i32, [count]), cast(0, i32)
+    for i in grid(count, attrs="v"):
+        largest = primitives.max(largest, bits[i] & _EXPONENT)
+    return largest != _EXPONENT
 
 
 @script

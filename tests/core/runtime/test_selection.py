@@ -3,13 +3,13 @@ import itertools
 import numpy as np
 
 from hidet_core.runtime.plan import Plan, Step
-from hidet_core.runtime.race import race
+from hidet_core.runtime.selection import select_kernels
 from hidet_core.runtime.signature import Signature
 
 
-def winners(timer, entrants, kernels=None, rounds=21):
-    steps = tuple(Step("step", "", (), kernel, (), ()) for kernel in kernels or range(len(entrants)))
-    return race(Plan(Signature((), ()), (), steps, {}), entrants, timer, rounds)
+def winners(timer, candidates, kernels=None, rounds=21):
+    steps = tuple(Step("step", "", (), kernel, (), ()) for kernel in kernels or range(len(candidates)))
+    return select_kernels(Plan(Signature((), ()), (), steps, {}), candidates, timer, rounds)
 
 
 def from_table(*rows):
@@ -33,7 +33,7 @@ def test_a_win_must_repeat():
     assert winners(lambda choices: [next(luck) if choices[0] else 10], [[1]]) == (0,)
 
 
-def test_noise_and_drift_seldom_crown_an_equal():
+def test_noise_and_drift_seldom_choose_an_equal():
     random, drift = np.random.default_rng(0), itertools.count()
 
     def timer(choices):
