@@ -2,19 +2,22 @@
 
 Every block belongs to the stream that used it last, and a stream that takes one over first waits for that stream.
 So a block can be freed while kernels still use it: whoever gets it next is behind them in the same queue.
+
+Another library may be reading an exported block on any stream. Those are reused in batches, after a wait for the whole
+GPU. Idle blocks go back to the driver once they come to twice the most memory that was ever in use.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from weakref import WeakValueDictionary
 
 from hidet_core import HidetMemoryError
-from hidet_cuda.driver import call
+from hidet_cuda.driver import bindings, call, device_count
 from hidet_cuda.gpu import Gpu, GpuLike, find_gpu
-from hidet_cuda.streams import Stream, torch_cuda
+from hidet_cuda.streams import Stream, shared_stream, torch_cuda
 
 _SMALLEST = 512
+_SPARE_BYTES, _MOST_EXPORTED, _MOST_FREE_LISTS = 64 << 20, 256, 1024
 
 # With unified addressing, no two GPUs share an address.
 _blocks: "WeakValueDictionary[int, Block]" = WeakValueDictionary()
@@ -29,15 +32,16 @@ def rounded(nbytes: int) -> int:
 class Block:
     """Device memory. When the last reference goes, it returns to its allocator, unless it has no `size` to return."""
 
-    __slots__ = ("__weakref__", "address", "allocator", "size", "stream")
+    __slots__ = ("__weakref__", "address", "allocator", "exported", "size", "stream")
 
     def __init__(self, allocator: "Allocator", address: int, size: int, stream: Stream) -> None:
         self.allocator, self.address, self.size, self.stream = allocator, address, size, stream
+        self.exported = False
         _blocks[address] = self
 
     def __del__(self) -> None:
         if self.size:  # no lock and no driver call: this may run anywhere
-            self.allocator.freed.append((self.stream, self.size, self.address))
+            self.allocator.freed.append((None if self.exported else self.stream, self.size, self.address))
 
 
 class Allocator:
@@ -45,8 +49,10 @@ class Allocator:
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
-        self.freed: list[tuple[Stream, int, int]] = []
-        self._idle: defaultdict[tuple[Stream, int], list[int]] = defaultdict(list)
+        self.freed: list[tuple[Stream | None, int, int]] = []
+        self._idle: dict[tuple[Stream, int], list[int]] = {}
+        self._exported: list[tuple[int, int]] = []
+        self._held = self._used = self._peak = 0
         self._first: Stream | None = None
         self._one_stream = True
 
@@ -57,14 +63,41 @@ class Allocator:
     def _sort_freed(self) -> None:
         while self.freed:
             stream, size, address = self.freed.pop()
-            self._idle[stream, size].append(address)
+            self._used -= size
+            if stream is None:
+                self._exported.append((size, address))
+            else:
+                self._idle.setdefault((stream, size), []).append(address)
 
     def allocate(self, nbytes: int, stream: Stream) -> Block:
         self._notice(stream)
         self._sort_freed()
         size = rounded(nbytes)
-        idle = self._idle.get((stream, size))
-        return Block(self, idle.pop() if idle else self._from_driver(size), size, stream)
+        if (stream, size) not in self._idle:
+            self._trim(stream)
+        if idle := self._idle.get((stream, size)):
+            address = idle.pop()
+            if not idle:  # the key would keep its stream alive
+                del self._idle[stream, size]
+        else:
+            address = self._from_driver(size)
+            self._held += size
+        self._used += size
+        self._peak = max(self._peak, self._used)
+        return Block(self, address, size, stream)
+
+    def _trim(self, stream: Stream) -> None:
+        exported = sum(size for size, _ in self._exported)
+        if self.idle_bytes() - exported > 2 * self._peak + _SPARE_BYTES or len(self._idle) > _MOST_FREE_LISTS:
+            self.release()
+        elif exported > _SPARE_BYTES or len(self._exported) >= _MOST_EXPORTED:
+            self._wait_for_consumers(stream)
+
+    def _wait_for_consumers(self, stream: Stream) -> None:
+        call("cuCtxSynchronize")
+        while self._exported:
+            size, address = self._exported.pop()
+            self._idle.setdefault((stream, size), []).append(address)
 
     def _from_driver(self, size: int) -> int:
         try:
@@ -97,15 +130,17 @@ class Allocator:
 
     def idle_bytes(self) -> int:
         self._sort_freed()
-        return sum(size * len(addresses) for (_, size), addresses in self._idle.items())
+        return self._held - self._used
 
     def release(self) -> None:
         """Give the idle blocks back to the driver."""
         self._sort_freed()
-        call("cuCtxSynchronize")
+        self._wait_for_consumers(shared_stream(self.gpu))
         while self._idle:
-            for address in self._idle.popitem()[1]:
+            (_, size), addresses = self._idle.popitem()
+            for address in addresses:
                 call("cuMemFree", address)
+                self._held -= size
 
 
 @cache
@@ -117,13 +152,18 @@ def blocks_at(addresses: Iterable[int]) -> list[Block]:
     return [block for address in addresses if (block := _blocks.get(address)) is not None]
 
 
-def gpu_holding(addresses: Iterable[int]) -> Gpu:
-    """The first GPU, for a kernel that takes no tensor."""
-    block = next(filter(None, map(_blocks.get, addresses)), None)
-    return block.allocator.gpu if block else find_gpu()
+def gpu_holding(addresses: Sequence[int]) -> Gpu | None:
+    """The GPU whose memory has these addresses. None if they are all null, as those of torch's empty tensors are."""
+    if blocks := blocks_at(addresses):
+        return blocks[0].allocator.gpu
+    if device_count() == 1:
+        return find_gpu()
+    ordinal = bindings("driver").CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    return next((find_gpu(int(call("cuPointerGetAttribute", ordinal, x))) for x in addresses if x), None)
 
 
 def empty_cache(device: GpuLike = None) -> None:
     """Give the memory that no tensor uses back to the driver, for torch or another process to have."""
     with (gpu := find_gpu(device)).current():
         allocator_of(gpu).release()
+        gpu.tidy()

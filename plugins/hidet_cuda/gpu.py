@@ -1,33 +1,19 @@
-"""One GPU: its primary context, which torch shares, and the word through which kernels report failure."""
+"""One GPU: its primary context, which torch shares, and the release of what it no longer needs."""
 
-import ctypes
 import threading
 import weakref
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
-from hidet_core import Device, HidetTypeError, HidetValueError, Step
+from hidet_core import Device, HidetTypeError, HidetValueError
 from hidet_cuda.driver import bindings, call, device_count, require_gpu
 
 GpuLike: TypeAlias = Device | str | int | None
 
-_PORTABLE_AND_MAPPED = 0x01 | 0x02
-
 _gpus: dict[int, "Gpu"] = {}
-_tags: dict[tuple[object, ...], int] = {}
-_fallible: list[Step] = []
-_lock = threading.Lock()
-
-
-def failure_tag(step: Step) -> int:
-    """What the step's kernels put above the low byte of the status word, so that an error can name the model's node."""
-    with _lock:
-        if (key := (step.name, step.sources)) not in _tags:
-            _tags[key] = len(_fallible)
-            _fallible.append(step)
-        return _tags[key] << 8
 
 
 class Gpu:
@@ -39,8 +25,8 @@ class Gpu:
         self.capability = self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
         self.shared_bytes = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self._lock = threading.RLock()
-        self._garbage: list[tuple[str, Any]] = []
-        self._status: ctypes.c_int32 | None = None
+        # Finalisers add to this, since they may run in any thread and at any time. See `tidy`.
+        self.deferred: deque[Callable[[], object]] = deque()
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(bindings("driver").CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -74,41 +60,31 @@ class Gpu:
             yield
 
     def create(self, owner: object, make: str, destroy: str, *args: Any) -> Any:
-        """A handle of the driver's that lives as long as `owner`.
-
-        The collector may strike in any thread, or during a capture, so dead handles wait here for the next creation.
-        """
+        """A handle of the driver's that lives as long as `owner`, and then until the next `tidy`."""
         with self.current():
-            while self._garbage:
-                function, dead = self._garbage.pop()
-                if function == "cuModuleUnload":  # of these calls, the only one that does not promise to wait
-                    call("cuCtxSynchronize")
-                call(function, dead)
+            self.tidy()
             handle = call(make, *args)
-        weakref.finalize(owner, self._garbage.append, (destroy, handle))
+        weakref.finalize(owner, self.deferred.append, partial(_destroy, destroy, handle))
         return handle
 
-    @cached_property
-    def status_address(self) -> int:
-        """Where a kernel reports failure. It is host memory, so that looking costs no copy."""
-        with self.current():
-            host = call("cuMemHostAlloc", 4, _PORTABLE_AND_MAPPED)
-            status = ctypes.c_int32.from_address(int(host))
-            status.value = 0
-            self._status = status
-            return int(call("cuMemHostGetDevicePointer", host, 0))
-
-    def check(self) -> None:
-        """Raise the failure of any kernel that has run since the last check."""
-        if self._status is not None and (word := self._status.value):
-            self._status.value = 0
-            raise _fallible[word >> 8].error(word & 0xFF)
+    def tidy(self) -> None:
+        """Make the `deferred` calls, inside `current()`. Every run, wait and creation does so."""
+        for _ in range(len(self.deferred)):  # one that is not yet due defers itself again
+            self.deferred.popleft()()
 
     def wait(self, function: str, *args: Any) -> None:
-        """Synchronise by one of the driver's functions, and `check`."""
+        """Synchronise by one of the driver's functions."""
         with self.entered():
             call(function, *args)
-        self.check()
+        if self.deferred:
+            with self.current():
+                self.tidy()
+
+
+def _destroy(function: str, handle: Any) -> None:
+    if function == "cuModuleUnload":  # of these calls, the only one that does not promise to wait
+        call("cuCtxSynchronize")
+    call(function, handle)
 
 
 def _index(device: GpuLike) -> int:
@@ -135,7 +111,7 @@ def find_gpu(device: GpuLike = None) -> Gpu:
 
 
 def synchronize(device: GpuLike = None) -> None:
-    """Wait for all the work on a GPU. A kernel's error, such as an index out of range, is raised here."""
+    """Wait for all the work on a GPU."""
     find_gpu(device).wait("cuCtxSynchronize")
 
 

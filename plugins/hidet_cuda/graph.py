@@ -1,28 +1,21 @@
-"""A compiled graph as a CUDA graph: all the launches of a run, replayed by one call."""
+"""A compiled graph whose launches are replayed as CUDA graphs. `launch` says how those are built."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from functools import cache
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
+from cachetools import LRUCache
 
-from hidet_core import CompiledGraph, HidetTypeError, HidetValueError, Storage, Tensor, UnsupportedError, asarray
-from hidet_core.ir import is_static
-from hidet_cuda.allocator import allocator_of, blocks_at
-from hidet_cuda.driver import bindings, call
-from hidet_cuda.gpu import Gpu, find_gpu
-from hidet_cuda.library import diverted
+from hidet_core import CompiledGraph, HidetTypeError, HidetValueError, Storage, Tensor, asarray
+from hidet_core.ir import Shape, is_static
+from hidet_cuda.gpu import find_gpu
+from hidet_cuda.launcher import replaying
 from hidet_cuda.memory import copy_into
 from hidet_cuda.streams import Stream, as_stream, stream_on, stream_to_run_on
 
 _REMEMBERED_SHAPES = 16
-
-
-@cache
-def _capture_stream(gpu: Gpu) -> Stream:
-    """The default stream cannot be captured. Nothing ever runs on this one."""
-    return Stream(gpu.device)
 
 
 def _storage(tensor: Tensor) -> Storage:
@@ -30,77 +23,69 @@ def _storage(tensor: Tensor) -> Storage:
     return tensor.storage
 
 
-class _Capture:
-    """One run, on fixed addresses. It keeps alive the blocks and the code that the run used."""
+def _overwrite(static: list[Tensor], values: Sequence[Tensor], donated: Collection[int]) -> None:
+    """Copy `values` into the `static` tensors, or into new ones where shapes differ. A donated one is not copied."""
+    old, static[:] = dict(enumerate(static)), values
+    for i, value in enumerate(values):
+        if i not in donated:
+            static[i] = old[i] if i in old and old[i].shape == value.shape else value.copy()
+            if static[i] is old.get(i) and _storage(value).address != _storage(static[i]).address:
+                copy_into(_storage(static[i]), _storage(value))
 
-    def __init__(self, compiled: CompiledGraph, inputs: list[Tensor]) -> None:
-        self.inputs, self._executable = inputs, None
-        with diverted(self._record):
-            self.outputs: list[Tensor] = compiled.run_async(inputs)
 
-    def _record(self, gpu: Gpu, addresses: Sequence[int], enqueue: Callable[[Stream], None]) -> None:
-        given = {_storage(tensor).address for tensor in self.inputs}  # those last only as their tensors make them
-        self._addresses, self._kept = addresses, (blocks_at(set(addresses) - given), enqueue)
-        stream, driver = _capture_stream(gpu), bindings("driver")
-        # In this mode other threads may go on allocating, which the default would turn into errors.
-        call("cuStreamBeginCapture", stream.handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
-        try:
-            enqueue(stream)
-        except BaseException:
-            status, broken = driver.cuStreamEndCapture(stream.handle)
-            if not status:
-                call("cuGraphDestroy", broken)
-            raise
-        graph = call("cuStreamEndCapture", stream.handle)
-        try:
-            self._executable = gpu.create(self, "cuGraphInstantiate", "cuGraphExecDestroy", graph, 0)
-        finally:
-            call("cuGraphDestroy", graph)
-
-    def replay(self, gpu: Gpu, stream: Stream) -> None:
-        if self._executable is not None:  # or the plan has no steps
-            allocator_of(gpu).claim(self._addresses, stream)
-            call("cuGraphLaunch", self._executable, stream.handle)
+@contextmanager
+def _replayed() -> Iterator[None]:
+    token = replaying.set(True)
+    try:
+        yield
+    finally:
+        replaying.reset(token)
 
 
 class CudaGraph:
-    """Made by `cuda_graph`. The results of a run are copies, which belong to the caller.
+    """Made by `cuda_graph`. From the second run on a set of shapes, a run's launches take one call to the driver.
 
-    `inputs` and `outputs` are the tensors that the latest run read and wrote; the next run on those shapes overwrites
-    them. Each new set of shapes is captured when it first comes, and the latest 16 are kept. A donated input is not
-    copied, so its address is part of the capture.
+    The results of a run belong to the caller. `inputs` and `outputs` hold the values that the latest run read and
+    gave; the next run on those shapes overwrites them. A donated input is not copied.
     """
 
     def __init__(self, compiled: CompiledGraph, example: Sequence[Any] = ()) -> None:
-        if compiled.graph_execution.program is not None:
-            raise UnsupportedError(
-                "a graph with branches, loops, host calls, random numbers or sizes that data decides "
-                "cannot be a CUDA graph, which replays fixed launches; run it as it is"
-            )
-        self._compiled, self._gpu, self._weights = compiled, find_gpu(compiled.device), compiled.weights
+        self._compiled, self._gpu, self._lock = compiled, find_gpu(compiled.device), threading.RLock()
         self._donated = compiled.graph_execution.donated
-        self._captures: dict[tuple[object, ...], _Capture] = {}
-        self._latest: _Capture | None = None
-        if not example and all(is_static(spec.shape) for spec in compiled.inputs):
-            example = [np.zeros(spec.shape, spec.dtype.numpy) for spec in compiled.inputs]
-            example = [asarray(zeros, device=compiled.device) for zeros in example]
-        if example or not compiled.inputs:
-            tensors = self._tensors(example)
-            with self._gpu.current():
-                self._load(tensors)
+        self._static: LRUCache[tuple[object, ...], tuple[list[Tensor], list[Tensor]]] = LRUCache(_REMEMBERED_SHAPES)
+        self._latest: tuple[list[Tensor], list[Tensor]] | None = None
+        if example:
+            self._load(self._tensors(example))
+            self._warm_up()
 
-    def _captured(self) -> _Capture:
-        if self._latest is None:
+    def _current(self) -> tuple[list[Tensor], list[Tensor]]:
+        if self._latest is not None:
+            return self._latest
+        if not all(is_static(spec.shape) for spec in self._compiled.inputs):
             raise HidetValueError("the graph's sizes are symbolic, so give inputs to cuda_graph or to the first run")
-        return self._latest
+        zeros = [np.zeros(spec.shape, spec.dtype.numpy) for spec in self._compiled.inputs]  # type: ignore[type-var]
+        return self._load([asarray(x, device=self._compiled.device) for x in zeros])
+
+    def _warm_up(self) -> list[Tensor]:
+        """The outputs; from a run that leaves donated inputs as they are, if there has been none on these shapes."""
+        inputs, outputs = self._current()
+        if not outputs:
+            spared = [x.copy() if i in self._donated.values() else x for i, x in enumerate(inputs)]
+            results = enumerate(self._compiled.run_async(spared))
+            outputs[:] = [inputs[self._donated[i]] if i in self._donated else y for i, y in results]
+        return outputs
 
     @property
     def inputs(self) -> list[Tensor]:
-        return list(self._captured().inputs)
+        """The tensors that the latest run read. Before any, the example's values, or zeros."""
+        with self._lock:
+            return list(self._current()[0])
 
     @property
     def outputs(self) -> list[Tensor]:
-        return list(self._captured().outputs)
+        """The values that the latest run gave."""
+        with self._lock:
+            return list(self._warm_up())
 
     def _tensors(self, values: Sequence[Any]) -> list[Tensor]:
         names = self._compiled.input_names
@@ -114,38 +99,32 @@ class CudaGraph:
         for name, tensor in zip(names, tensors, strict=True):
             if tensor.is_symbolic():
                 raise HidetValueError(f"the input {name!r} is symbolic, expected values on {self._compiled.device}")
-        return tensors
+        return [tensor.resident() for tensor in tensors]
 
-    def _load(self, tensors: list[Tensor]) -> _Capture:
-        """The capture for these inputs, with their values in its own."""
-        if self._compiled.weights != self._weights:
-            self._captures, self._weights = {}, self._compiled.weights
-        donated = self._donated.values()
-        key = tuple((x.shape, x.dtype, i in donated and _storage(x).address) for i, x in enumerate(tensors))
-        if (capture := self._captures.pop(key, None)) is None:
-            capture = _Capture(self._compiled, [x if i in donated else x.copy() for i, x in enumerate(tensors)])
-            if len(self._captures) >= _REMEMBERED_SHAPES:
-                del self._captures[next(iter(self._captures))]
-        else:
-            for own, given in zip(map(_storage, capture.inputs), map(_storage, tensors), strict=True):
-                if own.address != given.address:
-                    copy_into(own, given)
-        self._captures[key] = self._latest = capture
-        return capture
+    def _load(self, tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """The static inputs for these shapes, now with these values; and the outputs, if they have had a run."""
+        self._latest = self._static.setdefault(tuple((x.shape, x.dtype) for x in tensors), ([], []))
+        _overwrite(self._latest[0], tensors, self._donated.values())
+        return self._latest
 
     def run_async(self, inputs: Sequence[Any] | None = None, stream: Stream | None = None) -> list[Tensor]:
         """Queue a run on `stream`, or on the current one. With no `inputs`, it takes the values in `self.inputs`."""
-        with nullcontext() if stream is None else as_stream(stream, self._gpu.device):
-            self._gpu.check()
-            tensors = self.inputs if inputs is None else self._tensors(inputs)
-            with self._gpu.current():
-                queue = stream_to_run_on(self._gpu)
-                capture = self._load(tensors)
-                capture.replay(self._gpu, queue)
-                return [y if i in self._donated else y.copy() for i, y in enumerate(capture.outputs)]
+        with self._lock, nullcontext() if stream is None else as_stream(stream, self._gpu.device), _replayed():
+            stream_to_run_on(self._gpu)  # refuse another library's capture before anything is copied
+            own, outputs = self._current() if inputs is None else self._load(self._tensors(inputs))
+            results = self._compiled.run_async(own)
+            _overwrite(outputs, results, self._donated)
+            return results
 
     def run(self, inputs: Sequence[Any] | None = None) -> list[Tensor]:
         """`run_async`, and wait for it."""
         outputs = self.run_async(inputs)
         stream_on(self._gpu).synchronize()
         return outputs
+
+    def run_into(
+        self, addresses: Sequence[int], shapes: Sequence[Shape], allocate: Callable[[int, Shape], int]
+    ) -> None:
+        """`CompiledGraph.run_into`, replayed. It copies nothing, and leaves `inputs` and `outputs` as they are."""
+        with _replayed():
+            self._compiled.run_into(addresses, shapes, allocate)

@@ -1,19 +1,19 @@
 """A GPU's memory, as tensors see it."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from hidet_core import Device, HidetValueError, Memory, Storage
-from hidet_cuda.allocator import allocator_of
-from hidet_cuda.driver import call
+from hidet_cuda.allocator import Block, allocator_of, blocks_at
+from hidet_cuda.driver import bindings, call
 from hidet_cuda.gpu import find_gpu
-from hidet_cuda.streams import Event, stream_on
+from hidet_cuda.streams import DISABLE_TIMING, Event, Stream, shared_stream, stream_on
 
-# Kernels move 16 bytes at a time, and take every tensor to begin at a multiple of that.
-_ALIGNMENT = 16
 # DLPack's names for streams, where it does not use their handles.
 _NO_STREAM, _DEFAULT_STREAM = -1, 1
+_NOT_READY = 600
 
 
 def copy_into(destination: Storage, source: Storage) -> None:
@@ -22,6 +22,27 @@ def copy_into(destination: Storage, source: Storage) -> None:
         allocator_of(gpu).claim([destination.address, source.address], stream := stream_on(gpu))
         if source.nbytes:
             call("cuMemcpyDtoDAsync", destination.address, source.address, source.nbytes, stream.handle)
+
+
+class _Loan:
+    """Another library's memory. Its `owner` knows only of work on `home`, so it is kept until other work is done."""
+
+    def __init__(self, block: Block, owner: object, home: Stream) -> None:
+        self._block, self._owner, self._home = block, owner, home
+
+    def __del__(self) -> None:
+        if (stream := self._block.stream) is not self._home:
+            self._block.allocator.gpu.deferred.append(partial(_keep, self._block, self._owner, stream, None))
+
+
+def _keep(block: Block, owner: object, stream: Stream, done: Any) -> None:
+    gpu = block.allocator.gpu
+    if done is None:
+        call("cuEventRecord", done := call("cuEventCreate", DISABLE_TIMING), stream.handle)
+    if bindings("driver").cuEventQuery(done)[0] == _NOT_READY:
+        gpu.deferred.append(partial(_keep, block, owner, stream, done))
+    else:
+        call("cuEventDestroy", done)
 
 
 class CudaMemory(Memory):
@@ -53,9 +74,9 @@ class CudaMemory(Memory):
         return array
 
     def copy(self, storage: Storage) -> Storage:
-        twin = self.allocate(storage.nbytes, storage.device)
-        copy_into(twin, storage)
-        return twin
+        clone = self.allocate(storage.nbytes, storage.device)
+        copy_into(clone, storage)
+        return clone
 
     def copy_into(self, destination: Storage, source: Storage) -> None:
         copy_into(destination, source)
@@ -74,6 +95,8 @@ class CudaMemory(Memory):
             raise HidetValueError(f"DLPack's stream must be None, -1, 1 or a stream's handle, not {stream!r}")
         with (gpu := find_gpu(storage.device)).current():
             allocator_of(gpu).claim([storage.address], own := stream_on(gpu))
+            for block in blocks_at([storage.address]):
+                block.exported = True
             # The block stays with our stream, since the consumer's may be destroyed without our knowing.
             if (handle := 0 if stream is None or stream == _DEFAULT_STREAM else stream) != own.handle:
                 (ready := Event(device=gpu.device)).record(own)
@@ -84,5 +107,4 @@ class CudaMemory(Memory):
             return self.allocate(0, storage.device)
         with (gpu := find_gpu(storage.device)).current():
             block = allocator_of(gpu).adopt(storage.address, stream_on(gpu))
-        adopted = Storage(storage.device, storage.address, storage.nbytes, (block, storage.owner))
-        return self.copy(adopted) if storage.address % _ALIGNMENT else adopted
+        return Storage(storage.device, storage.address, storage.nbytes, _Loan(block, storage.owner, shared_stream(gpu)))

@@ -43,6 +43,16 @@ def _folded(op: str, types: Sequence[str], values: Sequence[Any]) -> Any:
     return folded.value
 
 
+def positions_in(encoded: Any) -> list[int]:
+    """Those of the kernel's sizes that are read by a size, or by nested lists of sizes."""
+    match encoded:
+        case ["size", position]:
+            return [position]
+        case [*parts]:
+            return [position for part in parts for position in positions_in(part)]
+    return []
+
+
 def evaluate(encoded: Any, sizes: Sequence[int]) -> Any:
     match encoded:
         case ["size", position]:

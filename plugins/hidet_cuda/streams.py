@@ -11,7 +11,7 @@ from hidet_core import Device, HidetTypeError, HidetValueError, UnsupportedError
 from hidet_cuda.driver import call
 from hidet_cuda.gpu import Gpu, GpuLike, find_gpu
 
-_NON_BLOCKING, _DISABLE_TIMING = 0x1, 0x2
+_NON_BLOCKING, DISABLE_TIMING = 0x1, 0x2
 
 _chosen: ContextVar[tuple[Stream, ...]] = ContextVar("hidet_cuda_streams", default=())
 
@@ -63,7 +63,7 @@ class Event:
 
     def __init__(self, enable_timing: bool = False, *, device: GpuLike = None) -> None:
         self._gpu, self._timed, self._recorded = find_gpu(device), enable_timing, False
-        flags = 0 if enable_timing else _DISABLE_TIMING
+        flags = 0 if enable_timing else DISABLE_TIMING
         self.handle = int(self._gpu.create(self, "cuEventCreate", "cuEventDestroy", flags))
 
     def record(self, stream: Stream | None = None) -> None:
@@ -109,11 +109,16 @@ def torch_cuda() -> Any:
     return module if module is not None and module.is_initialized() else None
 
 
+def shared_stream(gpu: Gpu) -> Stream:
+    """The stream that other libraries use too: torch's current one, or else the default."""
+    return _borrowed(gpu, theirs.current_stream(gpu.index).cuda_stream if (theirs := torch_cuda()) else 0)
+
+
 def stream_on(gpu: Gpu) -> Stream:
     for stream in reversed(_chosen.get()):
         if stream._gpu is gpu:
             return stream
-    return _borrowed(gpu, theirs.current_stream(gpu.index).cuda_stream if (theirs := torch_cuda()) else 0)
+    return shared_stream(gpu)
 
 
 def stream_to_run_on(gpu: Gpu) -> Stream:

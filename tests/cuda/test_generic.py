@@ -78,13 +78,12 @@ def test_accesses_are_16_bytes_wide(fn, shapes, dtype):
     assert "SHFL.BFLY" in opcodes if "sum" in compiled.kernels[0].name else "STG.E.128" in opcodes
 
 
-def test_a_bad_index_is_raised_at_the_next_synchronisation_and_then_forgotten():
+def test_a_bad_index_is_raised_by_the_call_and_then_forgotten():
     compiled = compile_for_gpu(ops.take, [[4, 8], ["n"]], ["float32", "int64"])
     table = hidet.asarray(randn(4, 8), device="cuda")
     for bad in 4, -5, 2**40:
-        compiled(table, hidet.asarray([0, bad], device="cuda"))
         with pytest.raises(hidet.HidetIndexError, match="out of range in the kernel take"):
-            hidet.cuda.synchronize()
+            compiled(table, hidet.asarray([0, bad], device="cuda"))
         hidet.cuda.synchronize()
     (found,) = through_gpu(compiled.run_async)([table, np.int64([3, -4])])
     np.testing.assert_array_equal(found.numpy(), table.cpu().numpy()[[3, 0]])

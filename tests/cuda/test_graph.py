@@ -1,3 +1,4 @@
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -6,9 +7,12 @@ import pytest
 
 import hidet
 from hidet import cuda, ops
-from hidet_cuda import graph as graphs
+from hidet_cuda import launch, launcher
 from hidet_cuda.driver import bindings, call
 from hidet_cuda.gpu import find_gpu
+from hidet_cuda.memory import CudaMemory
+from tests.cuda_rig import gpu
+from tests.cuda_rig.driver import calls, kernels
 from tests.support.gpus import compile_for_gpu
 from tests.support.operators import randn
 
@@ -27,34 +31,109 @@ def compiled():
     return compile_for_gpu(model, [["n", 8]])
 
 
-def test_results_belong_to_the_caller_and_each_shape_is_captured_once(compiled):
-    arrays, graph = [randn(n, 8) for n in (3, 3, 70, 0, 3, 70)], compiled.cuda_graph()
-    with mock.patch.object(graphs, "_Capture", wraps=graphs._Capture) as capture:
+@pytest.fixture
+def graph_calls():
+    """The names of the driver's functions that build, update and launch graphs, as they are called."""
+    with mock.patch.object(launch, "call", wraps=call) as spy:
+        yield lambda: [each.args[0] for each in spy.call_args_list]
+
+
+def chain(x, w):
+    return ops.softmax(ops.softmax(ops.softmax(x, 0) * w, 1), 0)
+
+
+def on_gpu(array):
+    return hidet.asarray(array, device="cuda")
+
+
+def test_results_belong_to_the_caller_and_each_shape_that_recurs_gets_one_graph():
+    arrays, graph = [randn(n, 8) for n in (3, 3, 70, 0, 3, 70, 5)], compile_for_gpu(model, [["n", 8]]).cuda_graph()
+    with mock.patch.object(launcher, "KernelGraph", wraps=launch.KernelGraph) as built:
         results = [graph.run_async([array]) for array in arrays]
-    assert capture.call_count == 3
+    assert built.call_count == 2
     for outputs, array in zip(results, arrays, strict=True):
         check(outputs, array)
     check(graph.outputs, arrays[-1])
     check(graph.run(), arrays[-1])
 
 
-def test_the_captures_are_bounded_and_outlive_the_workspace_of_plain_runs(compiled):
+def test_the_static_tensors_are_bounded_and_outlive_the_workspace_of_plain_runs(compiled):
     graph, first = compiled.cuda_graph(randn(1, 8)), randn(1, 8)
     compiled(hidet.asarray(randn(500, 8), device="cuda"))
     cuda.empty_cache()
     check(graph.run([first]), first)
     for n in range(2, 22):
         graph.run([randn(n, 8)])
-    assert len(graph._captures) == 16
+    assert len(graph._static) == 16
     check(graph.run([first]), first)
 
 
-def test_a_graph_of_fixed_sizes_is_captured_at_once():
+def test_a_graph_of_fixed_sizes_has_static_tensors_at_once():
     x = hidet.symbol([3, 8], device="cuda")
     graph, array = hidet.trace_from(model(x)).cuda_graph(), randn(3, 8)
     assert isinstance(graph, hidet.cuda.graph.CudaGraph)
     assert [tensor.shape for tensor in graph.inputs + graph.outputs] == [(3, 8)] * 3
+    outputs = graph.outputs
     check(graph.run_async([array], cuda.Stream()), array)
+    check(outputs, array)
+
+
+def test_run_into_reads_live_memory_and_updates_only_the_nodes_whose_addresses_changed(graph_calls):
+    graph, x = compile_for_gpu(chain, [[5, 8], [5, 8]]).cuda_graph(), on_gpu(randn(5, 8))
+    first, second, y = on_gpu(randn(5, 8)), on_gpu(randn(5, 8)), hidet.empty([5, 8], device="cuda")
+
+    def run(w):
+        before = len(graph_calls())
+        with mock.patch("hidet_cuda.memory.call", side_effect=AssertionError("a tensor was copied")):
+            graph.run_into([x.storage.address, w.storage.address], [], lambda *_: y.storage.address)
+        np.testing.assert_allclose(y.cpu().numpy(), chain(x.cpu(), w.cpu()).numpy(), rtol=1e-5)
+        return graph_calls()[before:]
+
+    assert run(first) == []
+    *added, launched = run(first)
+    assert (set(added), launched) == ({"cuGraphAddKernelNode"}, "cuGraphLaunch") and len(added) > 2
+    CudaMemory().copy_into(first.storage, on_gpu(randn(5, 8)).storage)
+    assert run(first) == ["cuGraphLaunch"]
+    assert run(second) == ["cuGraphExecKernelNodeSetParams", "cuGraphLaunch"]
+
+
+def test_another_thread_may_synchronise_while_a_graph_is_built():
+    graph, arrays = compile_for_gpu(chain, [[5, 8], [5, 8]]).cuda_graph(), [randn(5, 8), randn(5, 8)]
+
+    def wait():
+        with find_gpu().entered():
+            call("cuCtxSynchronize")
+
+    def interrupted(*args):
+        with ThreadPoolExecutor(1) as other:
+            other.submit(wait).result()
+        return call(*args)
+
+    with mock.patch.object(launch, "call", side_effect=interrupted) as spy:
+        results = [graph.run(arrays)[0].cpu().numpy() for _ in range(3)]
+    assert spy.called
+    np.testing.assert_allclose(results, [chain(*map(hidet.asarray, arrays)).numpy()] * 3, rtol=1e-5)
+
+
+@pytest.mark.skipif(not gpu.simulated, reason="it counts the stand-in driver's modules")
+def test_a_dropped_graph_gives_back_its_modules_with_no_collection(tmp_path):
+    def loaded():
+        cuda.synchronize()
+        return len(calls.every(kernels.Module))
+
+    built = compile_for_gpu(lambda x, i: ops.softmax(ops.take(x, i), 0), [[4], [2]], ["float32", "int64"])
+    built.save(tmp_path / "model.hidet")
+    gc.collect()
+    gc.disable()
+    try:
+        before, graph = loaded(), hidet.load_compiled_graph(tmp_path / "model.hidet").cuda_graph()
+        for _ in range(2):
+            graph.run_async([randn(4), np.int64([0, 1])])
+        assert loaded() == before + 1
+        del graph
+        assert loaded() == before
+    finally:
+        gc.enable()
 
 
 def test_threads_share_a_graph_on_streams_of_their_own(compiled):
@@ -89,11 +168,35 @@ def test_new_weights_are_seen():
     assert graph.run()[0].tolist() == [5] * 20
 
 
-def test_a_kernels_error_is_raised_by_the_run():
-    graph = compile_for_gpu(ops.take, [[4], [1]], ["float32", "int64"]).cuda_graph()
-    with pytest.raises(hidet.HidetIndexError):
-        graph.run([randn(4), np.int64([4])])
-    assert graph.run([np.float32([1, 2, 3, 4]), np.int64([3])])[0].tolist() == [4]
+def test_a_bad_index_is_raised_by_its_own_call_and_by_no_other():
+    compiled = compile_for_gpu(lambda x, i: chain(ops.take(x, i), 2), [[4, 8], [3]], ["float32", "int64"])
+    graph, table = compiled.cuda_graph(), on_gpu(randn(4, 8))
+
+    def fails(number):
+        try:
+            (graph if number % 2 else compiled).run_async([table, on_gpu([0, 4 if number % 3 else 3, 1])])
+        except hidet.HidetIndexError:
+            return True
+        return False
+
+    with ThreadPoolExecutor(3) as threads:
+        assert list(threads.map(fails, range(18))) == [bool(number % 3) for number in range(18)]
+    cuda.synchronize()
+
+
+@pytest.mark.skipif(not gpu.simulated, reason="only the simulator leaves work undone until it is waited for")
+def test_a_call_waits_for_no_kernel_after_the_last_that_can_fail():
+    def fn(x, i):
+        return ops.softmax(ops.softmax(ops.take(x, i), 0), 1)
+
+    compiled, inputs = (
+        compile_for_gpu(fn, [[4, 8], [3]], ["float32", "int64"]),
+        [on_gpu(randn(4, 8)), on_gpu([0, 1, 2])],
+    )
+    compiled.run_async(inputs)
+    queued = calls.state.clock
+    cuda.synchronize()
+    assert calls.state.clock - queued > 2000  # the clock counts 1,000 for each piece of work, and its instructions
 
 
 def test_a_run_inside_another_librarys_capture_is_refused(compiled):

@@ -98,13 +98,13 @@ def test_a_saved_file_remembers_that_tf32_was_asked_for(toy, tmp_path):
     assert toy.calls[0].target.features == ("tf32",)
 
 
-def test_a_cuda_graph_replays_it_with_no_call(toy):
+def test_a_cuda_graph_calls_it_between_its_own_kernels(toy):
     graph = layer().cuda_graph()
     assert_right(graph.run_async, 3, 90, 3, 3, 90)
-    assert len(toy.streams) == 2 and 0 not in toy.streams
+    assert (len(toy.calls), toy.streams) == (2, [0] * 5)
 
 
-def test_a_failure_names_the_step_and_ends_a_capture(toy):
+def test_a_failure_names_the_step(toy):
     compiled, toy.broken = layer(), True
     for run in compiled.run_async, compiled.cuda_graph().run_async:
         with pytest.raises(hidet.HidetError, match=r"toy\.product.*status 7"):

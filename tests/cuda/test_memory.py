@@ -219,19 +219,59 @@ def part_of(x, skipped):
     return hidet.Tensor((x.size - skipped,), x.dtype, x.device, storage)
 
 
-def test_a_misaligned_import_is_copied_and_so_cannot_be_donated():
+def test_a_misaligned_import_is_shared_and_may_be_read_and_donated():
     x = on_gpu(np.arange(9, dtype=np.float32))
     y = hidet.from_dlpack(Foreign(part_of(x, 1)))
-    assert address(y) % 16 == 0
+    assert address(y) == address(x) + 4
     assert (y * 2).tolist() == list(range(2, 18, 2))
-    compiled = compile_for_gpu(lambda x: x + 1, [["n"]], donate={"input_0": "output_0"})
-    with pytest.raises(hidet.HidetValueError, match="is donated, so it must be"):
-        compiled(Foreign(part_of(x, 1)))
-    with pytest.raises(hidet.HidetValueError, match="is written, so it must be contiguous and aligned"):
-        compiled.graph_module(Foreign(part_of(x, 1)))
-    compiled(Foreign(part_of(x, 4)))
+    compiled = compile_for_gpu(lambda x: x + 1, [[8]], donate={"input_0": "output_0"})
+    compiled(y)
+    compiled.graph_module(Foreign(part_of(x, 1)))
+    compiled.cuda_graph().run([y])
+    assert x.tolist() == [0, *range(4, 12)]
+    assert (y * 2).tolist() == list(range(8, 24, 2))
+
+
+@needs_simulator
+def test_an_import_is_kept_until_a_stream_that_its_owner_does_not_know_has_read_it():
+    released = []
+
+    def imported():
+        x = on_gpu([1.0, 2.0])
+        weakref.finalize(x.storage.owner, released.append, True)
+        return hidet.from_dlpack(Foreign(x))
+
+    double = compile_for_gpu(lambda x: x * 2, [[2]])
+    double(imported())
+    assert released == [True]
+    with cuda.Stream() as stream:
+        y = double(imported())
+    assert released == [True]
+    stream.synchronize()
     cuda.synchronize()
-    assert x.tolist() == [0, 1, 2, 3, 5, 6, 7, 8, 9]
+    assert (released, y.tolist()) == ([True, True], [2, 4])
+
+
+def test_an_exported_block_is_not_reused_while_its_consumer_may_be_reading():
+    consumer, copies = cuda.Stream(), hidet.empty([300], device="cuda")
+    for number in range(copies.size):
+        x = on_gpu(np.float32([number]))
+        x.__dlpack__(stream=consumer.handle)
+        with find_gpu().entered():
+            call("cuMemcpyDtoDAsync", address(copies) + 4 * number, address(x), 4, consumer.handle)
+        del x
+    consumer.synchronize()
+    assert copies.tolist() == list(range(300))
+    assert allocator.allocator_of(find_gpu()).idle_bytes() < copies.nbytes  # some were reused
+
+
+@needs_simulator
+def test_growing_sizes_leave_a_bounded_cache():
+    pool = allocator.allocator_of(find_gpu())
+    with mock.patch.object(allocator, "_SPARE_BYTES", 0), mock.patch.object(pool, "_peak", 0):
+        for size in range(1000, 50_000, 1000):
+            hidet.empty([size], "uint8", "cuda")
+            assert pool.idle_bytes() <= 2 * pool._peak + size
 
 
 def test_what_dlpack_cannot_do():
@@ -283,6 +323,9 @@ def test_a_second_gpu(tmp_path):
         s = hidet.symbol([2], device="cuda:1")
         graph = hidet.trace_from(-s).cuda_graph()
         assert graph.run([x])[0].tolist() == [-1, -2]
+        inner, out = (hidet.asarray([0.0, 0, 0, 0, 3, 4], device="cuda:1") for _ in "ab")  # no block begins at these
+        hidet.trace_from(-s).build().run_into([inner.storage.address + 16], [], lambda *_: out.storage.address + 16)
+        assert out.tolist()[4:] == [-3, -4]
         with pytest.raises(hidet.HidetValueError, match="belongs to cuda, not to cuda:1"):
             graph.run_async([x], hidet.cuda.Stream())
     """)

@@ -32,12 +32,16 @@ def test_memory_that_threads_share_across_a_barrier_is_not_restricted():
     assert restricted(ops.argsort) == [True, False, False]
 
 
-def test_a_size_that_the_data_decides_runs_but_cannot_be_captured():
+def test_a_size_that_the_data_decides_runs_plainly_and_replayed():
     compiled = compile_for_gpu(lambda x: ops.nonzero(x) * 2, [["n"]])
-    for x in np.float32([0, 3, 0, 1]), np.zeros(3, np.float32):
-        np.testing.assert_array_equal(compiled.run({"input_0": x})["output_0"].ravel(), 2 * x.nonzero()[0])
-    with pytest.raises(hidet.UnsupportedError, match="cannot be a CUDA graph"):
-        compiled.cuda_graph()
+    graph = compiled.cuda_graph()
+    for x in np.float32([0, 3, 0, 1]), np.float32([1, 0, 0, 1]), np.float32([1, 1, 0, 1]), np.zeros(3, np.float32):
+        for y in (
+            compiled.run({"input_0": x})["output_0"],
+            graph.run([x])[0].cpu().numpy(),
+            graph.outputs[0].cpu().numpy(),
+        ):
+            np.testing.assert_array_equal(y.ravel(), 2 * x.nonzero()[0])
 
 
 def test_a_loop_that_the_data_ends():

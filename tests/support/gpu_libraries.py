@@ -1,6 +1,7 @@
 """For tests of libraries on CUDA: a stand-in's way into the simulator, and offloaded graphs beside their definition."""
 
 import traceback
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from hidet_core import ImportOptions
 from hidet_core.compile import import_model
 from hidet_core.tensor.device import as_device
 from hidet_core.tensor.storage import deferring_uploads
-from hidet_cuda.library import diverted
+from hidet_cuda.launcher import Launcher
 from hidet_offload import CompositeOp
 from tests.cuda_rig import gpu
 from tests.cuda_rig.driver import calls, memory, streams
@@ -89,5 +90,5 @@ def lower_only(graph, feeds):
     with hidet.graph.PassContext() as context:
         context.reduce_cuda_compile_mem(True)  # the host prepares the weights
         compiled = graph.build()
-    with diverted(lambda *run: None):
+    with mock.patch.object(Launcher, "_enqueue"):
         compiled.run_async([hidet.asarray(feeds[name], device="cuda") for name in compiled.input_names])

@@ -129,8 +129,8 @@ HIDET_DEVICE double hidet_float_floordiv(double a, double b) {
     return b == 0 ? a / b : whole == 0 ? copysign(0.0, a / b) : round(whole);
 }
 
-// The status word is in the host's memory. Whichever failure is stored last is the one that is raised.
+// The status word is in the host's memory. The first failure stays, since later ones may follow from it.
 template <class T> HIDET_DEVICE T hidet_fail(int32_t *status, int64_t tag, int32_t failure) {
-    *(volatile int32_t *)status = (int32_t)tag | failure;
+    if (!*(volatile int32_t *)status) *(volatile int32_t *)status = (int32_t)tag | failure;
     return T{};
 }

@@ -197,9 +197,15 @@ def cuLaunchKernel(
     handle: Pointer, gx: Unsigned, gy: Unsigned, gz: Unsigned, bx: Unsigned, by: Unsigned, bz: Unsigned,
     shared: Unsigned, stream_handle: Pointer, arguments: Out(Pointer), extra: Pointer,
 ):  # fmt: skip
-    function, stream, grid, block = look_up(handle, Function), stream_of(stream_handle), (gx, gy, gz), (bx, by, bz)
-    same = function.module.context is stream.context
-    require(same, "INVALID_HANDLE", f"{function.name} and the stream are of different contexts")
+    stream = stream_of(stream_handle)
+    enqueue(stream, kernel_run(handle, (gx, gy, gz), (bx, by, bz), shared, arguments, extra, stream.context))
+
+
+def kernel_run(handle: int, grid, block, shared: int, arguments, extra, context: Context):
+    """Check a launch and copy its arguments. The result runs it."""
+    function = look_up(handle, Function)
+    same = function.module.context is context
+    require(same, "INVALID_HANDLE", f"{function.name} and its stream or graph are of different contexts")
     require(not extra, "NOT_SUPPORTED", "the rig takes arguments only as an array of pointers")
     _check_launch(function, grid, block, shared)
     program, parameters, chosen = function.program, b"", attrs.evolve(settings)
@@ -209,9 +215,9 @@ def cuLaunchKernel(
 
     def run():
         require(function.module.loaded, "ILLEGAL_INSTRUCTION", f"the module of {function.name} has been unloaded")
-        code = launch.run(program, grid, block, shared, parameters, heap.regions(stream.context), chosen)
+        code = launch.run(program, grid, block, shared, parameters, heap.regions(context), chosen)
         state.clock += int(code["executed"].sum())
         for records in state.profiles:
             records += launch.profile(program, code)
 
-    enqueue(stream, run)
+    return run
