@@ -29,6 +29,7 @@ from hidet_core.graph.frontend import Frontend, ImportOptions
 from hidet_core.graph.literals import ValuesNeeded, known_values, require_values
 from hidet_core.graph.module import Module
 from hidet_core.graph.operator import Operator, input_like, recording
+from hidet_core.graph.operator_names import OperatorClasses, saved_name
 from hidet_core.graph.parameters import parameter
 from hidet_core.graph.run_values import host_call, random_stream, size_from, sizes_from
 from hidet_core.graph.tracing import cond, loop
@@ -39,10 +40,11 @@ from hidet_core.ir.placement import scatter, sort
 from hidet_core.ir.target import Target
 from hidet_core.ir.task import Task
 from hidet_core.passes.context import PassContext
+from hidet_core.passes.editor import GraphEditor
 from hidet_core.passes.graph_pass import GraphPass
 from hidet_core.passes.instruments import GraphPassInstrument
 from hidet_core.passes.manager import optimize
-from hidet_core.passes.pattern import MatchDict, OperatorPattern, TensorPattern, op_pattern
+from hidet_core.passes.pattern import MatchDict, Matcher, OperatorPattern, TensorPattern, op_pattern
 from hidet_core.passes.resolve import ResolveRule
 from hidet_core.passes.rewrite import SubgraphRewriteRule, subgraph_rewrite_pass
 from hidet_core.plugin import option
@@ -77,6 +79,7 @@ __all__ = [
     "ExternalTask",
     "FlowGraph",
     "Frontend",
+    "GraphEditor",
     "GraphPass",
     "GraphPassInstrument",
     "Guard",
@@ -91,9 +94,11 @@ __all__ = [
     "ImportOptions",
     "KernelCode",
     "MatchDict",
+    "Matcher",
     "Memory",
     "Module",
     "Operator",
+    "OperatorClasses",
     "OperatorFunction",
     "OperatorPattern",
     "Option",
@@ -147,6 +152,7 @@ __all__ = [
     "reduce",
     "require_values",
     "save_compiled_graph",
+    "saved_name",
     "scan",
     "scatter",
     "size_from",

@@ -7,8 +7,8 @@ from hidet_core.build.backend import find_backend
 from hidet_core.build.pipeline import Archs, build, find_targets
 from hidet_core.build.tuner import TypicalSizes
 from hidet_core.cache.reuse import build_or_reuse
-from hidet_core.errors import HidetTypeError, HidetValueError, UnsupportedError, blame
-from hidet_core.graph.external import PARTITIONERS, Partitioner
+from hidet_core.errors import HidetTypeError, HidetValueError, blame
+from hidet_core.graph.external import PARTITIONERS
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.frontend import FRONTENDS, ImportOptions
 from hidet_core.graph.literals import ValuesNeeded
@@ -78,14 +78,6 @@ def _check_freed(graph: FlowGraph, shapes: Mapping[str, Sequence[Dim | str]]) ->
                 raise HidetValueError(f"the size {symbol.name!r} cannot be free: {where} needs {guard.condition}")
 
 
-def _find_partitioner(libraries: Sequence[str]) -> Partitioner | None:
-    if libraries in ((), []):
-        return None
-    if not (found := PARTITIONERS.records()):
-        raise UnsupportedError("; ".join(["no enabled plugin offloads to libraries", *registry().absences()]))
-    return found[0]
-
-
 def compile(
     model: Any,
     example_inputs: Any = None,
@@ -111,7 +103,8 @@ def compile(
     backend = find_backend(place.kind)
     targets = find_targets(backend, arch)  # refuse a missing back end before the model is read
     space = SEARCH_SPACE.checked(get_search_space() if space is None else space, "compile")
-    if partitioner := _find_partitioner(libraries):
+    partitioner = None if libraries in ((), []) else PARTITIONERS.find("offloads to libraries").record
+    if partitioner:
         partitioner.check(libraries, place.kind, any(map(backend.can_run, targets)))
     for name, value in ("shapes", shapes), ("donate", donate):
         if not isinstance(value, Mapping | None):

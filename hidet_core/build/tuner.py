@@ -6,12 +6,12 @@ from typing import TypeAlias
 from attrs import frozen
 
 from hidet_core.build.backend import Backend, KernelCode
-from hidet_core.errors import HidetValueError, UnsupportedError
+from hidet_core.errors import HidetValueError
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.ir.fusion import Fusion
 from hidet_core.ir.target import Target
 from hidet_core.passes.context import PassContext
-from hidet_core.plugin.registry import Hook, registry
+from hidet_core.plugin.registry import Hook
 from hidet_core.runtime.variant import Variant
 
 TypicalSizes: TypeAlias = Mapping[str, int] | Sequence[Mapping[str, int]]
@@ -60,10 +60,7 @@ TUNERS = Hook.of("register_tuner", Tuner)
 def find_tuner(graph: FlowGraph, space: int, typical_sizes: TypicalSizes | None) -> Tuner | None:
     """None for search space 0, where settings that only a tuner could honour are errors."""
     if space != 0:
-        if not (tuners := TUNERS.records()):
-            reasons = [f"search space {space} needs a tuner, and no enabled plugin has one", *registry().absences()]
-            raise UnsupportedError("; ".join(reasons))
-        return tuners[0]
+        return TUNERS.find(f"has a tuner, which search space {space} needs").record
     remedy = "and the search space is 0; pass space=1 or 2, or call hidet.option.search_space"
     if (PassContext.current().configs | graph.configs).get("parallel_k") == "search":
         raise HidetValueError(f"set_parallel_k(search=True) needs the tuner, {remedy}")

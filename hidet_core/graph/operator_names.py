@@ -15,6 +15,7 @@ from hidet_core.tensor.dispatch import OPERATORS
 
 
 def saved_name(op_class: type[Operator]) -> str:
+    """The name of an operator class in saved files. `OperatorClasses()[name]` finds the class again."""
     if "saved_as" in vars(op_class):
         return str(vars(op_class)["saved_as"])
     package = op_class.__module__.partition(".")[0]
@@ -41,7 +42,7 @@ def _is_current(op_class: type[Operator]) -> bool:
 
 
 class OperatorClasses:
-    """Those that exist now: the plugins' own, and whatever the program has imported."""
+    """The operator classes that exist now, by saved name: the plugins' own, and whatever the program has imported."""
 
     def __init__(self) -> None:
         OPERATORS.records()  # a plugin may import its classes only inside this hook

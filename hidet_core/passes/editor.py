@@ -9,7 +9,7 @@ from hidet_core.tensor.tensor import Tensor
 
 
 class GraphEditor:
-    """Operators that nothing uses any more are dropped at once, so `users` is always exact."""
+    """A mutable copy of a graph. Operators that nothing uses any more are dropped at once, so `users` is exact."""
 
     def __init__(self, graph: FlowGraph) -> None:
         self._graph = graph
@@ -32,6 +32,7 @@ class GraphEditor:
         return operators_behind(self._outputs)
 
     def is_alive(self, op: Operator) -> bool:
+        """Whether `op` is still part of the graph."""
         return op in self._alive
 
     def users(self, tensor: Tensor) -> Collection[Operator]:
@@ -39,7 +40,24 @@ class GraphEditor:
         return self._users.get(tensor, {}).keys()
 
     def is_output(self, tensor: Tensor) -> bool:
+        """Whether `tensor` is one of the graph's outputs."""
         return tensor in self._positions
+
+    def objection(self, operators: Sequence[Operator], results: Sequence[Tensor]) -> str | None:
+        """Why `operators` cannot be replaced by something that gives only these of their `results`, or None."""
+        inside = set(operators)
+        # Work on weights is free, so it may be needed elsewhere too.
+        for y in (y for op in inside for y in op.outputs if y not in results and not y.is_const):
+            if self.is_output(y) or not inside.issuperset(self.users(y)):
+                return "one of its inner values is used elsewhere"
+        if len({y.op for y in results}) == 1:
+            return None
+        edge = {x for op in inside for x in op.inputs if x.op not in inside}
+        # What every result is computed from cannot depend on any of them, and bounds the search.
+        common = edge.intersection(*({x for op in operators_behind([y], edge) for x in op.inputs} for y in results))
+        if inside.isdisjoint(operators_behind((x for x in edge - common if not x.is_const), common)):
+            return None
+        return "it would make a cycle: one of its inputs depends on one of its outputs"
 
     def replace(self, old: Sequence[Tensor], new: Sequence[Tensor]) -> list[Operator]:
         """Make the users of each old tensor read the new one. Returns the operators that joined the graph."""
@@ -61,6 +79,7 @@ class GraphEditor:
         return added
 
     def finish(self) -> FlowGraph:
+        """The edited graph."""
         # Traced once more, since a tensor may have become constant when an operator above it did.
         final = dict(self._inputs)
         for op in self.operators():

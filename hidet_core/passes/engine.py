@@ -7,7 +7,7 @@ from typing import TypeAlias
 from attrs import frozen
 
 from hidet_core.errors import PluginError
-from hidet_core.graph.flow_graph import FlowGraph, operators_behind
+from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.operator import Operator, recording
 from hidet_core.passes.context import PassContext
 from hidet_core.passes.editor import GraphEditor
@@ -41,31 +41,9 @@ class Rule:
     propose: Proposer
 
 
-def is_needed_outside(proposal: Proposal, editor: GraphEditor) -> bool:
-    """Whether a value inside the match would still have to be computed. Work on weights is free, and exempt."""
-    inside = set(proposal.operators)
-    return any(
-        editor.is_output(y) or any(user not in inside for user in editor.users(y))
-        for op in inside
-        for y in op.outputs
-        if y not in proposal.old and not y.is_const
-    )
-
-
-def would_close_cycle(proposal: Proposal) -> bool:
-    """Whether one of the match's inputs is computed from one of its results, which the rewrite might now merge."""
-    if len({y.op for y in proposal.old}) == 1:
-        return False
-    inside = set(proposal.operators)
-    edge = {x for op in inside for x in op.inputs if x.op not in inside}
-    # What every result is computed from cannot depend on any of them, and bounds the search.
-    common = edge.intersection(*({x for op in operators_behind([y], edge) for x in op.inputs} for y in proposal.old))
-    return not inside.isdisjoint(operators_behind((x for x in edge - common if not x.is_const), common))
-
-
 def _attempt(rule: Rule, proposal: Proposal, editor: GraphEditor) -> list[Tensor] | None:
     """The replacement, if the rule offers one and it is safe."""
-    if is_needed_outside(proposal, editor) or would_close_cycle(proposal):
+    if editor.objection(proposal.operators, proposal.old):
         return None
     sources = tuple(dict.fromkeys(source for op in proposal.operators for source in op.sources))
     if len(sources) > _MOST_SOURCES:

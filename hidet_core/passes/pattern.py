@@ -130,6 +130,7 @@ class Matcher:
         return [matched[pattern] for pattern in reversed(self._patterns)]
 
     def matches(self, op: Operator, editor: GraphEditor) -> Iterator[MatchDict]:
+        """Each match whose first output is computed by `op`."""
         for partial in self._operator(self.root, op, {}):
             for matched in self._descend(self._descents, partial, editor):
                 # If an input of the match is one of its own values, replacing the match could not remove that.

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from attrs import frozen
 
-from hidet_core.errors import HidetValueError, PluginError, PluginWarning, suggest
+from hidet_core.errors import HidetValueError, PluginError, PluginWarning, UnsupportedError, suggest
 from hidet_core.plugin.config import file_settings
 from hidet_core.plugin.discovery import CORE, DISTRIBUTION, TOO_EARLY, Plugin, discover, leave_out
 from hidet_core.plugin.settings import CORE_OPTIONS, Option
@@ -48,6 +48,17 @@ class Hook(Generic[T]):
 
     def records(self) -> list[T]:
         return [contribution.record for contribution in self.contributions()]
+
+    def find(self, purpose: str, name: str | None = None) -> Contribution[T]:
+        """The strongest record, or the one called `name`. Failing that, "no enabled plugin `purpose`" and a remedy."""
+        found = self.contributions()
+        names = [getattr(each.record, "name", "") for each in found]
+        if found and (name is None or name in names):
+            return found[0 if name is None else names.index(name)]
+        if name is None:
+            raise UnsupportedError("; ".join([f"no enabled plugin {purpose}", *registry().absences()]))
+        remedy = f"pip install its plugin (of the installed ones, {suggest(name, names)})"
+        raise UnsupportedError(f"no enabled plugin {purpose} {name!r}; {registry().explain_absence(name) or remedy}")
 
 
 OPTIONS: Hook[Option[Any]] = Hook.of("register_option", Option)

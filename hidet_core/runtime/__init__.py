@@ -7,10 +7,10 @@ from hidet_core.runtime.archive import ArchiveReader, ArchiveWriter, Kind, readi
 from hidet_core.runtime.arguments import listed
 from hidet_core.runtime.compiled_graph import read_graph, write_graph
 from hidet_core.runtime.executor import Executor
-from hidet_core.runtime.plan import Alternative, Launcher, Library
+from hidet_core.runtime.plan import Alternative, Declined, Launcher, Library
 from hidet_core.runtime.replace import PathLike, as_path, replacing, temporary_folder
 from hidet_core.runtime.selection import runs_per_round, select_kernels
-from hidet_core.runtime.signature import Signature
+from hidet_core.runtime.signature import Signature, name_sources
 from hidet_core.runtime.timing import interleaved, measure
 from hidet_core.runtime.variant import Variant, read_variant, write_variant
 from hidet_core.runtime.views import GraphView
@@ -20,6 +20,7 @@ __all__ = [
     "Alternative",
     "ArchiveReader",
     "ArchiveWriter",
+    "Declined",
     "Executor",
     "GraphView",
     "Kind",
@@ -32,6 +33,7 @@ __all__ = [
     "interleaved",
     "listed",
     "measure",
+    "name_sources",
     "read_graph",
     "read_variant",
     "reading",

@@ -6,16 +6,23 @@ from typing import Any, NamedTuple
 
 from attrs import evolve
 
-from hidet_core import ExternalTask, PartitionOp
-from hidet_core.errors import HidetValueError, blame
-from hidet_core.graph.operator import Operator, input_like, recording
-from hidet_core.graph.operator_names import OperatorClasses, saved_name
-from hidet_core.ir.compute import Computed, TensorNode, compute
-from hidet_core.ir.dtypes import DataType
-from hidet_core.ir.expr import Dim, Load, Readable
-from hidet_core.ir.task import Task
-from hidet_core.ir.traverse import replace_loads
-from hidet_core.tensor.tensor import Tensor
+from hidet_core import (
+    DataType,
+    ExternalTask,
+    HidetValueError,
+    Operator,
+    OperatorClasses,
+    PartitionOp,
+    Task,
+    Tensor,
+    TensorNode,
+    blame,
+    compute,
+    input_like,
+    recording,
+    saved_name,
+)
+from hidet_core.ir import Computed, Dim, Load, replace_loads
 from hidet_offload.pattern_table import Order, find_table
 
 
@@ -41,15 +48,15 @@ def plain(attrs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def main_position(operators: Sequence[Operator]) -> int:
-    """That of the first operator that is more than a formula; the others are its prologue and its tail."""
+    """That of the first operator that is not injective; the others are its prologue and its epilogue."""
     return next((i for i, op in enumerate(operators) if op.task and op.task.formula is None), 0)
 
 
 def _applied(task: Task, arguments: Sequence[TensorNode]) -> list[TensorNode]:
     """The task's outputs, defined anew over other nodes."""
-    given: dict[Readable, TensorNode] = dict(zip(task.inputs, arguments, strict=True))
+    given: dict[object, TensorNode] = dict(zip(task.inputs, arguments, strict=True))
 
-    def anew(node: Readable) -> TensorNode:
+    def anew(node: Any) -> TensorNode:
         if node not in given and isinstance(node, Computed):
             value = replace_loads(node.value, lambda load: Load(anew(load.tensor), load.indices))
             given[node] = evolve(node, value=value)
@@ -94,7 +101,7 @@ class CompositeOp(PartitionOp):
             nodes += _applied(op.task, [nodes[i] for i in member.inputs])
         guards = [guard for op in self.operators for guard in op.guards]
         task = Task(composite, nodes[: len(inputs)], [nodes[i] for i in results], guards=guards)
-        task.formula = None  # or a lone formula would be inlined into its readers
+        task.formula = None  # or a lone injective op would be inlined into its readers
         listed = {"members": tuple(map(tuple, members)), "results": tuple(results), "orders": tuple(orders)}
         super().__init__(inputs, {"library": library, "composite": composite, **listed}, task)
         self.name = composite
@@ -147,7 +154,7 @@ class _CallTask(ExternalTask):
     def __init__(self, op: CompositeOp, nodes: Sequence[TensorNode]) -> None:
         assert op.task is not None
         self.library, self.orders = op.attrs["library"], (orders := op.attrs["orders"])
-        self.provider, self.main = find_table(self.library).plugin, main_position(op.operators)
+        self.provider, self.main = find_table(self.library)[1], main_position(op.operators)
         self.operators = tuple((member.name, plain(member.attrs)) for member in op.operators)
         self._main_task = op.operators[self.main].task
         outputs = _applied(op.task, list(map(_permuted, nodes, map(_inverse, orders))))

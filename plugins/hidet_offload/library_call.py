@@ -13,15 +13,23 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from attrs import Factory, define, frozen
+from attrs import Factory, astuple, define, frozen
 
-from hidet_core.errors import HidetError, HidetValueError, PluginError, blame
-from hidet_core.ir.dtypes import DataType
-from hidet_core.ir.evaluate import size_evaluator
-from hidet_core.runtime.plan import THREADS, ExternalOperand, Plan, Step
-from hidet_core.runtime.signature import name_sources
-from hidet_core.tensor.device import Device
-from hidet_core.tensor.storage import Storage, memory_of
+from hidet_core import (
+    THREADS,
+    DataType,
+    Device,
+    HidetError,
+    HidetValueError,
+    Plan,
+    PluginError,
+    Step,
+    Storage,
+    blame,
+    find_backend,
+)
+from hidet_core.ir import size_evaluator
+from hidet_core.runtime import name_sources
 from hidet_offload.pattern_table import find_table
 
 # Lowerings run one at a time, so a plugin needs no lock of its own.
@@ -104,9 +112,11 @@ class Workspace:
     blocks: list[Storage] = Factory(list)
 
     def reserve(self, nbytes: int) -> int:
+        """The address of at least `nbytes`."""
         held = self.blocks[-1].nbytes if self.blocks else 0
         if nbytes > held or not self.blocks:
-            self.blocks.append(memory_of(self.device).allocate(max(nbytes, 2 * held, 1), self.device, lasting=True))
+            memory = find_backend(self.device.kind).memory
+            self.blocks.append(memory.allocate(max(nbytes, 2 * held, 1), self.device, lasting=True))
         return self.blocks[-1].address
 
 
@@ -154,7 +164,7 @@ class LibraryCalls:
     def __init__(self, plan: Plan, target: Callable[[], Any]) -> None:
         self._steps, self._symbols, self._target = plan.steps, plan.symbols, target
         calls = {position: step.call for position, step in enumerate(plan.steps) if step.call}
-        tables = {call.library: find_table(call.library).record for call in calls.values()}
+        tables = {call.library: find_table(call.library)[0] for call in calls.values()}
         self.libraries = {name: table.library() for name, table in tables.items()}
         self._lowerings = {i: tables[call.library].composite(plan.steps[i].name).lowering for i, call in calls.items()}
         self._kept: dict[int, dict[Any, Any]] = {position: {} for position in calls}
@@ -168,14 +178,14 @@ class LibraryCalls:
         assert external is not None
         value = size_evaluator({self._symbols[i]: size for i, size in zip(step.sizes, sizes, strict=True)})
 
-        def operand(spec: ExternalOperand) -> Operand:
-            tensor = (step.inputs + step.outputs)[spec.buffer]
+        def operand(buffer: int, order: Sequence[int], is_constant: bool) -> Operand:
+            tensor = (step.inputs + step.outputs)[buffer]
             stored = tuple(map(value, tensor.shape))
-            places = [spec.order.index(axis) for axis in range(len(stored))]
+            places = [order.index(axis) for axis in range(len(stored))]
             shape, strides = tuple(stored[i] for i in places), tuple(math.prod(stored[i + 1 :]) for i in places)
-            return Operand(tensor.dtype, shape, strides, buffers[spec.buffer] if spec.constant else None, spec.buffer)
+            return Operand(tensor.dtype, shape, strides, buffers[buffer] if is_constant else None, buffer)
 
-        inputs, outputs = (tuple(map(operand, specs)) for specs in (external.inputs, external.outputs))
+        inputs, outputs = ([operand(*astuple(x)) for x in specs] for specs in (external.inputs, external.outputs))
         if not any(y.size for y in outputs):
             return ()
         if not all(x.size for x in inputs):

@@ -7,20 +7,27 @@ needed elsewhere, if cutting it out would make a cycle, or if a check objects. W
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from attrs import astuple, frozen
 
-from hidet_core.errors import HidetTypeError, PluginError, blame
-from hidet_core.graph.flow_graph import FlowGraph
-from hidet_core.graph.operator import Operator, recording
-from hidet_core.graph.scopes import everywhere
-from hidet_core.passes.collector import no_full_collections
-from hidet_core.passes.editor import GraphEditor
-from hidet_core.passes.engine import Proposal, is_needed_outside, would_close_cycle
-from hidet_core.passes.pattern import Matcher, TensorPattern
-from hidet_core.runtime.plan import Declined
-from hidet_core.runtime.signature import name_sources
-from hidet_core.tensor.tensor import Tensor
+from hidet_core import (
+    FlowGraph,
+    GraphEditor,
+    GraphPass,
+    HidetTypeError,
+    Hook,
+    Matcher,
+    Operator,
+    Partitioner,
+    PassContext,
+    PluginError,
+    Tensor,
+    TensorPattern,
+    blame,
+    recording,
+)
+from hidet_core.runtime import Declined, name_sources
 from hidet_offload.composite import CompositeOp, main_position, plain
 from hidet_offload.pattern_table import Composite, Order, PatternTable, find_tables
 
@@ -40,6 +47,7 @@ class Match:
 
     @property
     def sources(self) -> tuple[str, ...]:
+        """The names of the model's nodes in it."""
         return tuple(dict.fromkeys(source for op in self.operators for source in op.sources))
 
 
@@ -97,13 +105,10 @@ class _Row:
         return op
 
 
-def _obstacle(match: Match, editor: GraphEditor) -> str | None:
+def _unsupported(match: Match, editor: GraphEditor) -> str | None:
     """What no library could overcome."""
-    proposal = Proposal(match.operators, match.outputs, lambda: None)
-    if is_needed_outside(proposal, editor):
-        return "one of its inner values is used elsewhere"
-    if would_close_cycle(proposal):
-        return "it would make a cycle: one of its inputs depends on one of its outputs"
+    if reason := editor.objection(match.operators, match.outputs):
+        return reason
     if any(x.size == 0 for x in (*match.inputs, *match.outputs)):
         return "one of its tensors is empty"
     for op in match.operators:
@@ -122,7 +127,7 @@ def _inherited(match: Match, rows: Sequence[_Row], editor: GraphEditor) -> str |
     return objections[0] if objections and all(objections) else None
 
 
-def _apply(graph: FlowGraph, table: PatternTable, declined: dict[object, Declined]) -> FlowGraph:
+def _apply(table: PatternTable, declined: dict[object, Declined], graph: FlowGraph, context: PassContext) -> FlowGraph:
     rows, editor = [_Row(table, composite) for composite in table.composites], GraphEditor(graph)
     refused: dict[frozenset[Operator], list[object]] = {}
 
@@ -131,7 +136,7 @@ def _apply(graph: FlowGraph, table: PatternTable, declined: dict[object, Decline
         for match in row.matches(op, editor):
             if all(y.is_const for y in match.outputs):  # work on weights is done once, by our own kernels
                 return
-            reason = _obstacle(match, editor) or (None if row.is_single else _inherited(match, rows, editor))
+            reason = _unsupported(match, editor) or (None if row.is_single else _inherited(match, rows, editor))
             if (reason := reason or row.objection(match)) is None:
                 editor.replace(match.outputs, row.cut_out(match).outputs)
                 for key in refused.pop(frozenset(match.operators), ()):  # an earlier row's reason no longer matters
@@ -150,7 +155,6 @@ def _apply(graph: FlowGraph, table: PatternTable, declined: dict[object, Decline
     return editor.finish()
 
 
-@no_full_collections()
 def partition(graph: FlowGraph, libraries: Sequence[str]) -> FlowGraph:
     """The graph with all that these libraries can run cut out as composites. An earlier library has the first pick.
 
@@ -158,9 +162,10 @@ def partition(graph: FlowGraph, libraries: Sequence[str]) -> FlowGraph:
     """
     if not isinstance(graph, FlowGraph):
         raise HidetTypeError(f"partition takes a FlowGraph, not {type(graph).__name__}; see trace_from")
+    Hook.of("register_partitioner", Partitioner).find("offloads to libraries")  # or no pass would build the result
     declined: dict[object, Declined] = {}
     for table in find_tables(libraries, graph.device.kind):
-        graph = everywhere(graph, lambda each, table=table: _apply(each, table, declined))  # type: ignore[misc]
+        graph = GraphPass(f"partition.{table.name}", partial(_apply, table, declined))(graph)
     graph = graph.with_outputs(graph.outputs)
     if declined:
         graph.configs["declined"] = (*graph.configs.get("declined", ()), *map(astuple, declined.values()))

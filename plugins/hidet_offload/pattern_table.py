@@ -5,8 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from attrs import field, frozen
 
-from hidet_core.errors import HidetTypeError, HidetValueError, UnsupportedError, blame, suggest
-from hidet_core.plugin.registry import Contribution, Hook, registry
+from hidet_core import HidetTypeError, HidetValueError, Hook, UnsupportedError, blame
 
 # A tensor's axes, from the one that varies slowest in memory to the one that varies fastest.
 Order: TypeAlias = tuple[int, ...]
@@ -50,12 +49,14 @@ class PatternTable:
     priority: int = field(default=0, kw_only=True)
 
     def composite(self, name: str) -> Composite:
+        """The row with this name."""
         for composite in self.composites:
             if composite.name == name:
                 return composite
         raise UnsupportedError(f"the installed plugin for {self.name} has no composite {name!r}; upgrade it")
 
     def library(self) -> Any:
+        """What `load` returns."""
         with blame(f"loading the library {self.name}"):
             return self.load()
 
@@ -63,14 +64,10 @@ class PatternTable:
 PATTERN_TABLES = Hook.of("register_pattern_table", PatternTable)
 
 
-def find_table(name: str) -> Contribution[PatternTable]:
-    tables = PATTERN_TABLES.contributions()
-    for found in tables:
-        if found.record.name == name:
-            return found
-    known = suggest(name, (found.record.name for found in tables))
-    remedy = registry().explain_absence(name) or f"pip install its plugin (of the installed ones, {known})"
-    raise UnsupportedError(f"no enabled plugin offloads to the library {name!r}; {remedy}")
+def find_table(name: str) -> tuple[PatternTable, str]:
+    """The table with this name, and the name of its plugin."""
+    found = PATTERN_TABLES.find("offloads to the library", name)
+    return found.record, found.plugin
 
 
 def find_tables(libraries: str | Sequence[str], backend: str) -> list[PatternTable]:
@@ -78,7 +75,7 @@ def find_tables(libraries: str | Sequence[str], backend: str) -> list[PatternTab
     names = [libraries] if isinstance(libraries, str) else libraries
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
         raise HidetTypeError(f"libraries must be a list of names, not {libraries!r}")
-    tables = [find_table(name).record for name in dict.fromkeys(names)]
+    tables = [find_table(name)[0] for name in dict.fromkeys(names)]
     for table in tables:
         if table.backend != backend:
             raise HidetValueError(f"the library {table.name} runs on {table.backend}, and the graph is on {backend}")

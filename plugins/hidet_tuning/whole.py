@@ -27,7 +27,7 @@ def _identity(variant: Variant) -> str:
     encoder, binary = Encoder(), variant.binary()
     code = [hashlib.sha256(text).hexdigest() for text in (binary.sources or binary.files).values()]
     libraries = sorted({step.call.library for step in variant.plan.steps if step.call})
-    versions = [str(getattr(find_table(name).record.library(), "__version__", "")) for name in libraries]
+    versions = [str(getattr(find_table(name)[0].library(), "__version__", "")) for name in libraries]
     return digest([encoder.plan(variant.plan), encoder.expressions, code, versions])
 
 

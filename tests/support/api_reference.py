@@ -35,6 +35,7 @@ _OTHERS = [
     "hidet_torch",
     "hidet_cpu",
     "hidet_offload",
+    "hidet_offload.patterns",
     "hidet_tuning",
 ]
 # Only builds, loads and frontends make these, so their constructors are no promise.

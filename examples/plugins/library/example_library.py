@@ -1,4 +1,4 @@
-"""A whole library target: `hidet.compile(model, libraries=["example_library"])` runs its products on OpenBLAS."""
+"""A whole library target: `hidet.compile(model, libraries=["example_library"])` runs its GEMMs on OpenBLAS."""
 
 import ctypes
 
@@ -36,7 +36,7 @@ def lower(call: LibraryCall) -> list[Invocation]:
     return [Invocation(sgemm, ROW_MAJOR, AS_STORED, AS_STORED, m, n, k, one, a, k, b, n, zero, c, n)]
 
 
-@hookimpl
+@hookimpl(optionalhook=True)  # the plugin "offload" specifies it, and may be switched off
 def register_pattern_table() -> list[PatternTable]:
     product = op_pattern(MatmulOp, TensorPattern.tensors(2))
     return [PatternTable("example_library", [("example_library.sgemm", product, check, lower)], load=load)]

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.long
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
-def test_each_tail(cublas, dtype):
+def test_each_epilogue(cublas, dtype):
     w, bias = [weight(5, 7, dtype=dtype) for _ in range(6)], weight(7, dtype=dtype)
 
     def program(*x):

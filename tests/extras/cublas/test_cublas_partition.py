@@ -13,7 +13,7 @@ from tests.support.graphs import weight
 from tests.support.processes import Sandbox
 
 
-def test_a_perceptron_takes_the_longest_tails():
+def test_a_perceptron_takes_the_longest_epilogues():
     w, bias = [weight(4, 4) for _ in range(6)], weight(4)
 
     def program(x):
@@ -21,8 +21,8 @@ def test_a_perceptron_takes_the_longest_tails():
         x = ops.gelu(ops.relu(x @ w[2]) @ w[3], approximate=True)
         return ops.abs(bias + x @ w[4]) @ w[5]
 
-    tails = "_bias_relu", "_bias_gelu", "_relu", "_gelu", "_bias", ""
-    assert partitioned("cublas", program, ["n", 2, 4])[0] == [f"cublas.matmul{tail}" for tail in tails]
+    epilogues = "_bias_relu", "_bias_gelu", "_relu", "_gelu", "_bias", ""
+    assert partitioned("cublas", program, ["n", 2, 4])[0] == [f"cublas.matmul{epilogue}" for epilogue in epilogues]
 
 
 def test_the_exact_gelu_stays_with_us():
@@ -36,7 +36,7 @@ def test_the_exact_gelu_stays_with_us():
     [
         ([5, 4], ["n", 4, 5], [5], "float16", ["cublas.matmul_bias"], ""),
         (["n", 3, 5, 4], ["n", 3, 4, 5], [1, 5], "float64", ["cublas.matmul_bias"], ""),
-        ([5, 4], [4, 5], [5, 1], "float32", ["cublas.matmul"], "not one number for each column"),
+        ([5, 4], [4, 5], [5, 1], "float32", ["cublas.matmul"], "not one number for each channel"),
         ([2, 1, 5, 4], [2, 3, 4, 5], [5], "float32", [], "broadcast along some axes"),
         ([4], [4, 5], [5], "float32", [], "a vector"),
         ([5, 4], [4, 5], [5], "int32", [], "not int32"),

@@ -43,7 +43,7 @@ def test_convolutions(each_arch, dtype):
         ]
 
     found = assert_as_defined("cudnn", program, ["n", 4, 7, 5], [2, 4, 1, 2], ["n", 4, 9], [1, 4, 3, 4, 5], dtype=dtype)
-    assert sorted(found) == [f"cudnn.conv{tail}" for tail in ("", "", "_bias", "_bias", "_bias_relu", "_relu")]
+    assert sorted(found) == [f"cudnn.conv{epilogue}" for epilogue in ("", "", "_bias", "_bias", "_bias_relu", "_relu")]
 
 
 def test_attention(each_arch):

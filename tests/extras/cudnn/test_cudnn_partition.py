@@ -21,7 +21,7 @@ def test_softmax(dtype):
     assert sorted(claims(partition_for_cudnn(graph))) == ["cudnn.log_softmax", "cudnn.softmax"]
 
 
-def test_a_residual_block_takes_the_longest_tails():
+def test_a_residual_block_takes_the_longest_epilogues():
     w, bias = [weight(4, 4, 3, 3) for _ in range(4)], weight(4, 1, 1)
 
     def block(x):

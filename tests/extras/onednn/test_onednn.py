@@ -88,7 +88,7 @@ def test_what_it_cannot_run_stays_with_us_and_says_why(dnnl):
     compiled = assert_like_ours(program, ["n", 5], [1, 7])
     assert offloaded(compiled) == ["matmul"]
     reasons = {each.composite: each.reason for each in compiled.declined}
-    assert "only float32" in reasons["onednn.softmax"] and "is broadcast" in reasons["onednn.matmul_add"]
+    assert "one type, of float32" in reasons["onednn.softmax"] and "is broadcast" in reasons["onednn.matmul_add"]
 
 
 @pytest.fixture(scope="module")

@@ -21,7 +21,7 @@ _MOST_WORKSPACE = 32 << 20  # what NVIDIA recommends for Hopper and later
 
 
 def _layouts(cublas: CublasLt, a: Operand, b: Operand, y: Operand) -> list[Descriptor]:
-    """Those of b', a' and y'. Against one matrix, all the rows of a batch make one product."""
+    """Those of b', a' and y'. Against one matrix, all the rows of a batch make one GEMM."""
     (k, n), count = b.shape[-2:], math.prod(y.shape[:-2]) if math.prod(b.shape[:-2]) > 1 else 1
     m = y.size // (count * n)
 
@@ -43,7 +43,7 @@ def _operation(call: LibraryCall, scale: str, epilogue: str) -> Descriptor:
 
 
 def lower_matmul(epilogue: str, call: LibraryCall) -> list[Invocation]:
-    """`epilogue` is the library's name for the tail."""
+    """`epilogue` is the library's name for what follows the GEMM."""
     (a, b, *biases), (y,), cublas = call.inputs, call.outputs, call.library
     lt, handle, scale = cublas.lt, cublas.handle(call.device), "float64" if y.dtype.name == "float64" else "float32"
     operation, (first, second, result) = _operation(call, scale, epilogue), _layouts(cublas, a, b, y)

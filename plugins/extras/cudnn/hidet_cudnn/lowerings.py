@@ -127,8 +127,8 @@ def lower_attention(call: LibraryCall) -> list[Invocation]:
         raise NotImplementedError(f"cuDNN's attention needs sm_80, not {call.target.arch}; build without the library")
     operands = [*call.inputs, *call.outputs]
     shapes = [four_axes(x.shape) for x in operands]
-    batch, heads, depth, keys = shapes[1]
-    shapes[1] = batch, heads, keys, depth
+    batch, heads, head_dim, keys = shapes[1]
+    shapes[1] = batch, heads, keys, head_dim
     return _as_graph(call, list(map(_row_major, operands, shapes)), _attention, call.attrs["is_causal"])
 
 

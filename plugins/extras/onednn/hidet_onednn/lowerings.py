@@ -5,24 +5,14 @@ from collections.abc import Mapping, Sequence
 from ctypes import Structure, c_int, c_void_p
 from typing import NamedTuple
 
-from attrs import frozen
-
 from hidet_offload import Invocation, LibraryCall, Operand
+from hidet_offload.patterns import Epilogue
 from hidet_onednn.library import Dnnl, Handle, dims
 
 _SOURCE, _SECOND_SOURCE, _RESULT, _WEIGHTS, _BIAS, _SCRATCHPAD = 1, 2, 17, 33, 41, 80
 _FIRST_POST_OPERATION = (1 << 14, 1 << 15)  # which of the two depends on the minor version
 _INFERENCE, _DIRECT, _SOFTMAX, _LOG_SOFTMAX, _ALLOCATE = 96, 1, 0x30000, 0x30001, -1
 _ELTWISE = {"relu": ("relu", 0.0, 0.0), "relu6": ("clip", 0.0, 6.0), "silu": ("swish", 1.0, 0.0)}
-
-
-@frozen
-class Tail:
-    """What follows the main operator, in this order. The operands of the first two follow the main operator's."""
-
-    bias: bool = False
-    add: bool = False
-    activation: str | None = None
 
 
 class _Argument(Structure):
@@ -80,9 +70,9 @@ class _Script:
             self.invocations.append(reorder)
         return memory
 
-    def attributes(self, tail: Tail, addend: _Bound | None) -> Handle:
-        eltwise = _ELTWISE.get(tail.activation or "")
-        if tail.activation == "gelu":
+    def attributes(self, epilogue: Epilogue, addend: _Bound | None) -> Handle:
+        eltwise = _ELTWISE.get(epilogue.activation or "")
+        if epilogue.activation == "gelu":
             eltwise = ("gelu_tanh" if self._call.operators[-1][1]["approximate"] else "gelu_erf", 0.0, 0.0)
         return self.dnnl.attributes(addend and addend.layout, eltwise)
 
@@ -100,38 +90,38 @@ class _Script:
         return [*self.invocations, self._execution(descriptor, memories)]
 
 
-def lower_conv(tail: Tail, call: LibraryCall) -> list[Invocation]:
+def lower_conv(epilogue: Epilogue, call: LibraryCall) -> list[Invocation]:
     script, (x, w, *addends), (y,), attrs = _Script(call), call.inputs, call.outputs, call.attrs
     groups, rank = attrs["groups"], len(attrs["stride"])
     shape = w.shape if groups == 1 else (groups, w.shape[0] // groups, *w.shape[1:])
     source, weights, result = script.bind(x), script.bind(w, shape), script.bind(y)
-    bias = script.bind(addends[0], w.shape[:1]) if tail.bias else None
-    addend = script.bind(addends[-1]) if tail.add else None
+    bias = script.bind(addends[0], w.shape[:1]) if epilogue.bias else None
+    addend = script.bind(addends[-1]) if epilogue.add else None
     layouts = source.layout, script.dnnl.layout(shape), bias and bias.layout, result.layout
     windows = attrs["stride"], [gap - 1 for gap in attrs["dilations"]], attrs["padding"][:rank], attrs["padding"][rank:]
     descriptor = script.dnnl.descriptor(
-        "convolution_forward", script.attributes(tail, addend), _INFERENCE, _DIRECT, *layouts, *map(dims, windows)
+        "convolution_forward", script.attributes(epilogue, addend), _INFERENCE, _DIRECT, *layouts, *map(dims, windows)
     )
     return script.run(
         descriptor, {_SOURCE: source, _WEIGHTS: weights, _BIAS: bias, _SECOND_SOURCE: addend, _RESULT: result}
     )
 
 
-def lower_matmul(tail: Tail, call: LibraryCall) -> list[Invocation]:
+def lower_matmul(epilogue: Epilogue, call: LibraryCall) -> list[Invocation]:
     script, (a, b, *addends), (c,) = _Script(call), call.inputs, call.outputs
 
     def shaped(x: Operand) -> tuple[int, ...]:
-        """The library wants equal ranks. Against one matrix, all the rows of a batch make one product."""
+        """The library wants equal ranks. Against one matrix, all the rows of a batch make one GEMM."""
         if len(b.shape) == 2:
             return x.size // x.shape[-1], x.shape[-1]
         return *[1] * (len(c.shape) - len(x.shape)), *x.shape
 
     source, weights, result = (script.bind(x, shaped(x)) for x in (a, b, c))
-    bias = script.bind(addends[0], [*[1] * (len(shaped(c)) - 1), c.shape[-1]]) if tail.bias else None
-    addend = script.bind(addends[-1], shaped(c)) if tail.add else None
+    bias = script.bind(addends[0], [*[1] * (len(shaped(c)) - 1), c.shape[-1]]) if epilogue.bias else None
+    addend = script.bind(addends[-1], shaped(c)) if epilogue.add else None
     wanted = weights.layout if b.constant is None else script.dnnl.layout(shaped(b))
     layouts = source.layout, wanted, bias and bias.layout, result.layout
-    descriptor = script.dnnl.descriptor("matmul", script.attributes(tail, addend), *layouts)
+    descriptor = script.dnnl.descriptor("matmul", script.attributes(epilogue, addend), *layouts)
     return script.run(
         descriptor, {_SOURCE: source, _WEIGHTS: weights, _BIAS: bias, _SECOND_SOURCE: addend, _RESULT: result}
     )
