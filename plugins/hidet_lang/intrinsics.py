@@ -20,7 +20,22 @@
 from collections.abc import Sequence
 
 from hidet_core import DataType, HidetTypeError
-from hidet_core.ir import Call, Dim, Expr, ExprLike, Load, boolean, cast, int16, int32, int64
+from hidet_core.ir import (
+    Call,
+    Const,
+    Dim,
+    Expr,
+    ExprLike,
+    Load,
+    Reduce,
+    boolean,
+    cast,
+    const,
+    int16,
+    int32,
+    int64,
+    walk,
+)
 
 ADDRESS = DataType("address", "address", "address", 8)
 ACROSS = "across_"
@@ -49,12 +64,12 @@ def vload(pointer: Expr, lanes: int, count: Dim | None = None) -> Expr:
 
 def vstore(pointer: Expr, value: Expr, count: Dim | None = None) -> Expr:
     """Store the lanes of `value` at `pointer`: all of them, or the first `count`."""
-    stored = cast(value, addressed(pointer).dtype)
+    stored = converted(value, addressed(pointer).dtype)
     return Call("vstore", (pointer, stored, cast(stored.dtype.lanes if count is None else count, int64)), boolean)
 
 
 def prefetch(pointer: Expr, *, near: bool = False) -> Expr:
-    """Start to bring the memory at `pointer` into the second-level cache; or into the first, if it is `near`."""
+    """Start to bring the memory at `pointer` into the L2 cache; or into L1, if it is `near`."""
     addressed(pointer)
     return Call("prefetch", (pointer, cast(True, boolean)) if near else (pointer,), boolean)
 
@@ -113,3 +128,38 @@ def across(op: str, vector: Expr) -> Expr:
 
 def has_effect(value: object) -> bool:
     return isinstance(value, Call) and value.op in ("vstore", "prefetch")
+
+
+def bound_variables(*roots: Expr) -> set[Expr]:
+    """The variables that these expressions define themselves: the axes of reductions, and the index of `per_lane`."""
+    bound: set[Expr] = set()
+    for node in walk(*roots):
+        match node:
+            case Reduce(axes=axes):
+                bound.update(axes)
+            case Call("per_lane", (position, *_)):
+                bound.add(position)
+    return bound
+
+
+def converted(value: ExprLike, dtype: DataType) -> Expr:
+    """`value`, for a place that is declared to hold `dtype`. It may be rounded, but a float never becomes an integer.
+
+    That is NumPy's "same_kind" rule. A constant may go anywhere that holds it exactly.
+    """
+    result = cast(value, dtype)
+    number = value.value if isinstance(value, Const) else value
+    if isinstance(number, Expr):
+        lossy = _kind_rank(number.dtype) > _kind_rank(dtype)
+    else:
+        lossy = not dtype.is_float() and const(number, dtype.scalar).value != number
+    if lossy:
+        source = number.dtype if isinstance(number, Expr) else number
+        raise HidetTypeError(
+            f"{source} does not fit in {dtype}; write cast(value, {dtype.scalar.name!r}) to convert it"
+        )
+    return result
+
+
+def _kind_rank(dtype: DataType) -> int:
+    return 2 if dtype.is_float() else int(not dtype.is_boolean())

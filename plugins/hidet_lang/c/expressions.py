@@ -22,7 +22,7 @@ from hidet_core.ir import (
 )
 from hidet_lang.c.scalars import DIVISIONS, Scalars
 from hidet_lang.c.scope import Body, Names, bare
-from hidet_lang.intrinsics import has_effect
+from hidet_lang.intrinsics import bound_variables, has_effect
 from hidet_lang.launch import CUDA
 from hidet_lang.statements import Buffer
 
@@ -89,7 +89,10 @@ class ExpressionWriter:
         return self.written[expr]
 
     def is_invariant(self, expr: Expr) -> bool:
-        return expr.dtype is int64 and is_arithmetic(expr) and self.mutable.isdisjoint(variables(expr))
+        """Whether `expr` is scalar index arithmetic that has one value wherever its variables are in scope."""
+        if expr.dtype is not int64 or not is_arithmetic(expr) or not self.mutable.isdisjoint(variables(expr)):
+            return False
+        return all(node.dtype.lanes == 1 for node in walk(expr))
 
     def named(self, c_type: str, text: str) -> str:
         if text.replace(".", "").replace("_", "").isalnum():
@@ -165,8 +168,10 @@ class ExpressionWriter:
 
     def _branches(self, c_type: str, test: Expr, a: Expr, b: Expr) -> str:
         condition, shared = self.text(test), always_evaluated(a) & always_evaluated(b)
+        inner = bound_variables(a)
         for node in walk(a):  # or a chain of choices would double in size at each link
-            if node in shared and self._uses[node] > 1 and not is_arithmetic(node) and isinstance(node, Call):
+            repeated = node in shared and self._uses[node] > 1 and not is_arithmetic(node) and isinstance(node, Call)
+            if repeated and (not inner or inner.isdisjoint(variables(node) - bound_variables(node))):
                 self.text(node)
         (first_lines, first), (second_lines, second) = self.side(a), self.side(b)
         if not first_lines and not second_lines:
