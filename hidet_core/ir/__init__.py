@@ -24,7 +24,7 @@ from hidet_core.ir.dtypes import (
     uint32,
     uint64,
 )
-from hidet_core.ir.evaluate import evaluate_task, size_evaluator
+from hidet_core.ir.evaluate import array_evaluator, evaluate_task, size_evaluator
 from hidet_core.ir.expr import (
     Call,
     Const,
@@ -104,6 +104,7 @@ __all__ = [
     "Var",
     "accumulator_type",
     "always_evaluated",
+    "array_evaluator",
     "as_dim",
     "as_expr",
     "as_shape",

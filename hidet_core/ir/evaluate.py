@@ -177,6 +177,14 @@ def evaluate_task(task: Task, inputs: Sequence[Array], sizes: Sizes | None = Non
     return [scope.known[output] for output in task.outputs]
 
 
+def array_evaluator(known: dict[Expr, Array]) -> Callable[[Expr], Array]:
+    """A function that evaluates arithmetic elementwise on the arrays that `known` has for its variables.
+
+    It remembers its results in `known`, to which the caller may go on adding variables.
+    """
+    return _Scope(known, 0, np.array(True), "an expression").value
+
+
 def size_evaluator(sizes: Sizes) -> Callable[[Dim], int]:
     """A function that gives the value of any size or condition over these symbols."""
     known: dict[Expr, int] = {symbol: size for symbol, size in sizes.items()}  # noqa: C416 - widens the key type

@@ -27,10 +27,12 @@ from hidet_core.ir import (
     cast,
     is_arithmetic,
     is_static,
+    promote,
+    scalar_type,
     volume,
 )
 from hidet_lang.builder import Builder, building, collected, current
-from hidet_lang.intrinsics import addressed, has_effect
+from hidet_lang.intrinsics import addressed, converted, has_effect
 from hidet_lang.loops import Loops, script_range
 from hidet_lang.printer import function_text
 from hidet_lang.python_source import BUILTINS, assigns, compiled, parse, settled
@@ -96,6 +98,7 @@ class _Translator:
             with suppress(ValueError):  # not assigned yet
                 self.names[name] = cell.cell_contents
         self._variables: dict[str, Var] = {}
+        self._annotated: set[Var] = set()  # the other variables have the type of their first value
         self._ahead: list[ast.stmt] = self.tree.body
         self._at_run_time = 0  # how many loops and branches of the kernel enclose this point
 
@@ -151,7 +154,8 @@ class _Translator:
                 self._assign(target, self.value(value))
             case ast.AnnAssign(ast.Name(name), annotation, ast.expr() as value):
                 given, kind = self.value(value), self.value(annotation)
-                self.define(name, view(kind, given) if isinstance(kind, TensorType) else cast(given, kind))
+                typed = view(kind, given) if isinstance(kind, TensorType) else cast(given, kind)
+                self.define(name, typed, annotated=True)
             case ast.AugAssign(target, op, value) if type(op) in _AUGMENTED:
                 self._assign(target, _AUGMENTED[type(op)](self.value(target), self.value(value)))
             case ast.Expr(value):
@@ -208,6 +212,8 @@ class _Translator:
         match target:
             case ast.Name(name) if name in self._variables and not fresh:
                 var = self._variables[name]
+                if var not in self._annotated:
+                    _check_inferred(var, value)
                 self._builder.emit(Assign(var, _converted(value, var.dtype)))
             case ast.Name(name) if isinstance(self.names.get(name), _Unaimed) and not fresh:
                 if self.names[name].depth != self._at_run_time:
@@ -225,7 +231,7 @@ class _Translator:
             case _:
                 raise HidetValueError("only a variable or an element of a tensor can be assigned")
 
-    def define(self, name: str, value: Any) -> None:
+    def define(self, name: str, value: Any, *, annotated: bool = False) -> None:
         """A name that is assigned again becomes a variable of the kernel. Any other just stands for its value."""
         self._variables.pop(name, None)
         if not assigns(self._ahead, name):
@@ -234,6 +240,8 @@ class _Translator:
             self.names[name] = _Unaimed(value, self._at_run_time)
         elif isinstance(value, Expr | int | float) and as_expr(value).dtype.kind != "address":
             self.names[name] = self._variables[name] = self._builder.declare(name, as_expr(value), mutable=True)
+            if annotated:
+                self._annotated.add(self._variables[name])
         else:
             raise HidetTypeError(f"{name} is assigned twice, so it must be a number or a vector, not {value!r}")
 
@@ -243,8 +251,18 @@ class _Translator:
         return self._builder.snapshot(value, name) if isinstance(value, Expr) else value
 
 
+def _check_inferred(var: Var, value: Any) -> None:
+    """Nobody chose the type of `var`, so it must hold every later value as it is."""
+    given = value.dtype.scalar if isinstance(value, Expr) else scalar_type(value, var.dtype)
+    if given.kind != "address" and (wider := promote(given, var.dtype)) is not var.dtype:
+        raise HidetTypeError(
+            f"{var.name} has the type of its first value, {var.dtype}, which cannot hold this {given}; "
+            f"begin with `{var.name} = cast(..., {wider.scalar.name!r})`, or cast this value"
+        )
+
+
 def _converted(value: Any, dtype: DataType) -> Expr:
-    result = cast(value, dtype)
+    result = converted(value, dtype)
     if result.dtype is not dtype:
         raise HidetTypeError(f"cannot put a {result.dtype} into a {dtype}")
     return result
@@ -330,7 +348,7 @@ def script(function: Callable[..., Any]) -> Script:
                     annotation = translator.value(ast.parse(annotation, mode="eval").body)
                 param = _parameter(arg.arg, annotation)
                 params.append(param.buffer if isinstance(param, LaidOut) else param)
-                translator.define(arg.arg, param)
+                translator.define(arg.arg, param, annotated=True)
             if translator.run() is not None:
                 raise HidetValueError("a script returns nothing; store its results, or make it @inline")
     result = Script(function.__name__, builder.kind, tuple(params), tuple(builder.statements))

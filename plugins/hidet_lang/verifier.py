@@ -5,7 +5,9 @@ from collections.abc import Collection
 from attrs import evolve, frozen
 
 from hidet_core import HidetValueError, TensorNode
-from hidet_core.ir import Call, Expr, Load, Reduce, Symbol, Var, boolean, children, is_static, variables, walk
+from hidet_core.ir import Call, Expr, Load, Symbol, Var, boolean, children, is_static, variables, walk
+from hidet_lang.bounds import find_out_of_bounds
+from hidet_lang.intrinsics import bound_variables
 from hidet_lang.launch import Coordinate
 from hidet_lang.statements import (
     UNBOUNDED,
@@ -49,6 +51,8 @@ def verify(function: Function, inputs: Collection[TensorNode] = (), outputs: Col
     """Raise unless `function` is valid. It may read `inputs` and write `outputs` besides its own parameters."""
     visible = frozenset([*function.params, *inputs, *outputs])
     _block(function.body, _Context(visible, frozenset(), inputs, outputs, function.kind.endswith("_internal")))
+    if found := find_out_of_bounds(function):
+        raise InvalidKernel(*found)
 
 
 def _block(block: Block, context: _Context) -> None:
@@ -76,9 +80,7 @@ def _block(block: Block, context: _Context) -> None:
 
 def _in_expressions(statement: Statement, context: _Context) -> str | None:
     roots = expressions(statement)
-    nodes = list(walk(*roots))
-    bound: set[Expr] = {axis for node in nodes if isinstance(node, Reduce) for axis in node.axes}
-    bound |= {node.args[0] for node in nodes if isinstance(node, Call) and node.op == "per_lane"}
+    nodes, bound = list(walk(*roots)), bound_variables(*roots)
     # An element that is only stored to, or only has its address taken, is not read.
     read = {part for node in nodes if not (isinstance(node, Call) and node.op == "address") for part in children(node)}
     read.update(roots[isinstance(statement, Store) :])

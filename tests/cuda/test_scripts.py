@@ -270,7 +270,7 @@ def test_mistakes(does, block, message):
 def test_a_fault_in_a_kernel_is_an_error():
     @hidet.lang.inline
     def strays(y):
-        y[threadIdx.x] = 0.0
+        y[threadIdx.x + hidet.lang.cast(y[0] == y[0], "int64")] = 0.0
 
     with pytest.raises(hidet.cuda.CudaError, match="CUDA_ERROR_ILLEGAL_ADDRESS"):
         kernel_that(strays)
