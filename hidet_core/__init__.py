@@ -62,6 +62,7 @@ from hidet_core.runtime.signature import TensorSpec
 from hidet_core.tensor.creation import asarray, from_numpy, symbol
 from hidet_core.tensor.device import HOST, Device, as_device
 from hidet_core.tensor.dispatch import OperatorFunction
+from hidet_core.tensor.files import read_file_range
 from hidet_core.tensor.storage import Memory, Storage
 from hidet_core.tensor.tensor import Tensor
 
@@ -148,6 +149,7 @@ __all__ = [
     "parameter",
     "program",
     "random_stream",
+    "read_file_range",
     "recording",
     "reduce",
     "require_values",

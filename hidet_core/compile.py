@@ -1,16 +1,18 @@
 """The short way from a model to native code: find a frontend, optimise, build."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hidet_core.build.backend import find_backend
 from hidet_core.build.pipeline import Archs, build, find_targets
 from hidet_core.build.tuner import TypicalSizes
-from hidet_core.cache.reuse import build_or_reuse
+from hidet_core.cache.fingerprint import is_repeatable
+from hidet_core.cache.reuse import ModelFile, build_or_reuse, free_graphs
 from hidet_core.errors import HidetTypeError, HidetValueError, blame
 from hidet_core.graph.external import PARTITIONERS
 from hidet_core.graph.flow_graph import FlowGraph
-from hidet_core.graph.frontend import FRONTENDS, ImportOptions
+from hidet_core.graph.frontend import FRONTENDS, Frontend, ImportOptions
 from hidet_core.graph.literals import ValuesNeeded
 from hidet_core.graph.module import Module
 from hidet_core.graph.operator import recording
@@ -18,7 +20,6 @@ from hidet_core.ir.expr import Call, Dim
 from hidet_core.ir.shapes import as_shape
 from hidet_core.ir.simplifier import polynomial
 from hidet_core.ir.traverse import symbols_in
-from hidet_core.passes.collector import no_full_collections
 from hidet_core.passes.context import derived_context
 from hidet_core.passes.manager import optimize
 from hidet_core.plugin.option import get_search_space
@@ -46,7 +47,23 @@ def _adapt(graph: FlowGraph, options: ImportOptions) -> FlowGraph:
         return graph.with_inputs(inputs)
 
 
-@no_full_collections()
+def _find_frontend(model: Any) -> Frontend | None:
+    for frontend in FRONTENDS.records():
+        with blame(f"the frontend {frontend.name!r}"):
+            if frontend.accepts(model):
+                return frontend
+    return None
+
+
+def _model_file(model: Any, options: ImportOptions) -> ModelFile | None:
+    """How the cache knows the model without importing it, if it can."""
+    is_file = isinstance(model, str | os.PathLike) and os.path.isfile(model) and not saved_kind(model)
+    if not is_file or options.example_inputs is not None or options._values:
+        return None
+    frontend, shapes = _find_frontend(model), {name: as_shape(shape) for name, shape in options.shapes.items()}
+    return ModelFile(os.fsdecode(os.path.abspath(model)), repr(shapes)) if frontend and frontend.cacheable else None
+
+
 def import_model(model: Any, options: ImportOptions) -> FlowGraph:
     if isinstance(model, FlowGraph):
         return _adapt(model, options)
@@ -56,15 +73,12 @@ def import_model(model: Any, options: ImportOptions) -> FlowGraph:
         raise HidetValueError(f"{model} is a saved {kind}, and not a model; load_{kind.replace(' ', '_')} opens it")
     if kind:
         raise HidetValueError(f"{model} is a saved {kind}, and not a model")
-    frontends = FRONTENDS.records()
-    for frontend in frontends:
+    if frontend := _find_frontend(model):
         with blame(f"the frontend {frontend.name!r}"):
-            if frontend.accepts(model):
-                return frontend.load(model, options)
+            return frontend.load(model, options)
     if isinstance(model, Module):
         raise HidetTypeError("a Module must be traced first: call it on symbols, and compile trace_from of the result")
-    absences = [reason for name in registry().plugins if (reason := registry().explain_absence(name))]
-    known = ", ".join(frontend.name for frontend in frontends) or "none"
+    known, absences = ", ".join(each.name for each in FRONTENDS.records()) or "none", registry().absences()
     raise HidetTypeError("; ".join([f"no frontend accepts a {type(model).__name__} (frontends: {known})", *absences]))
 
 
@@ -118,13 +132,19 @@ def compile(
         return build(graph, arch, donate, space=space, typical_sizes=typical_sizes)
 
     def built(options: ImportOptions) -> CompiledGraph:
-        with deferring_uploads():
-            graph = options.with_values(import_model(model, options))
-        _check_freed(graph, shapes or {})
+        def load() -> FlowGraph:
+            with deferring_uploads():
+                graph = options.with_values(import_model(model, options))
+            _check_freed(graph, options.shapes)
+            return graph
+
         with context:
-            if space or typical_sizes or partitioner or not all(map(backend.can_run, targets)):
-                return optimize_and_build(graph)
-            return build_or_reuse(graph, place, (targets, dict(donate or {})), optimize_and_build)
+            if is_repeatable() and not (space or typical_sizes or partitioner) and all(map(backend.can_run, targets)):
+                settings = targets, dict(donate or {})
+                return build_or_reuse(load, optimize_and_build, place, settings, _model_file(model, options))
+            compiled = optimize_and_build(load())
+        free_graphs(compiled.weights)
+        return compiled
 
     options = ImportOptions(device=place, example_inputs=example_inputs, shapes=shapes or {})
     try:

@@ -20,7 +20,6 @@ from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.operator import ControlOp, Operator
 from hidet_core.graph.order import deciders_in
 from hidet_core.ir.target import Target
-from hidet_core.passes.collector import no_full_collections
 from hidet_core.tensor.tensor import Tensor
 
 
@@ -60,7 +59,6 @@ def _in_order(reads: Mapping[Part, Sequence[Tensor]]) -> list[Part]:
     return list(done)
 
 
-@no_full_collections()
 def fuse(graph: FlowGraph, target: Target) -> list[Part]:
     """The graph's kernels and views, in an order in which they can run."""
     nodes = Nodes()

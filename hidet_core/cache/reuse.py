@@ -1,95 +1,185 @@
 """Keep a model's whole build in the cache, so that the next process runs no pass and generates no code.
 
-The weights become parameters, so the entry is small, and serves every model of the same architecture.
+The weights become parameters, so a build is small, and serves every model of the same architecture. It is keyed by a
+description of the graph. For a model file, a second entry lets the next process skip the frontend too:
+
+    models/   the file's path  ->  the digests of its files, where each weight lies in them, and the key of its build
+    builds/   the graph        ->  the compiled graph, with its parameters unbound
 """
 
-import json
-from collections.abc import Callable
+import gc
+import hashlib
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from hidet_core.cache.fingerprint import build_fingerprint, is_repeatable
-from hidet_core.cache.store import cached
+from attrs import frozen
+
+from hidet_core.cache.description import describe
+from hidet_core.cache.eviction import discard
+from hidet_core.cache.fingerprint import build_fingerprint
+from hidet_core.cache.store import cached, find_cached
 from hidet_core.errors import BuildError, HidetError
-from hidet_core.graph.attribute_values import encode
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.literals import is_literal
-from hidet_core.graph.operator_names import saved_name
-from hidet_core.graph.parameters import has_values, parameter
-from hidet_core.graph.scopes import has_control
-from hidet_core.passes.graph_pass import PASSES
-from hidet_core.passes.resolve import RESOLVE_RULES
-from hidet_core.passes.rewrite import REWRITE_RULES
-from hidet_core.plugin.registry import registry
+from hidet_core.graph.parameters import has_values, parameter, was_read
+from hidet_core.graph.scopes import all_graphs, all_operators, everywhere
+from hidet_core.ir.dtypes import data_type
+from hidet_core.runtime.archive import Kind, reading, writing
 from hidet_core.runtime.compiled_graph import CompiledGraph, load_compiled_graph
-from hidet_core.runtime.encoding import Encoder
-from hidet_core.runtime.signature import TensorSpec
+from hidet_core.tensor.creation import from_numpy
 from hidet_core.tensor.device import Device
+from hidet_core.tensor.files import file_range, file_version, read_file_range, tracking_files
 from hidet_core.tensor.tensor import Tensor
 
 # A graph of fewer operators is built about as quickly as it is loaded.
-_FEWEST_OPERATORS = 50
-_FILE = "graph.hidet"
+_FEWEST_OPERATORS = 20
+# Weights that are worth a garbage collection to free; and the most of a model's that its entry may copy.
+_MANY_BYTES = 8 << 20
+_GRAPH, _MODEL = "graph.hidet", "model.hidet"
+_MODEL_FILE = Kind("cached model", 1, "hidet.compile")
 
 
-def _only_bundled_rules() -> bool:
-    """Those never read a weight's values, as another's rule might."""
-    plugins = {found.plugin for hook in (PASSES, REWRITE_RULES, RESOLVE_RULES) for found in hook.contributions()}
-    return is_repeatable() and all(registry().plugins[name].bundled for name in plugins)
+class ModelFile(NamedTuple):
+    """A graph that depends only on these, and on what its frontend reads through `read_file_range`."""
+
+    path: str
+    shapes: str
 
 
-def _description(graph: FlowGraph, constants: list[Tensor]) -> str | None:
-    """All of the graph but its weights' values. None if only code can tell what one of its operators does."""
-    tensors = [*graph.inputs, *constants, *(y for op in graph.nodes for y in op.outputs)]
-    encoder, numbers, nodes = Encoder(), {tensor: i for i, tensor in enumerate(tensors)}, []
-    for op in graph.nodes:
-        if ":" not in (name := saved_name(type(op))):
-            return None
-        try:
-            attrs = {key: encode(value, encoder, key) for key, value in op.attrs.items()}
-        except HidetError:
-            return None
-        nodes.append([name, [numbers[x] for x in op.inputs], attrs, op.sources])
-    types = [encoder.spec(TensorSpec("", x.dtype, x.shape)) for x in tensors]
-    literals = [x.cpu().numpy().tobytes().hex() if is_literal(x) else None for x in constants]
-    ends = [graph.input_names, graph.output_names, [numbers[y] for y in graph.outputs]]
-    return json.dumps([nodes, types, literals, ends, list(map(encoder.guard, graph.guards)), encoder.expressions])
+@frozen
+class _Build:
+    """`compiled` awaits `weights`. `key` and `folder` are those of its entry, if it has one."""
+
+    compiled: CompiledGraph
+    weights: dict[str, Tensor]
+    key: str | None = None
+    folder: Path | None = None
+
+    def bound(self) -> CompiledGraph:
+        if not self.weights:
+            return self.compiled
+        compiled = self.compiled.bind(self.weights)
+        for variant in compiled._variants:
+            variant.preparation = None
+        if self.folder is not None:
+            compiled.source_dir = self.folder
+        return compiled
 
 
-def build_or_reuse(
-    graph: FlowGraph, device: Device, settings: object, build: Callable[[FlowGraph], CompiledGraph]
-) -> CompiledGraph:
-    """`build(graph)`, or what that gave before. The `repr` of `settings` must show all else that `build` depends on."""
-    constants = [x for x in graph.usage_count if x.storage is not None]
-    worthwhile = len(graph.nodes) >= _FEWEST_OPERATORS and all(map(has_values, constants)) and _only_bundled_rules()
-    if not worthwhile or has_control(graph) or (description := _description(graph, constants)) is None:
-        return build(graph)
+def free_graphs(weights: Iterable[Tensor]) -> None:
+    """Collect the graphs that a build has dropped, if they hold much. Each is a cycle, and keeps its weights alive."""
+    if sum(x.nbytes for x in weights) > _MANY_BYTES:
+        gc.collect()
 
-    weights = {f"weight {i}": x for i, x in enumerate(constants) if not is_literal(x)}
+
+def _digest(path: str) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _load(folder: Path) -> CompiledGraph:
+    compiled = load_compiled_graph(folder / _GRAPH)
+    compiled.source_dir = folder
+    return compiled
+
+
+def _build_graph(graph: FlowGraph, settings: list[str], build: Callable[[FlowGraph], CompiledGraph]) -> _Build:
+    constants = list(dict.fromkeys(x for each in all_graphs(graph) for x in each.usage_count if x.storage is not None))
+    # Where the caller has parameters to bind, the other weights stay in the build, and so are a part of its key.
+    replaceable = [x for x in constants if not is_literal(x)] if all(map(has_values, constants)) else []
+    weights = {f"weight {i}": x for i, x in enumerate(replaceable)}
     new = {x: parameter(name, x.shape, x.dtype, x.device) for name, x in weights.items()}
+    generic = everywhere(graph, lambda each: each.transform(replaced=new))
     built: list[CompiledGraph] = []
+    if len(list(all_operators(graph))) < _FEWEST_OPERATORS or (description := describe(generic)) is None:
+        return _Build(build(graph), {})
 
     def fill(folder: Path) -> None:
-        for op in graph.nodes:
-            op.retrace(new)
-        built.append(build(graph.with_outputs([new.get(y, y) for y in graph.outputs])))
+        built.append(build(generic))
+        if any(map(was_read, new.values())):
+            raise OSError("the build depends on the values of its weights")
         try:
-            built[0].save(folder / _FILE)
+            built[0].save(folder / _GRAPH)
         except HidetError as error:
             raise OSError(error) from None
         for name, text in built[0].binary.sources.items():
             (folder / name).write_bytes(text)
 
+    key = hashlib.sha256(repr([settings, description]).encode()).hexdigest()
     try:
-        folder = cached("builds", [build_fingerprint(device), str(device), repr(settings), description], fill)
-        unbound = built[0] if built else load_compiled_graph(folder / _FILE)
-    except BuildError as error:
-        if not isinstance(error.__cause__, OSError):
+        folder = cached("builds", [key], fill)
+    except Exception as error:
+        if any(map(was_read, new.values())):  # a rule wants the real weights, whatever it did on finding none
+            return _Build(build(graph), {})
+        if not (isinstance(error, BuildError) and isinstance(error.__cause__, OSError)):
             raise
         # The kernels may be in a cache that cannot be written. If they are not, building says what is wrong with it.
-        folder, unbound = None, built[0] if built else build(graph)
-    compiled = unbound.bind(weights)
-    if folder and not built:  # that of a loaded graph would go when the graph does
-        compiled.source_dir = folder
-    for variant in compiled._variants:
-        variant.preparation = None
-    return compiled
+        return _Build(built[0] if built else build(generic), weights)
+    return _Build(built[0] if built else _load(folder), weights, key, folder)
+
+
+def _remember(build: _Build, key: list[str], files: Mapping[str, object]) -> None:
+    ranges = {name: file_range(x) for name, x in build.weights.items()}
+    if sum(x.nbytes for name, x in build.weights.items() if ranges[name] is None) > _MANY_BYTES:
+        return
+
+    def fill(folder: Path) -> None:
+        digests = {path: _digest(path) for path in files}
+        if any(file_version(path) != version for path, version in files.items()):
+            raise OSError("the model has changed since it was read")
+        with writing(folder / _MODEL, _MODEL_FILE) as archive:
+            weights = {
+                name: {"range": [*found, x.nbytes], "dtype": x.dtype.name, "shape": x.shape}
+                if (found := ranges[name])
+                else archive.add_tensor(x)
+                for name, x in build.weights.items()
+            }
+            archive.content = {"files": digests, "weights": weights, "build": build.key}
+
+    with suppress(HidetError):  # this entry only saves time
+        cached("models", key, fill)
+
+
+def _recall(key: list[str]) -> _Build | None:
+    if (entry := find_cached("models", key)) is None:
+        return None
+    with reading(entry / _MODEL, _MODEL_FILE) as archive, suppress(OSError):
+
+        def weight(record: dict[str, Any]) -> Tensor:
+            if "range" not in record:
+                return archive.tensor(record)
+            data = read_file_range(*record["range"])
+            return from_numpy(data.view(data_type(record["dtype"]).numpy).reshape(record["shape"]))
+
+        content = archive.content
+        folder = find_cached("builds", [content["build"]])
+        if folder and all(_digest(path) == digest for path, digest in content["files"].items()):
+            weights = {name: weight(record) for name, record in content["weights"].items()}
+            return _Build(_load(folder), weights, content["build"], folder)
+    with suppress(OSError):
+        discard(entry)
+    return None
+
+
+def build_or_reuse(
+    load: Callable[[], FlowGraph],
+    build: Callable[[FlowGraph], CompiledGraph],
+    device: Device,
+    settings: object,
+    model: ModelFile | None = None,
+) -> CompiledGraph:
+    """`build(load())`, or what that gave before. The `repr` of `settings` must show all else that decides `build`."""
+    key = [build_fingerprint(device), str(device), repr(settings)]
+    if model is None:
+        result = _build_graph(load(), key, build)
+    elif recalled := _recall([*key, *model]):
+        return recalled.bound()
+    else:
+        with tracking_files(model.path) as files:
+            result = _build_graph(load(), key, build)
+        if result.key is not None:
+            _remember(result, [*key, *model], files)
+    free_graphs([*result.weights.values(), *result.compiled.weights])
+    return result.bound()

@@ -95,13 +95,22 @@ def release_entries() -> None:
     _in_use.clear()
 
 
+def _entry(kind: str, key: Sequence[str]) -> Path:
+    return Path(get_cache_dir()) / LAYOUT / kind / hashlib.sha256(json.dumps(list(key)).encode()).hexdigest()[:32]
+
+
+def find_cached(kind: str, key: Sequence[str]) -> Path | None:
+    """The folder that `cached` has made for `key`, if it is still there."""
+    entry = _entry(kind, key)
+    return entry if os.path.isdir(entry) and _take(entry) else None
+
+
 def cached(kind: str, key: Sequence[str], fill: Callable[[Path], object]) -> Path:
     """The folder for `key`, which must hold everything that decides its content. Read it soon: old entries are pruned.
 
     On a miss, `fill` writes the files into an empty folder. An entry that fails its checksums is a miss.
     """
-    root = Path(get_cache_dir())
-    entry = root / LAYOUT / kind / hashlib.sha256(json.dumps(list(key)).encode()).hexdigest()[:32]
+    root, entry = Path(get_cache_dir()), _entry(kind, key)
     try:
         if not _take(entry):
             _keep_to_limit(root, _build(entry, fill))

@@ -90,12 +90,17 @@ class ImportOptions:
 
 @frozen
 class Frontend:
-    """A kind of model. `accepts` must be quick and import nothing heavy; `load` gives a graph with its names set."""
+    """A kind of model. `accepts` must be quick and import nothing heavy; `load` gives a graph with its names set.
+
+    It is `cacheable` if, given a path, `load` reads no other file but through `read_file_range`. A model that has been
+    compiled before is then not loaded at all.
+    """
 
     name: str
     accepts: Callable[[Any], bool]
     load: Callable[[Any, ImportOptions], FlowGraph]
     priority: int = 0
+    cacheable: bool = field(default=False, kw_only=True)
 
 
 FRONTENDS = Hook.of("register_frontend", Frontend)

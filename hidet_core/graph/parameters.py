@@ -12,13 +12,14 @@ from hidet_core.tensor.tensor import Tensor
 
 
 class _Absent(Storage):
-    __slots__ = ("name",)
+    __slots__ = ("name", "was_read")
 
     def __init__(self, name: str) -> None:
-        self.device, self.address, self.nbytes, self.name = HOST, 0, 0, name
+        self.device, self.address, self.nbytes, self.name, self.was_read = HOST, 0, 0, name, False
 
     def __getattr__(self, attribute: str) -> Any:
         if attribute == "owner":
+            self.was_read = True
             raise HidetValueError(f"the parameter {self.name!r} has no values until its built graph is bound")
         raise AttributeError(attribute)
 
@@ -41,6 +42,11 @@ def parameter(name: str, shape: Sizes, dtype: DTypeLike = "float32", device: Dev
 
 def has_values(tensor: Tensor) -> bool:
     return tensor.storage is not None and not isinstance(tensor.storage, _Absent)
+
+
+def was_read(tensor: Tensor) -> bool:
+    """Whether anything has asked for a parameter's values, even if it then caught the error."""
+    return isinstance(tensor.storage, _Absent) and tensor.storage.was_read
 
 
 def parameter_name(tensor: Tensor) -> str | None:

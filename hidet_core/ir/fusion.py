@@ -74,7 +74,7 @@ def structure(root: object) -> object:
     def define_expr(node: Expr) -> None:
         match node:
             case Const() | Symbol():
-                define(node, id(node.dtype), repr(node.value) if isinstance(node, Const) else (node.name,))
+                define(node, node.dtype, repr(node.value) if isinstance(node, Const) else (node.name,))
             case Var(_, dtype, extent):
                 define(node, "var", dtype, describe(extent))
             case Load(tensor, indices):

@@ -9,7 +9,6 @@ from hidet_core.graph.operator import ControlOp, Operator
 from hidet_core.graph.scopes import all_operators
 from hidet_core.ir.dtypes import float32
 from hidet_core.ir.target import Target
-from hidet_core.passes.collector import no_full_collections
 from hidet_core.passes.context import PassContext, check_reduce_precision, derived_context, recorded_configs
 from hidet_core.passes.graph_pass import BUILD_PHASES, OPTIMIZE_PHASES, PASSES, GraphPass, runs_in
 from hidet_core.passes.resolve import RESOLVE_RULES, resolve_pass
@@ -47,7 +46,6 @@ def _has_precision(graph: FlowGraph, precision: str | None) -> bool:
     return precision is None or (precision == float32.name and floats <= {float32})
 
 
-@no_full_collections()
 def optimize(graph: FlowGraph) -> FlowGraph:
     """A simpler graph with the same results, under the current `PassContext`. No hardware is assumed."""
     if not isinstance(graph, FlowGraph):
@@ -70,7 +68,6 @@ def optimize(graph: FlowGraph) -> FlowGraph:
     return result
 
 
-@no_full_collections()
 def specialize(graph: FlowGraph, target: Target) -> FlowGraph:
     """Apply the target's rules, under the settings that `optimize` recorded. Every operator then has a task."""
     configs = PassContext.current().configs

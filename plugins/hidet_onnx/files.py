@@ -1,4 +1,4 @@
-"""Read a model's file and its side files, and say what a file is when it is not what it should be."""
+"""Read a model's file and its external data, and say what a file is when it is not what it should be."""
 
 import os
 import re
@@ -9,7 +9,8 @@ import numpy.typing as npt
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx import ModelProto
 
-from hidet_core import HidetValueError
+from hidet_core import HidetValueError, read_file_range
+from hidet_onnx.wire import SAME_FILE, without_weights
 
 _EXPORT = "export the model with torch.onnx.export"
 _HEAD_BYTES = 256
@@ -38,10 +39,12 @@ def missing_part(model: ModelProto) -> str | None:
     return None if model.opset_import else "opset_import"
 
 
-def read_model(path: Path) -> ModelProto:
-    """The message in a file, without the contents of its side files."""
+def read_model(path: Path, *, weights: bool = True) -> ModelProto:
+    """The message in a file, without its external data. Without `weights`, large tensors too stay in the file."""
     try:
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            head = file.peek(_HEAD_BYTES)[:_HEAD_BYTES]
+            content = file.read() if weights or not file.seekable() else without_weights(file)
     except FileNotFoundError:
         raise HidetValueError(f"the model file {str(path)!r} does not exist") from None
     except (OSError, ValueError) as error:
@@ -57,7 +60,7 @@ def read_model(path: Path) -> ModelProto:
         if (part := missing_part(model)) is None:
             return model
         fault = f"hold no {part}"
-    if what := _impostor(content[:_HEAD_BYTES]):
+    if what := _impostor(head):
         raise HidetValueError(f"{str(path)!r} is not an ONNX model but {what}")
     raise HidetValueError(
         f"the model file {str(path)!r} is truncated, corrupt or not ONNX: its {len(content)} bytes {fault}"
@@ -65,34 +68,36 @@ def read_model(path: Path) -> ModelProto:
 
 
 def _locate(model: Path, location: str) -> Path:
-    """The side file's path, if the model has a right to it."""
+    """The external data file's path, if the model has a right to it."""
     path = model.parent / location
     climbs = os.path.isabs(location) or os.path.normpath(location).split(os.sep)[0] == os.pardir
-    # In a Hugging Face cache the model and its side files are all links into one folder of blobs.
+    # In a Hugging Face cache the model and its external data are all links into one folder of blobs.
     homes = os.path.realpath(model.parent), os.path.dirname(os.path.realpath(model))
     if climbs or not any(map(Path(os.path.realpath(path)).is_relative_to, homes)):
-        raise HidetValueError(f"its side file {location!r} lies outside the model's folder, which is not allowed")
+        raise HidetValueError(
+            f"its external data file {location!r} lies outside the model's folder, which is not allowed"
+        )
     if not path.is_file():
-        raise HidetValueError(f"its side file {str(path)!r} is missing; it belongs with the model file")
+        raise HidetValueError(f"its external data file {str(path)!r} is missing; it belongs with the model file")
     return path
 
 
-def read_side_file(model: Path, location: str, offset: int, nbytes: int) -> npt.NDArray[np.uint8]:
-    """Part of a side file. It is read and not mapped, so that exporting the model again cannot change a live one."""
+def read_external_data(model: Path, location: str, offset: int, nbytes: int) -> npt.NDArray[np.uint8]:
+    """A tensor's bytes. They are read and not mapped, so that exporting the model again cannot change a live one."""
+    if location == SAME_FILE:
+        return read_file_range(model, offset, nbytes)
     if not location or "\0" in location:
-        raise HidetValueError(f"{location!r} is not the name of a side file")
+        raise HidetValueError(f"{location!r} is not the name of an external data file")
     try:
         path = _locate(model, location)
         with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
             # A pointer is long enough to pass for a small weight.
             if file.read(_HEAD_BYTES).startswith(_LFS_POINTER):
-                raise HidetValueError(f"its side file {str(path)!r} is {_IMPOSTORS[_LFS_POINTER]}")
-            if offset + nbytes > size:
-                raise HidetValueError(
-                    f"its side file {str(path)!r} is truncated: it has {size} bytes, and needs {offset + nbytes}"
-                )
-            file.seek(offset)
-            return np.fromfile(file, np.uint8, nbytes)
+                raise HidetValueError(f"its external data file {str(path)!r} is {_IMPOSTORS[_LFS_POINTER]}")
+        if offset + nbytes > (size := path.stat().st_size):
+            raise HidetValueError(
+                f"its external data file {str(path)!r} is truncated: it has {size} bytes, and needs {offset + nbytes}"
+            )
+        return read_file_range(path, offset, nbytes)
     except OSError as error:
-        raise HidetValueError(f"cannot read its side file {location!r}: {_reason(error)}") from None
+        raise HidetValueError(f"cannot read its external data file {location!r}: {_reason(error)}") from None

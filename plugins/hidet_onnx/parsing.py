@@ -40,7 +40,7 @@ _OUT_OF_SCOPE = {
 
 
 def parse(source: ModelProto | Path) -> Graph:
-    model, path = (read_model(source), source) if isinstance(source, Path) else (source, None)
+    model, path = (read_model(source, weights=False), source) if isinstance(source, Path) else (source, None)
     if part := missing_part(model):
         raise HidetValueError(f"the ModelProto is empty or truncated: it holds no {part}")
     if not CONVERTERS.records():

@@ -21,4 +21,4 @@ def register_bundled_converters() -> list[OnnxConverter]:
 
 @hookimpl
 def register_frontend() -> list[Frontend]:
-    return [Frontend("onnx", is_model, load_graph)]
+    return [Frontend("onnx", is_model, load_graph, cacheable=True)]

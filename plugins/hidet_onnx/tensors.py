@@ -1,4 +1,4 @@
-"""Stored tensors, whether in the message or in a side file."""
+"""Stored tensors, whether in the message or in external data."""
 
 import math
 from pathlib import Path
@@ -11,7 +11,7 @@ from onnx import SparseTensorProto, TensorProto, numpy_helper
 from hidet_core import DataType, HidetValueError, Tensor, UnsupportedError, from_numpy
 from hidet_core.ir import uint8
 from hidet_onnx.element_types import element_type
-from hidet_onnx.files import read_side_file
+from hidet_onnx.files import read_external_data
 from hidet_onnx.limits import MAX_FOLDED_BYTES, MAX_RANK, check_limit
 from hidet_onnx.narrow import NARROW_TYPES, NarrowType
 
@@ -26,9 +26,9 @@ def _external_bytes(proto: TensorProto, model: Path | None, nbytes: int) -> npt.
     offset, length = entries.get("offset", "0"), entries.get("length", str(nbytes))
     if not (str(offset).isdecimal() and str(length).isdecimal() and int(length) == nbytes):
         raise HidetValueError(
-            f"it is corrupt: it needs {nbytes} bytes, but claims {length!r} at offset {offset!r} of its side file"
+            f"it is corrupt: it needs {nbytes} bytes, but claims {length!r} at offset {offset!r} of its file"
         )
-    return read_side_file(model, location, int(offset), nbytes)
+    return read_external_data(model, location, int(offset), nbytes)
 
 
 def _array(proto: TensorProto, dtype: DataType, model: Path | None) -> npt.NDArray[Any]:

@@ -62,7 +62,7 @@ def test_t5(tmp_path):
 
 
 def test_a_weight_of_more_than_2_gb(tmp_path):
-    """Its side file is sparse but for the last row, which lies beyond what 32 bits can address."""
+    """Its external data file is sparse but for the last row, which lies beyond what 32 bits can address."""
     rows, last = 2**19 + 3, randn(1024)
     with (tmp_path / "table.bin").open("wb") as file:
         file.seek((rows - 1) * last.nbytes)

@@ -1,4 +1,4 @@
-"""Model files and side files, sound and damaged."""
+"""Model files and external data files, sound and damaged."""
 
 import os
 import pickle
@@ -120,11 +120,13 @@ def test_a_zipped_checkpoint_is_named(tmp_path):
 def test_damaged_side_files(split_model):
     side = split_model.with_name("weights.bin")
     side.write_bytes(side.read_bytes()[:-1])
-    assert f"'b': its side file {str(side)!r} is truncated: it has 59 bytes, and needs 60" in refusal(split_model)
+    assert f"'b': its external data file {str(side)!r} is truncated: it has 59 bytes, and needs 60" in refusal(
+        split_model
+    )
     side.write_bytes(LFS_POINTER)
     assert "weights.bin' is a Git LFS pointer" in refusal(split_model)
     side.unlink()
-    assert f"'w': its side file {str(side)!r} is missing" in refusal(split_model)
+    assert f"'w': its external data file {str(side)!r} is missing" in refusal(split_model)
 
 
 @pytest.mark.parametrize(("key", "value"), [("offset", "-4"), ("offset", "x"), ("length", "44")])

@@ -1,16 +1,14 @@
 """The work of import and passes follows a graph's size. Calls are counted, so a busy machine changes nothing."""
 
 import cProfile
-import gc
 import pstats
 
 import pytest
 
 import hidet_ops as ops
 from benchmarks.scaling import SHAPES, make_model, stages
-from hidet_core import HidetTypeError, optimize, recording, symbol, trace_from
+from hidet_core import optimize, recording, symbol, trace_from
 from hidet_core.build.fuse import fuse
-from hidet_core.passes.collector import no_full_collections
 from hidet_cpu.backend import CpuBackend
 
 
@@ -47,14 +45,3 @@ def test_a_collapsed_chain_keeps_the_names_at_its_ends():
             y = y.reshape([6] if i % 2 else [3, 2])
     (op,) = optimize(trace_from(y, x)).nodes
     assert op.sources == tuple(f"n{i}" for i in [*range(128), *range(173, 301)])
-
-
-def test_the_collector_is_left_as_it_was_found():
-    before = gc.get_threshold()
-    with no_full_collections():
-        held = gc.get_threshold()
-        optimize(trace_from(-symbol([2])))
-        assert gc.get_threshold() == held
-    with pytest.raises(HidetTypeError):
-        optimize(None)
-    assert gc.get_threshold() == before != held
