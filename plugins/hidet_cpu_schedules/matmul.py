@@ -1,26 +1,32 @@
-"""Matmul on packed panels. The tiling is that of `gemm`."""
+"""Matmul as a GEMM. A constant B is packed once, before the run; any other float B is read where it lies."""
 
 from typing import Any
 
 import hidet_ops as ops
 from hidet_core import Operator, Target, Task, Tensor, TensorNode, compute, input_like, reduce
-from hidet_core.ir import Expr, Shape, broadcast_indices, cast, float32, provable, ravel, unravel, volume
+from hidet_core.ir import Dim, Expr, Shape, as_expr, broadcast_indices, cast, float32, provable, ravel, unravel, volume
+from hidet_cpu_schedules.blocking import gemm_schedule
 from hidet_cpu_schedules.encoding import FLOAT32, Encoding
-from hidet_cpu_schedules.gemm import Gemm, gemm_schedule
+from hidet_cpu_schedules.gemm import Gemm
 from hidet_cpu_schedules.microkernel import RegisterTile, register_tile
 from hidet_cpu_schedules.packing import pack
+from hidet_cpu_schedules.strided import Strided, as_strided
 
 
 class PackedMatmulTask(Task):
-    def __init__(self, nodes: list[TensorNode], shape: Shape, tile: RegisterTile, encoding: Encoding) -> None:
+    def __init__(
+        self, nodes: list[TensorNode], shape: Shape, tile: RegisterTile, encoding: Encoding, view: Strided | None
+    ) -> None:
         (a, b, *scales), group, wide = nodes, encoding.group, encoding.accumulator
+        self.b_batches = view.shape[:-2] if view else b.shape[:-3]
 
         def element(*indices: Expr) -> Expr:
             *batch, i, j = indices
-            left, right = broadcast_indices(batch, a.shape[:-2]), list(broadcast_indices(batch, b.shape[:-3]))
+            left, right = broadcast_indices(batch, a.shape[:-2]), list(broadcast_indices(batch, self.b_batches))
 
             def term(k: Expr) -> Any:
-                return cast(a[*left, i, k], wide) * cast(encoding.element(b, right, k, j, tile.width), wide)
+                weight = view.read(b, [*right, k, j]) if view else encoding.element(b, right, k, j, tile.width)
+                return cast(a[*left, i, k], wide) * cast(weight, wide)
 
             def scaled(g: Expr) -> Any:
                 scale = scales[0][(*left, i, g) if encoding.is_integer else (j // tile.width, g, j % tile.width)]
@@ -28,15 +34,17 @@ class PackedMatmulTask(Task):
 
             return reduce([a.shape[-1] // group], scaled, "sum") if group else reduce([a.shape[-1]], term, "sum")
 
-        attributes = {"tile": tile, "encoding": encoding}
+        attributes = {"tile": tile, "encoding": encoding, "view": view}
         super().__init__("matmul", nodes, [compute("c", shape, element)], attributes=attributes)
 
 
 class PackedMatmulOp(Operator):
-    """`a @ b`, of `shape`, where `b` has been packed for `tile`. Scales come third, if the encoding has groups."""
+    """`a @ b`, of `shape`, where `b` is packed for `tile` or has a `view`. Scales come third, if there are groups."""
 
-    def __init__(self, *inputs: Tensor, shape: Shape, tile: RegisterTile, encoding: Encoding) -> None:
-        task = PackedMatmulTask([input_like(x, "x") for x in inputs], shape, tile, encoding)
+    def __init__(
+        self, *inputs: Tensor, shape: Shape, tile: RegisterTile, encoding: Encoding, view: Strided | None
+    ) -> None:
+        task = PackedMatmulTask([input_like(x, "x") for x in inputs], shape, tile, encoding, view)
         super().__init__(inputs, {"shape": shape, **task.attrs}, task)
 
 
@@ -52,14 +60,18 @@ def packed_matmul(
         rows = rows.unsqueeze(0)
     extra = [x.reshape([*rows.shape[:-1], x.shape[-1]]) if encoding.is_integer else pack(x, tile.width) for x in extra]
     matrices = shape if a.ndim > 1 else (*shape[:-1], 1, shape[-1])
-    op = PackedMatmulOp(rows, pack(b, tile.width, encoding), *extra, shape=matrices, tile=tile, encoding=encoding)
+    if b.is_const or encoding.is_integer or extra or encoding.nibbles:
+        weights, view = pack(b, tile.width, encoding), None
+    else:
+        (weights, view), encoding = as_strided(b), FLOAT32
+    op = PackedMatmulOp(rows, weights, *extra, shape=matrices, tile=tile, encoding=encoding, view=view)
     return op.outputs[0] if a.ndim > 1 else op.outputs[0].reshape(shape)
 
 
-def _product(task: PackedMatmulTask) -> Gemm:
+def _gemm(task: PackedMatmulTask) -> Gemm:
     (a, b, *scales), (c,), encoding = task.inputs, task.outputs, task.attrs["encoding"]
     # The innermost batch axes along which `b` does not change are just more rows.
-    own = (1,) * (c.ndim + 1 - b.ndim) + b.shape[:-3]
+    own, view = (1,) * (c.ndim - 2 - len(task.b_batches)) + task.b_batches, task.attrs["view"]
     split = max((axis + 1 for axis, size in enumerate(own) if size != 1), default=0)
     batches, rows = c.shape[:split], c.shape[split:-1]
 
@@ -67,25 +79,27 @@ def _product(task: PackedMatmulTask) -> Gemm:
         *outer, i = *unravel(batch, batches), *unravel(row, rows)
         return ravel([*broadcast_indices(outer, a.shape[:-2]), i, 0], a.shape)
 
-    def first_panel(batch: Expr) -> Expr:
-        return ravel([*broadcast_indices(unravel(batch, batches), own[:split]), 0], [*own[:split], b.shape[-3]])
+    def b_start(batch: Expr) -> Dim:
+        matrix = broadcast_indices([*unravel(batch, batches), *map(as_expr, [0] * len(own[split:]))], task.b_batches)
+        return view.start(matrix) if view else ravel([*matrix, 0, 0, 0], b.shape)
 
     return Gemm(
         tile=task.attrs["tile"],
         encoding=encoding,
         batches=volume(batches),
-        rows=volume(rows),
-        columns=c.shape[-1],
-        depth=encoding.group // encoding.steps if scales else b.shape[-2],
+        m=volume(rows),
+        n=c.shape[-1],
+        k=(encoding.group or a.shape[-1]) // encoding.steps,
         runs=range(0, b.shape[-2] * encoding.steps, encoding.group) if scales else (0,),
         a=a,
         b=b,
         c=c,
         scales=scales[0] if scales else None,
         row_start=row_start,
-        first_panel=first_panel,
+        strides=view.strides[-2:] if view else (),
+        b_start=b_start,
         place=lambda batch, row, column: (*unravel(batch, batches), *unravel(row, rows), column),
     )
 
 
-SCHEDULE = gemm_schedule("packed_matmul", PackedMatmulTask, _product)
+SCHEDULE = gemm_schedule("packed_matmul", PackedMatmulTask, _gemm)

@@ -1,6 +1,5 @@
 """The rules that lead every kind of matmul to the packed one."""
 
-import hidet_ops as ops
 from hidet_core import Operator, ResolveRule, Target, Tensor
 from hidet_core.ir import float32, int8, int32
 from hidet_cpu_schedules.encoding import Encoding
@@ -34,10 +33,6 @@ def _matmul(op: Operator, target: Target) -> Tensor | None:
         return product - shift * b.sum(-2, a.ndim > 1) if shift else product
     if not computes_in_float32(op):
         return None
-    one_row = a.shape[-2:-1] in ((), (1,)) and a.shape[-1] == b.shape[-2]
-    if one_row and not b.is_const and (rows := transposed_from(b)) is not None:
-        # Reading them as they lie costs less than packing them.
-        return ops.sum(a.astype(float32) * rows.astype(float32), -1).reshape(c.shape)
     stored = as_stored(b)
     return packed_matmul(a, stored, c.shape, target, Encoding(b=stored.dtype))
 

@@ -16,11 +16,23 @@ from typing import Any
 
 from attrs import frozen
 
-from hidet_core import Target, TensorNode
+from hidet_core import DataType, Target, TensorNode
 from hidet_core.ir import Dim, Expr, int16
 from hidet_cpu_schedules.encoding import FLOAT32, Encoding, load_line
-from hidet_lang import Script, as_tensor_pointer, attrs, fma, inline, prefetch, register_tensor, script, vload, vstore
-from hidet_lang.types import boolean, f32, i32, i64
+from hidet_lang import (
+    Script,
+    as_tensor_pointer,
+    attrs,
+    cast,
+    fma,
+    inline,
+    prefetch,
+    register_tensor,
+    script,
+    vload,
+    vstore,
+)
+from hidet_lang.types import boolean, f32, i32, i64, u64
 
 # Each row takes an address register, and x86-64 has few.
 _MOST_ROWS = 8
@@ -86,6 +98,8 @@ def microkernel(
     pitch: int = 0,
     alone: bool = False,
     short_run: int = 0,
+    segments: tuple[DataType, int] | None = None,
+    in_place: bool = False,
 ) -> Script:
     """`out[height, width]`, or what is there if `resume`, plus a product over `count` runs of `depth` lines.
 
@@ -94,6 +108,8 @@ def microkernel(
     In an encoding with groups each run is one, and `scales` has a line for each run; or one for each group of `a`.
     `alone` says that a low tile is its product's only one, at any thread count. That one adds in another order.
     `short_run`, unless it is 0, is the `depth` of every call, which then needs no loop.
+    With `segments`, `ahead` is of that type, and is made of segments of that length that lie `stride` apart.
+    If `b` is read `in_place`, its rows are `stride` apart, and so are those of `ahead`.
     """
     lanes, pitch, line_length = tile.lanes, pitch or tile.width, encoding.line(tile.width)
     columns = list(range(vectors or tile.vectors))
@@ -104,11 +120,12 @@ def microkernel(
     is_usual = height >= tile.rows - 1 and height > _STREAMING_ROWS
     steps = _UNROLLED if is_usual and tile.rows * tile.vectors <= _SHORT_STEP and not encoding.group else streams
     # A stream of narrow weights ends before the processor's own prefetcher has got going.
-    fetches_ahead = height <= _STREAMING_ROWS and (streams == 1 or encoding.b is not f32)
+    fetches_ahead = in_place or (height <= _STREAMING_ROWS and (streams == 1 or encoding.b is not f32) and not segments)
     streamed = list(range(0, line_length * fetches_ahead, _CACHE_LINE // encoding.b.nbytes))
     spares = [(i, j) for i in range(height, copies * height) for j in columns]
     short_run *= streams == 1
     steps = short_run or steps
+    fetched, segment = segments or (encoding.b, 0)
     word = i32 if encoding.is_integer else f32
 
     @inline
@@ -130,9 +147,10 @@ def microkernel(
         b: ~encoding.b,
         out: ~encoding.result,
         resume: boolean,
-        ahead: ~encoding.b,
+        ahead: ~fetched,
         pace: i64,
-        scales: ~f32,
+        scales: ~(f32 if encoding.group else encoding.b),
+        stride: i64,
     ) -> None:
         attrs.func_kind = "cpu_internal"
         sums = register_tensor(encoding.accumulator.vector(lanes), [copies * height, len(columns)])
@@ -147,6 +165,7 @@ def microkernel(
         if scales_rows and not resume:
             for i, j in places:
                 vstore(~out[i * pitch + j * lanes], sums[i, j])
+        b_pitch = stride if in_place else line_length
         for run in range(count):
             lines = [as_tensor_pointer(~a[rows[i] + runs[run]], word, [depth]) for i in range(height)]
             factors = [vload(~scales[run * tile.width + j * lanes], lanes) for j in columns if scales_columns]
@@ -155,15 +174,16 @@ def microkernel(
             for turn in range(length):
                 for step in list(range(steps)):
                     k = step * length + turn if streams > 1 else turn * steps + step
-                    start = (run * depth + k) * line_length
-                    if height > _STREAMING_ROWS and step % 2 == 0:
-                        prefetch(~ahead[(run * depth + k) * pace])
+                    start, position = (run * depth + k) * b_pitch, (run * depth + k) * pace
+                    if not fetches_ahead and streams == 1 and step % 2 == 0:
+                        gaps = cast(cast(position, u64) // segment, i64) * (stride - segment) if segment else 0
+                        prefetch(~ahead[position + gaps])
                     for offset in streamed:
-                        prefetch(~b[start + distance + offset], near=True)
+                        prefetch(~ahead[start + offset] if in_place else ~b[start + distance + offset], near=True)
                     add_line(sums, step % copies, lines, k, ~b[start], factors)
             if steps > 1 and not short_run:
                 for rest in range(steps * length, depth):
-                    add_line(sums, 0, lines, rest, ~b[(run * depth + rest) * line_length], factors)
+                    add_line(sums, 0, lines, rest, ~b[(run * depth + rest) * b_pitch], factors)
             for i in list(range(height * scales_rows)):
                 factor = scales[(rows[i] + runs[run]) // encoding.group]
                 for j in columns:
@@ -179,7 +199,7 @@ def microkernel(
     return multiply
 
 
-def short_depth(depth: Dim) -> int:
+def short_run(depth: Dim) -> int:
     """The `short_run` for runs of this depth. Those of a network's first layer are as long as its window is wide."""
     return depth if isinstance(depth, int) and depth < 2 * _UNROLLED else 0
 
@@ -193,10 +213,31 @@ def tile_heights(rows: Dim, most: int) -> list[int]:
 
 
 @inline
-def multiply_tile(height: Expr, kernels: Mapping[int, Script], *arguments: Any) -> None:
+def call_for_height(height: Expr, kernels: Mapping[int, Script], *arguments: Any) -> None:
     """Call the one of `kernels` that is for this `height`."""
     tallest = max(kernels)
     if len(kernels) == 1 or height == tallest:
         kernels[tallest](*arguments)
     else:
-        multiply_tile(height, {rows: kernel for rows, kernel in kernels.items() if rows < tallest}, *arguments)
+        call_for_height(height, {rows: kernel for rows, kernel in kernels.items() if rows < tallest}, *arguments)
+
+
+def multiply_tile(
+    height: Expr,
+    kernels: Mapping[int, Script],
+    a: Any,
+    rows: Any,
+    runs: Any,
+    count: Dim,
+    steps: Dim,
+    b: Any,
+    out: Any,
+    resume: Any = False,
+    ahead: Any = None,
+    pace: Dim = 0,
+    scales: Any = None,
+    stride: Dim = 0,
+) -> None:
+    """Call the `microkernel` for this `height`."""
+    ahead, scales = (b if x is None else x for x in (ahead, scales))
+    call_for_height(height, kernels, a, rows, runs, count, steps, b, out, resume, ahead, pace, scales, stride)

@@ -5,7 +5,7 @@ from hidet_core.ir import Dim, Expr, bfloat16, ceil_div, float16, float32, if_th
 from hidet_cpu_schedules.encoding import FLOAT32, Encoding
 from hidet_ops.transform import CastOp
 
-_WIDENED_IN_REGISTERS = (float16, bfloat16, int8)
+WIDENED_IN_REGISTERS = (float16, bfloat16, int8)
 
 
 class PackOp(Operator):
@@ -41,7 +41,5 @@ def pack(matrix: Tensor, width: int, encoding: Encoding = FLOAT32) -> Tensor:
 
 def as_stored(w: Tensor) -> Tensor:
     """A float operand in the type in which to keep it: a weight stays narrow, even if the model widens it."""
-    if not w.is_const:
-        return w.astype(float32)
     source = w.op.inputs[0] if isinstance(w.op, CastOp) and w.dtype is float32 else w
-    return source if source.dtype in _WIDENED_IN_REGISTERS else w.astype(float32)
+    return source if source.dtype in WIDENED_IN_REGISTERS else w.astype(float32)

@@ -9,6 +9,7 @@ with its lines along the last axis:
 # mypy: disable-error-code="valid-type"
 
 from functools import cache
+from typing import Any
 
 from hidet_core import Schedule, Target, Task
 from hidet_core.ir import Expr, ceil_div, provable, strided_loads
@@ -20,13 +21,28 @@ from hidet_lang.types import f32, i64
 _TILES_PER_ITEM = 8
 
 
-@inline
-def _exchanged(lines: list[Expr], size: int) -> list[Expr]:
-    lanes = len(lines)
+def _exchanged(rows: list[Expr], size: int) -> list[Expr]:
+    lanes = rows[0].dtype.lanes
     low = [lanes + j - size if j & size else j for j in range(lanes)]
     high = [lanes + j if j & size else j + size for j in range(lanes)]
-    mixed = [shuffle(lines[i & ~size], lines[i | size], high if i & size else low) for i in range(lanes)]
-    return mixed if size == 1 else _exchanged(mixed, size // 2)
+    return [shuffle(rows[i & ~size], rows[i | size], high if i & size else low) for i in range(len(rows))]
+
+
+@inline
+def transposed(rows: list[Expr], size: int = 0) -> list[Expr]:
+    """The columns of a square of vectors."""
+    half = size or len(rows) // 2
+    mixed = _exchanged(rows, half)
+    return mixed if half == 1 else transposed(mixed, half // 2)
+
+
+@inline
+def lane_sums(rows: list[Expr]) -> Any:
+    """Lane `i` is the sum of `rows[i]`, in a square of vectors. Each step of the transpose halves what is left."""
+    half = len(rows) // 2
+    mixed = _exchanged(rows, half)
+    sums = [mixed[i] + mixed[half + i] for i in range(half)]
+    return sums[0] if half == 1 else lane_sums(sums)
 
 
 @cache
@@ -37,7 +53,7 @@ def tile_transposer(lanes: int) -> Script:
     def turn(source: ~f32, source_pitch: i64, turned: ~f32, pitch: i64) -> None:
         attrs.func_kind = "cpu_internal"
         lines = [vload(~source[i * source_pitch], lanes) for i in range(lanes)]
-        for i, line in enumerate(_exchanged(lines, lanes // 2)):
+        for i, line in enumerate(transposed(lines)):
             vstore(~turned[i * pitch], line)
 
     return turn

@@ -20,7 +20,7 @@ def test_all_sizes_symbolic(against_generic):
     with option.context():
         option.num_threads(3)
         compiled = against_generic(ops.matmul, [["m", "k"], ["k", "n"]], sizes)
-    assert [(k.name, k.provider) for k in compiled.kernels] == [("pack", "cpu_schedules"), ("matmul", "cpu_schedules")]
+    assert [(k.name, k.provider) for k in compiled.kernels] == [("matmul", "cpu_schedules")]
 
 
 def test_weights_are_packed_before_the_run_and_epilogues_fused(against_generic):

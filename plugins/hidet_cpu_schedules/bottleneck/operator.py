@@ -83,7 +83,9 @@ class BottleneckOp(Operator):
 
 
 def _is_direct(op: Operator | None) -> bool:
-    return isinstance(op, PackedConvOp) and op.attrs["geometry"].groups == 1 and op.outputs[0].dtype is float32
+    if not isinstance(op, PackedConvOp) or op.attrs["view"]:
+        return False
+    return op.attrs["geometry"].groups == 1 and op.outputs[0].dtype is float32
 
 
 def _is_pointwise(op: Operator) -> bool:
@@ -93,13 +95,13 @@ def _is_pointwise(op: Operator) -> bool:
 
 
 def _follows(op: Operator, made: set[Tensor]) -> bool:
-    """Whether `op` is a formula that reads `made` only at the element in hand, and else only constants."""
+    """Whether `op` is a formula that reads `made` only at the element in hand."""
     if op.task is None or type(op.task) is not Task or op.effectful or (formula := op.task.formula) is None:
         return False
     wide = {node for node, x in zip(op.task.inputs, op.inputs, strict=True) if x in made}
     reads = [load for load in loads(formula.value) if load.tensor in wide]
     return (
-        all(x.shape == formula.shape if x in made else x.is_const for x in op.inputs)
+        all(x.shape == formula.shape for x in op.inputs if x in made)
         and all(provable(i == axis) for load in reads for i, axis in zip(load.indices, formula.axes, strict=True))
         and not op.task.guards
     )

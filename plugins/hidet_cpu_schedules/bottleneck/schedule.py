@@ -18,7 +18,7 @@ from hidet_cpu_schedules.bottleneck.operator import BottleneckTask, Layer
 from hidet_cpu_schedules.conv import conv_gemm
 from hidet_cpu_schedules.depthwise import Put, Strip, put_in
 from hidet_cpu_schedules.gemm import flat_view
-from hidet_cpu_schedules.microkernel import microkernel, multiply_tile, short_depth
+from hidet_cpu_schedules.microkernel import microkernel, multiply_tile, short_run
 from hidet_cpu_schedules.sharing import maximum, minimum, share
 from hidet_lang import Script, grid, inline, register_tensor, script, workspace
 from hidet_lang.types import f32, i64
@@ -42,21 +42,21 @@ def _passed_on(layer: Layer, following: Layer, corner: Sequence[Dim], put: Put) 
 @inline
 def _multiply_line(layer: Layer, a: TensorNode, start: Dim, step: Dim, pixels: Dim, put: Put) -> None:
     """A direct convolution of `pixels`, whose windows lie `step` apart in `a` from `start` on."""
-    product = conv_gemm(layer.task)
-    tile, encoding, (columns,) = product.tile, product.encoding, fixed([product.columns])
-    kernels = {h: microkernel(h, tile, encoding, short_run=short_depth(product.depth)) for h in range(tile.rows, 0, -1)}
+    gemm = conv_gemm(layer.task)
+    tile, encoding, (columns,) = gemm.tile, gemm.encoding, fixed([gemm.n])
+    kernels = {h: microkernel(h, tile, encoding, short_run=short_run(gemm.k)) for h in range(tile.rows, 0, -1)}
     sums, starts = register_tensor(f32, [tile.rows, tile.width]), register_tensor(i64, [tile.rows])
-    runs, tiles = register_tensor(i64, [len(product.runs)]), ceil_div(pixels, tile.rows)
-    for number, offset in enumerate(product.runs):
+    runs, tiles = register_tensor(i64, [len(gemm.runs)]), ceil_div(pixels, tile.rows)
+    for number, offset in enumerate(gemm.runs):
         runs[number] = offset
     for t in grid(tiles):
         first, tall = share(t, tiles, pixels)
         for i in list(range(tile.rows)):
             starts[i] = start + (first + i) * step
         for panel in grid(ceil_div(columns, tile.width)):
-            b = ~flat_view(layer.weights)[panel * len(product.runs) * product.depth * encoding.line(tile.width)]
-            operands = flat_view(a), starts, runs, len(product.runs), product.depth, b, sums
-            multiply_tile(tall, kernels, *operands, False, b, 0, sums)
+            b = ~flat_view(layer.weights)[panel * len(gemm.runs) * gemm.k * encoding.line(tile.width)]
+            operands = flat_view(a), starts, runs, len(gemm.runs), gemm.k, b, sums
+            multiply_tile(tall, kernels, *operands)
             used = minimum(tile.width, columns - panel * tile.width) if columns % tile.width else tile.width
             for i, j in grid(tall, used, attrs=".v"):
                 put(first + i, panel * tile.width + j, sums[i, j])

@@ -69,9 +69,7 @@ def _implement(task: WinogradTask, target: Target, fused: bool | None = None, bl
             matrix = (panel * positions + position) * channels * width
             operands = ~inputs[position, (row - skipped) * channels], starts, starts, 1, channels, ~weights[matrix]
             ahead = ~weights[matrix + channels * (width + t * pace)]
-            multiply_tile(
-                tall, kernels, *operands, ~products[position, (row - origin) * width], False, ahead, pace, ahead
-            )
+            multiply_tile(tall, kernels, *operands, ~products[position, (row - origin) * width], False, ahead, pace)
 
     @inline
     def finish(image: TensorNode, products: Expr, panel: Expr, row: Expr) -> None:

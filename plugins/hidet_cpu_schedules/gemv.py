@@ -1,0 +1,137 @@
+"""A few rows times an unpacked B, as in decoding. This waits for memory, so it reads B once, in place and in order.
+
+B as [N, K]     dot products: the lanes lie along K, and are added up at the end, a vector of columns at a time
+B as [K, N]     the usual micro-kernel, taking a few rows of B at a time across all of a thread's columns
+"""
+
+# mypy: disable-error-code="valid-type"
+
+from functools import cache
+from typing import Any
+
+from hidet_core import DataType, Target, TensorNode
+from hidet_core.ir import Dim, Expr, ceil_div, logical_and, provable
+from hidet_cpu_schedules.encoding import Encoding
+from hidet_cpu_schedules.gemm import LINE, Gemm, flat_view
+from hidet_cpu_schedules.microkernel import call_for_height, microkernel, multiply_tile, tile_heights
+from hidet_cpu_schedules.sharing import balanced_blocks, maximum, minimum, share
+from hidet_cpu_schedules.transpose import lane_sums
+from hidet_lang import (
+    Script,
+    as_tensor_pointer,
+    attrs,
+    cast,
+    fma,
+    grid,
+    inline,
+    prefetch,
+    register_tensor,
+    script,
+    vload,
+    vstore,
+    workspace,
+)
+from hidet_lang.types import f32, i64
+
+_MOST_ROWS = 24
+_DOT_COLUMNS = 4
+# The rows of a [K, N] matrix that are read side by side, for each tile of A; and the columns whose sums wait in L1.
+_STREAMS, _MOST_COLUMNS = 8, 2048
+
+
+def suits_gemv(gemm: Gemm) -> Any:
+    """A condition on the sizes, so that a build with a symbolic M decides at run time."""
+    if not gemm.strides or len(gemm.runs) > 1:
+        return False
+    return logical_and(gemm.m <= _MOST_ROWS, gemm.is_k_major or gemm.n >= gemm.tile.width)
+
+
+@cache
+def _dot_products(height: int, dtype: DataType, lanes: int) -> Script:
+    """`out[height, lanes, lanes]`: for each row and each of `lanes` columns, a vector whose lanes sum to their product.
+
+    The last of the `used` columns stands in for the rest. Meanwhile `ahead` is prefetched, `pace` for each vector read.
+    """
+    places = [(i, j) for i in range(height) for j in range(_DOT_COLUMNS)]
+
+    @inline
+    def add(sums: TensorNode, a: Any, b: Any, k: Expr, count: Dim) -> None:
+        rows = [vload(~row[k], lanes, count) for row in a]
+        for j, column in enumerate(b):
+            weights = cast(vload(~column[k], lanes, count), f32)
+            for i, row in enumerate(rows):
+                sums[i, j] = fma(row, weights, sums[i, j])
+
+    @script
+    def dots(
+        a: ~f32, rows: ~i64, k: i64, b: ~dtype, stride: i64, used: i64, out: ~f32, ahead: ~dtype, pace: i64
+    ) -> None:
+        attrs.func_kind = "cpu_internal"
+        left, vectors = [as_tensor_pointer(~a[rows[i]], f32, [k]) for i in range(height)], k // lanes
+        for first in range(0, lanes, _DOT_COLUMNS):
+            sums = register_tensor(f32.vector(lanes), [height, _DOT_COLUMNS])
+            right = [as_tensor_pointer(~b[min(first + j, used - 1) * stride], dtype, [k]) for j in range(_DOT_COLUMNS)]
+            for i, j in places:
+                sums[i, j] = 0
+            for step in range(vectors):
+                for j in list(range(0, _DOT_COLUMNS, min(_DOT_COLUMNS, LINE * f32.nbytes // (lanes * dtype.nbytes)))):
+                    prefetch(~ahead[(first * vectors + step * _DOT_COLUMNS + j) * pace])
+                add(sums, left, right, step * lanes, lanes)
+            if k % lanes > 0:
+                add(sums, left, right, vectors * lanes, k % lanes)
+            for i, j in places:
+                vstore(~out[(i * lanes + first + j) * lanes], sums[i, j])
+
+    return dots
+
+
+@inline
+def _by_columns(gemm: Gemm, target: Target) -> None:
+    a, b, lanes, stride = flat_view(gemm.a), flat_view(gemm.b), gemm.tile.lanes, gemm.strides[1]
+    most = (target.vector_registers - 1) // (_DOT_COLUMNS + 1)
+    tiles, kernels = ceil_div(gemm.m, most), {h: _dot_products(h, b.dtype, lanes) for h in tile_heights(gemm.m, most)}
+    for batch, group in grid(gemm.batches, ceil_div(gemm.n, lanes), attrs="pp"):
+        start = gemm.b_start(batch) + group * lanes * stride
+        used, pace = (
+            lanes if provable(gemm.n % lanes == 0) else min(lanes, gemm.n - group * lanes),
+            ceil_div(lanes, tiles),
+        )
+        starts, parts = register_tensor(i64, [most]), register_tensor(f32, [most, lanes, lanes])
+        for t in grid(tiles):
+            first, tall = share(t, tiles, gemm.m)
+            for i in range(tall):
+                starts[i] = gemm.row_start(batch, first + i)
+            ahead = ~b[start + lanes * stride + t * pace * gemm.k]
+            call_for_height(tall, kernels, a, starts, gemm.k, ~b[start], stride, used, parts, ahead, pace)
+            for i in range(tall):
+                vstore(~parts[i, 0, 0], lane_sums([vload(~parts[i, j, 0], lanes) for j in range(lanes)]))
+                for j in grid(used, attrs="v"):
+                    gemm.c[gemm.place(batch, first + i, group * lanes + j)] = parts[i, 0, j]
+
+
+@inline
+def _by_rows(gemm: Gemm) -> None:
+    a, b, tile, width, stride = flat_view(gemm.a), flat_view(gemm.b), gemm.tile, gemm.tile.width, gemm.strides[0]
+    tiles, panels, most = ceil_div(gemm.m, tile.rows), ceil_div(gemm.n, width), _MOST_COLUMNS // width
+    kernels = {h: microkernel(h, tile, Encoding(b=b.dtype), in_place=True) for h in tile_heights(gemm.m, tile.rows)}
+    blocks, kc = balanced_blocks(ceil_div(panels, most), panels, gemm.batches), _STREAMS * maximum(1, tiles)
+    for batch, block in grid(gemm.batches, blocks, attrs="pp"):
+        first_panel, count = share(block, blocks, panels)
+        sums = workspace(f32, [minimum(most, panels), minimum(gemm.m, _MOST_ROWS), width])
+        starts, runs = register_tensor(i64, [_MOST_ROWS]), register_tensor(i64, [1])
+        for i in grid(gemm.m):
+            starts[i] = gemm.row_start(batch, i)
+        for turn, p, t in grid(max(1, ceil_div(gemm.k, kc)), count, tiles):
+            runs[0], (first, tall) = turn * kc, share(t, tiles, gemm.m)
+            # The last panel overlaps the one before it, so as to stay inside the matrix.
+            start = gemm.b_start(batch) + turn * kc * stride + min((first_panel + p) * width, gemm.n - width)
+            operands = a, ~starts[first], runs, 1, min(kc, gemm.k - turn * kc), ~b[start], ~sums[p, first, 0], turn > 0
+            multiply_tile(tall, kernels, *operands, ~b[start + kc * stride], stride, None, stride)
+        for i, p in grid(gemm.m, count):
+            skipped = 0 if provable(gemm.n % width == 0) else max(0, (first_panel + p + 1) * width - gemm.n)
+            for j in grid(width - skipped, attrs="v"):
+                gemm.c[gemm.place(batch, i, (first_panel + p) * width + j)] = sums[p, i, skipped + j]
+
+
+def gemv(gemm: Gemm, target: Target) -> None:
+    _by_columns(gemm, target) if gemm.is_k_major else _by_rows(gemm)

@@ -1,0 +1,91 @@
+"""Weights that are inputs of the graph are read where they lie: packed on the fly, or not at all."""
+
+import numpy as np
+import pytest
+
+import hidet_ops as ops
+from hidet_core import THREADS, PassContext, option, recording, symbol, trace_from
+from hidet_core.ir import as_dim, substitute
+from tests.support.operators import randn
+
+
+def names(compiled):
+    return [kernel.name for kernel in compiled.kernels]
+
+
+def test_columns_of_any_size(against_generic):
+    sizes = [dict(zip("mkn", row, strict=True)) for row in np.random.randint(1, [60, 300, 140], (25, 3)).tolist()]
+    sizes += [
+        {"m": 400, "k": 70, "n": 5},
+        *({"m": m, "k": 4, "n": 5, x: n} for x in "mkn" for n in (0, 1) for m in (3, 40)),
+    ]
+    with option.context():
+        option.num_threads(3)
+        compiled = against_generic(lambda x, w: x @ w.transpose(), [["m", "k"], ["n", "k"]], sizes)
+    assert names(compiled) == ["matmul"]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_halves_are_widened_in_the_gemm(against_generic, dtype):
+    def layers(x, rows, columns):
+        wide = x.astype("float32")
+        return [wide @ rows.astype("float32"), wide @ columns.transpose().astype("float32")]
+
+    sizes = [{"m": m} for m in (1, 7, 45)]
+    compiled = against_generic(layers, [["m", 150], [150, 70], [70, 150]], sizes, dtype=dtype)
+    assert names(compiled) == ["cast", "matmul", "matmul"]
+
+
+def test_slices_heads_and_broadcasts_are_not_copied(against_generic):
+    def products(x, stacked, heads):
+        keys = ops.transpose(heads.reshape([2, 70, 3, 40]), [0, 2, 3, 1])
+        return [x @ stacked[75:].transpose(), x @ stacked.reshape([40, 150])[:, 3:90], x @ keys]
+
+    compiled = against_generic(products, [["m", 40], [150, 40], [2, 70, 120]], [{"m": 2}, {"m": 50}])
+    assert names(compiled) == ["matmul"] * 3
+
+
+def test_a_matrix_with_no_unit_stride_is_copied_first(against_generic):
+    compiled = against_generic(lambda x, w: x @ w[::2, ::3], [[30, 20], [40, 90]])
+    assert names(compiled) == ["slice", "matmul"]
+
+
+def test_every_layout_of_a_convolutions_weight(against_generic):
+    def convolutions(x, oihw, ohwi, hwio, pointwise, grouped):
+        return [
+            ops.conv(x, oihw, stride=2, padding=1),
+            ops.conv(x, ops.transpose(ohwi, [0, 3, 1, 2]), dilations=(2, 1), padding=2),
+            ops.conv(x, ops.transpose(hwio, [3, 2, 0, 1]), padding=1),
+            ops.conv(x, pointwise),
+            ops.conv(x, grouped, groups=2, padding=1),
+        ]
+
+    shapes = [["n", 74, "h", 9], [70, 74, 3, 3], [20, 2, 3, 74], [3, 2, 74, 20], [70, 74, 1, 1], [40, 37, 3, 2]]
+    compiled = against_generic(convolutions, shapes, [{"n": 1, "h": 1}, {"n": 2, "h": 7}, {"n": 0, "h": 2}])
+    assert names(compiled).count("conv_transpose") == 5
+    assert not any("pack" in name for name in names(compiled))
+
+
+def test_split_k(against_generic):
+    with PassContext().set_parallel_k(nparts=3):
+        shapes = [[30, 200], [20, 200], [1, 40, 5, 5], [30, 40, 2, 2]]
+        against_generic(lambda a, b, x, w: [a @ b.transpose(), ops.conv(x, w)], shapes)
+
+
+def test_the_workspace_holds_no_copy_of_a_weight():
+    x, w = symbol([64, 2048]), symbol([2048, 2048])
+    with recording():
+        compiled = trace_from([x @ w, x @ w.transpose()], [x, w]).build()
+    [[scratch]] = compiled.graph_execution.slots
+    assert as_dim(substitute(scratch, {THREADS: 2})) < w.nbytes // 10
+
+
+def test_threads_change_no_bit():
+    inputs, results = [symbol(["m", 700]), symbol([700, 700])], []
+    arrays = randn(200, 700), randn(700, 700)
+    for threads in 1, 3:
+        with option.context(), recording():
+            option.num_threads(threads)
+            compiled = trace_from([inputs[0] @ inputs[1], inputs[0] @ inputs[1].transpose()], inputs).build()
+        results.append([y.numpy().tobytes() for m in (1, 9, 200) for y in compiled(arrays[0][:m], arrays[1])])
+    assert results[0] == results[1]
