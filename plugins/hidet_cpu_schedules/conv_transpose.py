@@ -1,10 +1,14 @@
-"""Transposed convolution as an ordinary one.
+"""Transposed convolution as an ordinary one, in either of two forms. Neither has taps of zero, which would turn an
+infinite pixel into NaN in outputs that it does not reach.
 
-With stride s, the outputs s * q + r for each phase r use only the taps r, r + s, r + 2s, ... So each phase is a
-convolution of the input with a kernel s times shorter. The phases run together as s times the filters, and the
-shuffle that interleaves them fuses into the store:
+*Sub-pixel convolution.* With stride s, the outputs s * q + r for each phase r use only the taps r, r + s, r + 2s, ...
+If s divides the kernel's size, each phase is a convolution of the input with a kernel s times shorter. The phases run
+together as s times the filters, and the shuffle that interleaves them fuses into the store:
 
     [n, filters * s, q]  ->  [n, filters, q, s]  ->  [n, filters, q * s]  ->  cropped by the padding
+
+*GEMM and col2im.* Otherwise a pointwise convolution multiplies each pixel by every tap, and each output sums the
+products that fall on it.
 """
 
 import itertools
@@ -13,14 +17,14 @@ import operator
 from typing import Any
 
 import hidet_ops as ops
-from hidet_core import Operator, ResolveRule, Task, Tensor, compute, input_like
-from hidet_core.ir import Shape, volume
+from hidet_core import Operator, ResolveRule, Task, Tensor, compute, input_like, reduce
+from hidet_core.ir import Expr, Shape, float32, if_then_else, logical_and, ravel, simplify, volume
 from hidet_cpu_schedules.layout import has_fast_form
 from hidet_ops.conv import ConvOp
-from hidet_ops.geometry import fixed
+from hidet_ops.geometry import Geometry, fixed, is_inside
 
-# Along an axis with a stride, a dilation becomes taps of zero. This bounds how much that multiplies the weights.
-_MOST_SPREAD = 16
+# With up to so many terms written out, col2im is injective, and fuses with a transpose that follows it.
+_MAX_UNROLLED = 16
 
 
 class CropOp(Operator):
@@ -32,7 +36,7 @@ class CropOp(Operator):
         super().__init__([image], {"starts": starts, "sizes": sizes}, Task("crop", [x], [y]))
 
 
-class PhasesOp(ConvOp):
+class UncheckedConvOp(ConvOp):
     """A convolution that may have no window at all, as a transposed one may have no output."""
 
     def __init__(self, *arguments: Any, **attributes: Any) -> None:
@@ -41,25 +45,75 @@ class PhasesOp(ConvOp):
         self.task.guards = ()
 
 
-def _spread(w: Tensor, gaps: list[int]) -> Tensor:
-    """The kernel with its taps `gaps` apart, and zeros between them."""
-    for axis, gap in enumerate(gaps, 2):
-        if gap > 1:
-            after = [gap - 1 if each == axis + 1 else 0 for each in range(w.ndim + 1)]
-            wide = ops.pad(w.unsqueeze(axis + 1), [0] * len(after) + after)
-            w = wide.reshape([*w.shape[:axis], -1, *w.shape[axis + 1 :]])[(slice(None),) * axis + (slice(1 - gap),)]
-    return w
+class Col2ImOp(Operator):
+    """Sums `products`, NHWC with the channels (groups, *kernel, filters), into the output that `geometry` describes."""
+
+    def __init__(self, products: Tensor, geometry: Geometry) -> None:
+        x, filters = input_like(products, "products"), geometry.shape[-1] // geometry.groups
+        axes = list(zip(geometry.kernel, geometry.stride, geometry.dilations, geometry.padding, strict=False))
+
+        def element(n: Expr, *indices: Expr) -> Expr:
+            *outputs, channel = indices
+            group, member = (channel // filters, channel % filters) if geometry.groups > 1 else (0, channel)
+
+            def term(*steps_back: Any) -> Expr:
+                pixel, taps, hits = [], [], []
+                for output, back, (size, stride, dilation, leading) in zip(outputs, steps_back, axes, strict=True):
+                    offset = (output + leading) % stride + back * stride
+                    pixel.append((output + leading) // stride - back)
+                    taps.append(offset // dilation)
+                    hits += [offset % dilation == 0, taps[-1] < size]
+                place = ravel([group, *taps, member], [geometry.groups, *geometry.kernel, filters])
+                lands = simplify(logical_and(*hits, is_inside(pixel, x.shape[1:-1])))
+                return if_then_else(lands, x[n, *pixel, place], 0)
+
+            reach = [(size - 1) * dilation // stride + 1 for size, stride, dilation, _ in axes]
+            if math.prod(reach) > _MAX_UNROLLED:
+                return reduce(reach, term, "sum")
+            first, *rest = itertools.starmap(term, itertools.product(*map(range, reach)))
+            return sum(rest, first)
+
+        y = compute("y", geometry.shape, element)
+        super().__init__([products], {"geometry": geometry}, Task("col2im", [x], [y]))
+
+
+def _by_col2im(x: Tensor, w: Tensor, geometry: Geometry) -> Tensor:
+    groups, rank = geometry.groups, len(geometry.kernel)
+    grouped = w.reshape([groups, w.shape[0] // groups, *w.shape[1:]])
+    weights = ops.transpose(grouped, [0, *range(3, grouped.ndim), 2, 1]).reshape([-1, grouped.shape[1], *[1] * rank])
+    products = UncheckedConvOp(x.astype(float32), weights, groups=groups).outputs[0]
+    return Col2ImOp(ops.transpose(products, [0, *range(2, rank + 2), 1]), geometry).outputs[0]
 
 
 def _phase_weights(w: Tensor, stride: tuple[int, ...], groups: int) -> Tensor:
     """[channels, filters, *kernel] as [groups * phases * filters, channels / groups, *shorter kernel], reversed."""
     (channels, filters, *kernel), rank = fixed(w.shape), len(stride)
-    taps = [-(-size // step) for size, step in zip(kernel, stride, strict=True)]
-    if any(missing := [-size % step for size, step in zip(kernel, stride, strict=True)]):
-        w = ops.pad(w, [0] * (rank + 4) + missing)
+    taps = list(map(operator.floordiv, kernel, stride))
     split = w.reshape([groups, channels // groups, filters, *itertools.chain(*zip(taps, stride, strict=True))])
     ordered = ops.transpose(split, [0, *range(4, split.ndim, 2), 2, 1, *range(3, split.ndim, 2)])
     return ordered.reshape([-1, channels // groups, *taps])[(..., *[slice(None, None, -1)] * rank)]
+
+
+def _by_phases(x: Tensor, w: Tensor, geometry: Geometry, output_padding: Shape) -> Tensor:
+    stride, dilations, padding, groups = geometry.stride, geometry.dilations, fixed(geometry.padding), geometry.groups
+    weights, rank = _phase_weights(w, stride, groups), len(stride)
+
+    # Whole values of q that the padding crops away are not computed.
+    leading, trailing, starts = [], [], []
+    for axis, (step, dilation, extra) in enumerate(zip(stride, dilations, fixed(output_padding), strict=True)):
+        reach = (geometry.kernel[axis] // step - 1) * dilation
+        leading.append(max(0, reach - padding[axis] // step))
+        starts.append(padding[axis] - (reach - leading[-1]) * step)
+        last_tap = (geometry.kernel[axis] - 1) * dilation + extra - padding[rank + axis]
+        trailing.append(max(0, last_tap // step))
+    phases = UncheckedConvOp(x, weights, 1, dilations, groups, [*leading, *trailing]).outputs[0]
+
+    batch, _, *lengths = phases.shape
+    split = phases.reshape([batch, groups, *stride, w.shape[1], *lengths])
+    order = itertools.chain(*((rank + 3 + axis, 2 + axis) for axis in range(rank)))
+    sizes = [volume(pair) for pair in zip(lengths, stride, strict=True)]
+    whole = ops.transpose(split, [0, *order, 1, rank + 2]).reshape([batch, *sizes, geometry.shape[-1]])
+    return CropOp(whole, tuple(starts), geometry.shape[1:-1]).outputs[0]
 
 
 class TransposedAsConv(ResolveRule):
@@ -67,32 +121,14 @@ class TransposedAsConv(ResolveRule):
     backend = "cpu"
 
     def resolve(self, op: Operator) -> list[Tensor] | None:
-        (x, w), (y,) = op.inputs, op.outputs
-        stride, dilations, padding, groups = (op.attrs[name] for name in ("stride", "dilations", "padding", "groups"))
-        gaps = [dilation if step > 1 else 1 for step, dilation in zip(stride, dilations, strict=True)]
-        if (
-            math.prod(gaps) > _MOST_SPREAD
-            or 0 in y.shape
-            or not (y.dtype.is_float() and has_fast_form(op))
-            or not all(isinstance(amount, int) and amount >= 0 for amount in (*padding, *op.attrs["output_padding"]))
-        ):
+        (x, w), (y,), extra = op.inputs, op.outputs, op.attrs["output_padding"]
+        plain = all(isinstance(amount, int) and amount >= 0 for amount in (*op.attrs["padding"], *extra))
+        if not (plain and 0 not in y.shape and y.dtype.is_float() and has_fast_form(op)):
             return None
-        w, dilations = _spread(w, gaps), [dilation // gap for dilation, gap in zip(dilations, gaps, strict=True)]
-        weights, rank = _phase_weights(w, stride, groups), len(stride)
-
-        # Whole values of q that the padding crops away are not computed.
-        leading, trailing, starts = [], [], []
-        for axis, (step, dilation, extra) in enumerate(zip(stride, dilations, op.attrs["output_padding"], strict=True)):
-            reach = (weights.shape[axis + 2] - 1) * dilation
-            leading.append(max(0, reach - padding[axis] // step))
-            starts.append(padding[axis] - (reach - leading[-1]) * step)
-            last_tap = (w.shape[axis + 2] - 1) * dilation + extra - padding[rank + axis]
-            trailing.append(max(0, last_tap // step))
-        phases = PhasesOp(x, weights, 1, dilations, groups, [*leading, *trailing]).outputs[0]
-
-        batch, _, *lengths = phases.shape
-        split = phases.reshape([batch, groups, *stride, w.shape[1], *lengths])
-        order = itertools.chain(*((rank + 3 + axis, 2 + axis) for axis in range(rank)))
-        sizes = [volume(pair) for pair in zip(lengths, stride, strict=True)]
-        whole = ops.transpose(split, [0, *order, 1, rank + 2]).reshape([batch, *sizes, y.shape[1]])
-        return [ops.transpose(CropOp(whole, tuple(starts), y.shape[2:]).outputs[0], [0, rank + 1, *range(1, rank + 1)])]
+        geometry = Geometry.of(op)
+        axes = zip(geometry.kernel, geometry.stride, geometry.dilations, strict=True)
+        if all(stride == 1 or (size % stride == 0 and dilation == 1) for size, stride, dilation in axes):
+            image = _by_phases(x, w, geometry, extra)
+        else:
+            image = _by_col2im(x, w, geometry).astype(y.dtype)
+        return [ops.transpose(image, [0, y.ndim - 1, *range(1, y.ndim - 1)])]

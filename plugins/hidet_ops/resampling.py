@@ -65,7 +65,8 @@ class AntialiasOp(Operator):
         def element(*i: Expr) -> Expr:
             def term(k: Expr) -> Expr:
                 value = cast(node[replaced(i, axis, clamped(source(i[axis], k), line.size))], wide)
-                return cast(value * weight(i[axis], k), wide)
+                share = weight(i[axis], k)
+                return cast(select(share == 0, 0, value * share), wide)  # the taps reach past the filter's ends
 
             return cast(reduce([2 * reach], term, "sum") / totals[i[axis]], node.dtype)
 

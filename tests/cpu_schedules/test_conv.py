@@ -77,7 +77,18 @@ def test_transposed_convolutions_take_the_fast_path(against_generic):
 
     sizes = [dict(zip("nhw", row, strict=True)) for row in [(1, 1, 1), (2, 5, 6)]]
     compiled = against_generic(convolutions, [["n", 12, "h", "w"], [2, 9, 11]], sizes)
-    assert {kernel.provider for kernel in compiled.kernels} == {"cpu_schedules"}
+    assert {kernel.provider for kernel in compiled.kernels if "col2im" not in kernel.name} == {"cpu_schedules"}
+
+
+def test_a_transposed_convolution_keeps_infinity_and_nan_where_they_fall(against_generic):
+    def convolutions(x):
+        settings = [(3, 2, 1), (1, 2, 1), (4, 2, 1), (2, 2, 3), (3, 1, 2)]
+        return [ops.conv_transpose(x, weight(4, 5, k, k), stride=s, dilations=d) for k, s, d in settings]
+
+    def alter(x):
+        x[0, 0, 1, 1], x[0, 2, 4, 3] = np.inf, np.nan
+
+    against_generic(convolutions, [[1, 4, 6, 6]], [{}], alter=alter)
 
 
 def test_transposed_convolutions_with_no_output_or_a_free_output_padding(against_generic):

@@ -1,3 +1,4 @@
+import itertools
 from unittest import mock
 
 import numpy as np
@@ -41,6 +42,21 @@ def test_any_size_and_padding_with_infinities_kept_in_their_windows(against_gene
     sizes = [dict(zip("nhw", row, strict=True)) for row in [(1, 1, 1), (2, 7, 10), (3, 30, 23), (0, 4, 4)]]
     compiled = against_generic(convolutions, [["n", 16, "h", "w"]], sizes, alter=alter)
     assert [kernel.schedule for kernel in compiled.kernels].count("winograd") == 2
+
+
+@pytest.mark.parametrize("background", [0, 1])
+def test_a_large_pixel_stays_in_its_window(size, background):
+    x, w = symbol([1, 32, 9, 10]), weight(20, 32)
+    compiled = trace_from(ops.conv(x, w, padding=1), x).build()
+    image = np.random.randn(*x.shape).astype(np.float32) * background
+    wanted = ops.conv(asarray(image), w, padding=1).numpy()
+    for value, (row, column) in itertools.product([65535, -1e6, 1e20, np.inf, np.nan], np.ndindex(9, 10)):
+        marked, outside = image.copy(), np.ones((9, 10), bool)
+        marked[0, 5, row, column] = value
+        outside[max(row - 1, 0) : row + 2, max(column - 1, 0) : column + 2] = False
+        found = compiled(marked).numpy()
+        np.testing.assert_allclose(found[..., outside], wanted[..., outside], atol=2e-5 * background)
+        np.testing.assert_allclose(found[0, :, row, column], w.numpy()[:, 5, 1, 1] * value, atol=1e-4 * abs(value) + 5)
 
 
 def test_the_operators_own_definition(size):

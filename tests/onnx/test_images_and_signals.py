@@ -73,6 +73,14 @@ def test_windows_with_indices_powers_and_patches():
     assert_compiles_like_reference(model, *runs)
 
 
+def test_antialiasing_keeps_nan_under_the_filter():
+    body = 'y = Resize<mode="linear", antialias=1>(x, "", scales)'
+    x = randn(1, 1, 13, 17)
+    x[0, 0, 6, 8] = np.nan
+    model = make_model("float[1,1,13,17] x", body, scales=floats(1, 1, 0.625, 0.375))
+    assert_compiles_like_reference(model, {"x": x})
+
+
 def test_a_deformed_convolution_by_whole_pixels_is_a_shifted_one():
     x, w = randn(1, 4, 6, 6), randn(6, 2, 2, 2)
     offsets = np.zeros((1, 2, 4, 2, 5, 5), np.float32)

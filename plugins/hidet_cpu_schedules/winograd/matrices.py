@@ -67,9 +67,9 @@ def times(matrix: Matrix, vectors: Sequence[Expr]) -> list[Expr]:
         for j in (j for j in paired if j in terms):
             (factor, a), (other, b) = terms[j], terms.pop(j + 1)
             terms[j] = factor, a + b if other == factor else a - b
-        twin = next((other for other in matrix[max(0, i - 1) : i + 2] if mirrors(row, other)), row)
-        even = [term for j, term in terms.items() if row[j] and row[j] == twin[j]]
-        odd = [term for j, term in terms.items() if row[j] != twin[j]]
+        mirror = next((other for other in matrix[max(0, i - 1) : i + 2] if mirrors(row, other)), row)
+        even = [term for j, term in terms.items() if row[j] and row[j] == mirror[j]]
+        odd = [term for j, term in terms.items() if row[j] != mirror[j]]
         if paired or not odd or not even:
             results.append(_weighted_sum(even + odd))
         else:

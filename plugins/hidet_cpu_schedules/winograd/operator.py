@@ -8,7 +8,7 @@ import numpy as np
 
 import hidet_ops as ops
 from hidet_core import Operator, Target, Task, Tensor, TensorNode, asarray, compute, input_like, reduce
-from hidet_core.ir import Dim, Expr, cast, ceil_div, float32, float64, if_then_else, volume
+from hidet_core.ir import Dim, Expr, cast, ceil_div, float32, float64, if_then_else, provable, volume
 from hidet_cpu_schedules.microkernel import RegisterTile, register_tile
 from hidet_cpu_schedules.packing import pack
 from hidet_cpu_schedules.winograd.matrices import SIZES, TAPS, transforms
@@ -26,6 +26,8 @@ def best_output_tile(w: Tensor, geometry: Geometry, target: Target) -> int | Non
     (filters, channels), lanes = fixed(w.shape[:2]), target.lanes(float32)
     plain = (geometry.kernel, geometry.stride, geometry.dilations, geometry.groups) == ((TAPS, TAPS), (1, 1), (1, 1), 1)
     if not plain or not w.is_const or channels % lanes:
+        return None
+    if not all(provable(amount < TAPS) for amount in geometry.padding):  # the range check needs a pixel in each window
         return None
     sides = [side if isinstance(side, int) else _USUAL_SIDE for side in geometry.shape[1:3]]
 

@@ -2,11 +2,27 @@
 
 # mypy: disable-error-code="valid-type"
 
+import math
 from functools import cache
 
+from hidet_core.ir import Expr
 from hidet_cpu_schedules.winograd.matrices import TAPS, times, transforms
-from hidet_lang import Script, attrs, cast, fma, grid, register_tensor, script, vload, vstore
+from hidet_lang import Script, attrs, cast, fma, grid, inline, register_tensor, script, vload, vstore
 from hidet_lang.types import f32, i64
+
+# The transforms leave in each output a rounding error in proportion to the tile's largest input, even one that lies
+# outside that output's window. A tile is computed directly if its sum of squares is this many times that of a window's
+# central pixel. The ratio is about 36 on smooth data, and stays under 2,000 in a trained ResNet.
+_MAX_ENERGY_RATIO = 2.0**14
+
+
+@inline
+def _lane_sum(vector: Expr) -> Expr:
+    lanes, total = register_tensor(f32, [vector.dtype.lanes]), cast(0, f32)
+    vstore(~lanes[0], vector)
+    for j in grid(vector.dtype.lanes, attrs="v"):
+        total += lanes[j]
+    return total
 
 
 @cache
@@ -14,9 +30,11 @@ def input_transform(size: int, lanes: int) -> Script:
     """Spreads a tile's `channels` over the positions, which are `pitch` apart in `out`.
 
     The tile's corner is at `x[corner]`, and its lines are `line` apart. Only its rows from `top` to `bottom` and its
-    columns from `left` to `right` are in the image.
+    columns from `left` to `right` are in the image. If the tile's dynamic range is too wide for the transforms, a NaN
+    is left in `out`, which reaches every filter's outputs and so has the tile computed by `direct_tile`.
     """
     span, zero = size + 2, cast(0, f32.vector(lanes))
+    central = range(2, max(size, 3))  # each window holds one of these rows, and one of these columns
 
     @script
     def spread(
@@ -32,21 +50,35 @@ def input_transform(size: int, lanes: int) -> Script:
         pitch: i64,
     ) -> None:
         attrs.func_kind = "cpu_internal"
+        energy = cast(0, f32.vector(lanes))
         for c in range(0, channels, lanes):
-            turned = register_tensor(f32.vector(lanes), [span, span])
+            transposed = register_tensor(f32.vector(lanes), [span, span])
             for j in range(span):
                 if left <= j < right:
                     start = corner + j * channels + c
                     column = [vload(~x[start + i * line], lanes) if top <= i < bottom else zero for i in range(span)]
+                    energy += sum([value * value for value in column[1:]], column[0] * column[0])
                     for i, value in enumerate(times(transforms(size).inputs, column)):
-                        turned[i, j] = value
+                        transposed[i, j] = value
                 else:
                     for i in list(range(span)):
-                        turned[i, j] = 0.0
+                        transposed[i, j] = 0.0
             for i in range(span):
-                row = [turned[i, j] for j in range(span)]
+                row = [transposed[i, j] for j in range(span)]
                 for j, value in enumerate(times(transforms(size).inputs, row)):
                     vstore(~out[(i * span + j) * pitch + c], value)
+        least = _lane_sum(energy) / _MAX_ENERGY_RATIO
+        if least != 0:
+            for i, j in grid(len(central), len(central)):
+                # Where a central pixel lies in the padding, its windows hold the nearest pixel of the image.
+                down, across = max(top, min(central[0] + i, bottom - 1)), max(left, min(central[0] + j, right - 1))
+                own = cast(0, f32.vector(lanes))
+                for c in range(0, channels, lanes):
+                    pixel = vload(~x[corner + down * line + across * channels + c], lanes)
+                    own = fma(pixel, pixel, own)
+                found = _lane_sum(own)
+                if not least <= found < math.inf:
+                    out[0] = math.nan
 
     return spread
 
@@ -64,13 +96,13 @@ def output_transform(size: int, lanes: int, width: int) -> Script:
         attrs.func_kind = "cpu_internal"
         total = cast(0, f32.vector(lanes))
         for f in range(0, width, lanes):
-            turned = register_tensor(f32.vector(lanes), [size, span])
+            transposed = register_tensor(f32.vector(lanes), [size, span])
             for j in grid(span, attrs="u"):
                 column = [vload(~products[(i * span + j) * pitch + f], lanes) for i in range(span)]
                 for i, value in enumerate(times(transforms(size).outputs, column)):
-                    turned[i, j] = value
+                    transposed[i, j] = value
             for i in grid(size, attrs="u"):
-                row = [turned[i, j] for j in range(span)]
+                row = [transposed[i, j] for j in range(span)]
                 results = times(transforms(size).outputs, row)
                 for j, value in enumerate(results):
                     vstore(~out[(i * size + j) * width + f], value)
@@ -84,7 +116,7 @@ def output_transform(size: int, lanes: int, width: int) -> Script:
 def direct_tile(size: int, lanes: int, width: int) -> Script:
     """The same tile by the definition, with the weights recovered from their transform.
 
-    The transforms would spread an infinity or a NaN over the whole tile, and turn the one into the other.
+    The transforms would spread an infinity, a NaN or the rounding error of a large value over the whole tile.
     """
     span, matrices = size + 2, transforms(size)
 
@@ -95,21 +127,24 @@ def direct_tile(size: int, lanes: int, width: int) -> Script:
         attrs.func_kind = "cpu_internal"
         for place in range(0, size * size * width, lanes):
             vstore(~out[place], cast(0, f32.vector(lanes)))
-        for c, vector in grid(channels, width // lanes):
-            f, taps = vector * lanes, register_tensor(f32.vector(lanes), [TAPS, TAPS])
-            kept = [
-                [vload(~w[((i * span + j) * channels + c) * width + f], lanes) for i in matrices.kept]
-                for j in matrices.kept
-            ]
-            columns = [times(matrices.recovery, column) for column in kept]
-            for a, row in enumerate(zip(*columns, strict=True)):
-                for b, tap in enumerate(times(matrices.recovery, row)):
-                    taps[a, b] = tap
-            for i, j in grid(size, size):
-                total = vload(~out[(i * size + j) * width + f], lanes)
-                for a, b in grid(TAPS, TAPS):
-                    if top <= i + a < bottom and left <= j + b < right:
-                        total = fma(x[corner + (i + a) * line + (j + b) * channels + c], taps[a, b], total)
-                vstore(~out[(i * size + j) * width + f], total)
+        pixels = register_tensor(f32, [span, span])
+        for c in range(channels):
+            for i, j in grid(span, span):
+                pixels[i, j] = x[corner + i * line + j * channels + c] if top <= i < bottom and left <= j < right else 0
+            for f in range(0, width, lanes):
+                taps = register_tensor(f32.vector(lanes), [TAPS, TAPS])
+                kept = [
+                    [vload(~w[((i * span + j) * channels + c) * width + f], lanes) for i in matrices.kept]
+                    for j in matrices.kept
+                ]
+                columns = [times(matrices.recovery, column) for column in kept]
+                for a, row in enumerate(zip(*columns, strict=True)):
+                    for b, tap in enumerate(times(matrices.recovery, row)):
+                        taps[a, b] = tap
+                for i, j in grid(size, size, attrs=".u"):
+                    total = vload(~out[(i * size + j) * width + f], lanes)
+                    for a, b in grid(TAPS, TAPS, attrs="uu"):
+                        total = fma(pixels[i + a, j + b], taps[a, b], total)
+                    vstore(~out[(i * size + j) * width + f], total)
 
     return direct
