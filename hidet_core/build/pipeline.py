@@ -16,7 +16,7 @@ from attrs import evolve, frozen
 from hidet_core.build.backend import Backend, KernelCode, find_backend
 from hidet_core.build.fuse import fuse
 from hidet_core.build.lowering import Group, Kernel, lower
-from hidet_core.build.prepare import Split, split_weights
+from hidet_core.build.prepare import Split, origins, split_weights
 from hidet_core.build.program_lowering import lower_program
 from hidet_core.build.progress import progress
 from hidet_core.build.schedule import describe, find_schedule
@@ -156,7 +156,10 @@ def _give_weights(variant: Variant, split: Split, main: _Compiled, prepare: _Com
     position = {stand_in: i for i, stand_in in enumerate(split.stand_ins)}
     picks = tuple(position.get(weight, weight) for weight in main.constants)
     given = tuple(weight if has_values(weight) else None for weight in split.weights)
-    preparation = Preparation(prepare.plan, given, tuple(prepare.constants), picks)
+    known = origins(split) if not all(map(has_values, split.weights)) else {}
+    preparation = Preparation(
+        prepare.plan, given, tuple(prepare.constants), picks, tuple(map(known.get, main.constants))
+    )
     if any(weight is None for weight in given):
         variant.preparation = evolve(preparation, given=tuple(x if x is None else x.copy() for x in given))
     else:

@@ -1,6 +1,8 @@
 """Split a graph in two: the work on weights alone, done once, and the work of each run."""
 
+import hashlib
 from collections import Counter
+from collections.abc import Iterable
 
 from attrs import frozen
 
@@ -12,6 +14,8 @@ from hidet_core.graph.operator import Operator
 from hidet_core.graph.parameters import opaque_constant, parameter_name
 from hidet_core.graph.scopes import closed, map_subgraphs, opened
 from hidet_core.ir.expr import Load
+from hidet_core.ir.fusion import structure
+from hidet_core.runtime.weights import Origin
 from hidet_core.tensor.tensor import Tensor
 
 
@@ -60,13 +64,13 @@ def _capture_weights(op: Operator) -> Operator:
         made = {y for each in kept[name] for y in each.outputs}
         uses = [x for each in kept[name] for x in each.inputs] + graph.outputs
         constants |= dict.fromkeys(x for x in uses if x.is_const and x not in made and not is_literal(x))
-    twin = op.with_inputs([*op.inputs, *constants])
+    clone = op.with_inputs([*op.inputs, *constants])
     for name, graph in inner.items():
         new = {x: Tensor(x.shape, x.dtype, x.device) for x in constants}
         inputs, nodes = [*graph.inputs, *new.values()], [each.retrace(new) for each in kept[name]]
         outputs = graph.outputs[len(graph.outputs) - len(op.attrs[name].outputs) :]
-        twin.attrs = twin.attrs | {name: graph.reshaped([new.get(y, y) for y in outputs], inputs, nodes)}
-    return twin
+        clone.attrs = clone.attrs | {name: graph.reshaped([new.get(y, y) for y in outputs], inputs, nodes)}
+    return clone
 
 
 def split_weights(given: FlowGraph) -> Split:
@@ -90,3 +94,26 @@ def split_weights(given: FlowGraph) -> Split:
     stand_ins = [opaque_constant(x) for x in weights + prepared]
     main = graph.with_outputs(retrace(main_ops, dict(zip(weights + prepared, stand_ins, strict=True)), graph.outputs))
     return Split(weights, prepare, closed(main, given), stand_ins)
+
+
+def origins(split: Split) -> dict[Tensor, Origin]:
+    """For each stand-in that operators' definitions alone make from parameters and literals, how it is made.
+
+    No name enters the digest of the work, so it is the same in every graph and every process.
+    """
+
+    def origin(work: object, parameters: Iterable[str] = ()) -> Origin:
+        return Origin(hashlib.sha256(repr(work).encode()).hexdigest()[:32], tuple(parameters))
+
+    graph = split.prepare
+    named = zip(graph.inputs, graph.input_names, strict=True)
+    found = {x: origin(x.signature(), [name]) for x, name in named if name}
+    found |= {x: origin((x.signature(), x.cpu().numpy().tobytes())) for x in graph.usage_count if is_literal(x)}
+    for op in graph.nodes:
+        if op.task and not op.task.is_opaque and all(x in found for x in op.inputs):
+            names = list(dict.fromkeys(name for x in op.inputs for name in found[x].parameters))
+            operands = [(found[x].work, list(map(names.index, found[x].parameters))) for x in op.inputs]
+            definition = structure([op.task.inputs, op.task.outputs])
+            found |= {y: origin((definition, operands, position), names) for position, y in enumerate(op.outputs)}
+    made = zip(split.stand_ins, graph.inputs + graph.outputs, strict=True)
+    return {stand_in: found[x] for stand_in, x in made if x in found}

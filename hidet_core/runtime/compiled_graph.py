@@ -29,6 +29,7 @@ from hidet_core.runtime.signature import TensorSpec
 from hidet_core.runtime.timing import measure
 from hidet_core.runtime.variant import Variant, read_variant, write_variant
 from hidet_core.runtime.views import GraphMeta, find_view
+from hidet_core.runtime.weights import Origin
 from hidet_core.tensor.creation import asarray, from_numpy
 from hidet_core.tensor.device import HOST, Device, as_device
 from hidet_core.tensor.dlpack import source_address
@@ -201,18 +202,31 @@ class CompiledGraph:
         """The tensors made by `parameter` that the graph reads."""
         return self._variant.preparation.parameters if self._variant.preparation else []
 
-    def bind(self, values: Mapping[str, Any]) -> CompiledGraph:
+    @property
+    def weight_origins(self) -> list[Origin | None]:
+        """For each of the `weights` that `bind` makes, the `work` and the `parameters` behind it; or None."""
+        return list(self._variant.preparation.origins) if self._variant.preparation else []
+
+    def bind(self, values: Mapping[str, Any], *, reuse: Sequence[Tensor | None] = ()) -> CompiledGraph:
         """A graph with the same code, and these values for `parameters`; it ignores any others.
 
-        They are folded and packed with no compiling, and the result keeps no hold on them.
+        They are folded and packed with no compiling, and the result keeps no hold on them. `reuse` lets graphs share
+        packed weights: for each of `weight_origins`, it has None, or another graph's weight of that origin.
         """
         if not isinstance(values, Mapping):
             raise HidetTypeError(f"bind takes a dict of tensors by name, not {type(values).__name__}")
         if missing := [spec.name for spec in self.parameters if spec.name not in values]:
             raise HidetValueError(f"no value is given for the parameter {missing[0]!r}")
+        if reuse and len(reuse) != len(self.weight_origins):
+            raise HidetValueError(
+                f"reuse must have an entry for each of {len(self.weight_origins)} weights, not {len(reuse)}"
+            )
         tensors = {spec.name: asarray(values[spec.name]) for spec in self.parameters}
         _check_fit(self.parameters, list(tensors.values()))
-        variants = [variant.bound(tensors, self._device, self._threads) for variant in self._variants]
+        variants = [
+            variant.bound(tensors, self._device, self._threads, reuse if variant is self._variant else ())
+            for variant in self._variants
+        ]
         return CompiledGraph(variants, self._device, self._threads, self.graph_string, self._outline)
 
     def save(self, path: PathLike, save_dispatch_table: bool = False, *, save_source: bool = True) -> None:

@@ -14,7 +14,7 @@ from hidet_core.runtime.executor import Executor
 from hidet_core.runtime.plan import Bucket, Choices, Declined, Library, Plan
 from hidet_core.runtime.program_executor import ProgramExecutor
 from hidet_core.runtime.signature import TensorSpec
-from hidet_core.runtime.weights import Preparation
+from hidet_core.runtime.weights import Origin, Preparation
 from hidet_core.tensor.device import Device
 from hidet_core.tensor.storage import memory_of
 from hidet_core.tensor.tensor import Tensor
@@ -55,13 +55,15 @@ class Variant:
     def binary(self) -> Binary:
         return self.code if isinstance(self.code, Binary) else binary_of(self.code)
 
-    def bound(self, values: Mapping[str, Tensor], device: Device, threads: int) -> "Variant":
+    def bound(
+        self, values: Mapping[str, Tensor], device: Device, threads: int, reuse: Sequence[Tensor | None] = ()
+    ) -> "Variant":
         """A variant that shares this one's code, with the weights that follow from these parameters."""
         if self.preparation is None:
             return evolve(self)
         if self.lacking is not None:
             raise UnsupportedError(f"to bind the parameters for {self.arch}, this machine lacks {self.lacking}")
-        weights = self.preparation.run(values, self.library(), device, threads)
+        weights = self.preparation.run(values, self.library(), device, threads, reuse)
         return evolve(self, weights=tuple(weights))
 
 
@@ -118,6 +120,7 @@ def write_variant(
             "given": [None if x is None else archive.add_tensor(x) for x in preparation.given],
             "literals": list(map(archive.add_tensor, preparation.literals)),
             "picks": [pick if isinstance(pick, int) else archive.add_tensor(pick) for pick in preparation.picks],
+            "origins": [origin and [origin.work, *origin.parameters] for origin in preparation.origins],
         }
     return record
 
@@ -131,6 +134,7 @@ def read_variant(archive: ArchiveReader, record: dict[str, Any]) -> Variant:
             tuple(None if x is None else archive.tensor(x) for x in work["given"]),
             tuple(map(archive.tensor, work["literals"])),
             tuple(pick if isinstance(pick, int) else archive.tensor(pick) for pick in work["picks"]),
+            tuple(x and Origin(x[0], tuple(x[1:])) for x in work.get("origins", [None] * len(work["picks"]))),
         )
     specs = tuple(map(decoder.spec, record["weight_specs"]))
     weights = None if record["weights"] is None else tuple(map(archive.tensor, record["weights"]))

@@ -80,3 +80,25 @@ def test_a_broadcast_weight_is_not_stored_at_full_size():
     with recording():
         y = x + ops.broadcast(ops.exp(asarray(randn(20))), [300, 20]) * x + ops.full([300, 20], 2.0)
     assert [weight.shape for weight in trace_from(y, x).build().weights] == [(20,)]
+
+
+def test_graphs_share_the_weights_of_equal_origin(tmp_path):
+    def built(rows, name, function):
+        x, w, gain = symbol([rows, 24]), parameter(name, [40, 24]), parameter("gain", [40])
+        with recording():
+            hidden = ops.tanh(w)  # a step that both of the weights below need
+            y = x @ ops.transpose(hidden) + function(ops.sum(hidden, 1) * gain)
+        hidet_core.compile(trace_from(y, x)).save(tmp_path / name)
+        return hidet_core.load_compiled_graph(tmp_path / name)
+
+    first, second = built(3, "w", ops.sin), built("n", "renamed", ops.cos)
+    assert sorted(origin.parameters for origin in second.weight_origins) == [("renamed",), ("renamed", "gain")]
+    w, gain, x = randn(40, 24), randn(40), randn(5, 24)
+    made = zip(first.weight_origins, first.bind({"w": w, "gain": gain}).weights, strict=True)
+    known = {origin.work: weight for origin, weight in made}
+    reuse = [known.get(origin.work) for origin in second.weight_origins]
+    bound = second.bind({"renamed": w, "gain": gain}, reuse=reuse)
+    assert [weight.size for weight in bound.weights if weight not in reuse] == [40]
+    np.testing.assert_allclose(bound(x).numpy(), x @ np.tanh(w).T + np.cos(np.tanh(w).sum(1) * gain), 1e-4, 1e-4)
+    with pytest.raises(HidetValueError, match="an entry for each of 2 weights, not 1"):
+        second.bind({"renamed": w, "gain": gain}, reuse=[None])
