@@ -51,6 +51,7 @@ from hidet_core.plugin import option
 from hidet_core.plugin.command import Command
 from hidet_core.plugin.cores import usable_cores
 from hidet_core.plugin.hooks import hookimpl, hookspec
+from hidet_core.plugin.locks import fork_safe_lock
 from hidet_core.plugin.registry import Hook
 from hidet_core.plugin.settings import Option
 from hidet_core.runtime import program
@@ -135,6 +136,7 @@ __all__ = [
     "cond",
     "data_type",
     "find_backend",
+    "fork_safe_lock",
     "from_numpy",
     "hookimpl",
     "hookspec",

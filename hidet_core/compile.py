@@ -150,4 +150,6 @@ def compile(
     try:
         return built(options)
     except ValuesNeeded as error:
+        if frontend := _find_frontend(model):
+            model = frontend.snapshot(model)
         return SpecializingGraph(built, options, error)

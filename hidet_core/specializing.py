@@ -1,13 +1,15 @@
 """A model in which an input decides a rank or an axis: it is built anew for each value of that input."""
 
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias
+
+from cachetools import LRUCache
 
 from hidet_core.errors import UnsupportedError
 from hidet_core.graph.frontend import ImportOptions
 from hidet_core.graph.literals import ValuesNeeded
 from hidet_core.ir.semantics import Array
+from hidet_core.plugin.locks import fork_safe_lock
 from hidet_core.runtime.arguments import listed
 from hidet_core.runtime.compiled_graph import CompiledGraph
 from hidet_core.runtime.plan import Plan
@@ -31,8 +33,8 @@ class SpecializingGraph(CompiledGraph):
         self.deciding, self._reason = options.inputs_behind(error), str(error)
         self._entry = Plan(Signature(options.made_inputs(), ()), (), (), {})
         self._input_names = [spec.name for spec in self.inputs]
-        self._builds: dict[object, CompiledGraph] = {}
-        self._lock = threading.Lock()
+        self._builds: LRUCache[object, CompiledGraph] = LRUCache(MAX_BUILDS)
+        self._lock, self._building = fork_safe_lock(), fork_safe_lock()
 
     def _lacking(self) -> NoReturn:
         raise UnsupportedError(
@@ -67,18 +69,25 @@ class SpecializingGraph(CompiledGraph):
         self._entry.signature.check_types(inputs)
         self._entry.signature.bind([x.shape for x in inputs])
         given = dict(zip(self._input_names, inputs, strict=True))
+        while True:
+            values = {name: given[name].cpu().copy() for name in self.deciding}
+            options = self._options.knowing(values)
+            try:
+                return self._build_once(tuple(x.numpy().tobytes() for x in values.values()), options)
+            except ValuesNeeded as error:  # a later node needs another input too
+                if not (more := [name for name in options.inputs_behind(error) if name not in values]):
+                    raise
+                self.deciding = [*values, *more]
+
+    def _kept(self, key: object) -> CompiledGraph | None:
         with self._lock:
-            while True:
-                values = {name: given[name].cpu().copy() for name in self.deciding}
-                key = tuple(x.numpy().tobytes() for x in values.values())
-                options = self._options.knowing(values)
-                try:
-                    self._builds[key] = self._builds.pop(key) if key in self._builds else self._build(options)
-                except ValuesNeeded as error:  # a later node needs another input too
-                    if not (more := [name for name in options.inputs_behind(error) if name not in values]):
-                        raise
-                    self.deciding += more
-                    continue
-                if len(self._builds) > MAX_BUILDS:
-                    del self._builds[next(iter(self._builds))]
-                return self._builds[key]
+            return self._builds.get(key)
+
+    def _build_once(self, key: object, options: ImportOptions) -> CompiledGraph:
+        """Builds take turns, but a call for a value that is built already waits for none."""
+        if (build := self._kept(key)) is None:
+            with self._building:
+                build = self._kept(key) or self._build(options)
+                with self._lock:
+                    self._builds[key] = build
+        return build

@@ -6,7 +6,6 @@ _compile         fuse, schedule, generate code, lower to plans, and compile
 _give_weights    run the weights' plan, unless it must wait for parameters
 """
 
-import threading
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TypeAlias
@@ -24,18 +23,14 @@ from hidet_core.build.tuner import DefaultBuild, TuningRequest, TypicalSizes, fi
 from hidet_core.errors import HidetTypeError, HidetValueError, UnsupportedError, blame, suggest
 from hidet_core.graph.external import ExternalTask, declined_in
 from hidet_core.graph.flow_graph import FlowGraph
-from hidet_core.graph.operator import Operator
 from hidet_core.graph.outline import outline
 from hidet_core.graph.parameters import has_values
-from hidet_core.graph.pipeline import Pipeline
-from hidet_core.graph.replay import replay
 from hidet_core.graph.scopes import all_graphs, has_control
 from hidet_core.graph.sizes import is_late
-from hidet_core.ir.fusion import Fusion, structure
+from hidet_core.ir.fusion import Fusion
 from hidet_core.ir.target import Target
 from hidet_core.passes.context import PassContext, derived_context, prepares_on_host
 from hidet_core.passes.manager import specialize
-from hidet_core.plugin.hooks import hookimpl
 from hidet_core.plugin.option import get_num_threads
 from hidet_core.runtime.compiled_graph import CompiledGraph
 from hidet_core.runtime.plan import NO_KERNEL, THREADS, Library, Plan
@@ -48,7 +43,6 @@ from hidet_core.tensor.tensor import Tensor
 
 Archs: TypeAlias = str | Sequence[str] | None
 
-_REMEMBERED_OPERATORS = 256
 # The weights, their packed forms, and the steps between.
 _PREPARING_PEAK = 3
 
@@ -216,29 +210,3 @@ def build(
     else:
         variants = [_build_for(graph, target, donated).variant for target in targets]
     return CompiledGraph(variants, device, get_num_threads(), str(graph), outline(graph))
-
-
-_eager: dict[object, CompiledGraph] = {}
-_eager_lock = threading.Lock()
-
-
-def execute(op: Operator) -> list[Tensor]:
-    """Run one operator on its concrete inputs, as a graph of its own."""
-    definition = op.task and structure([op.task.inputs, op.task.outputs])
-    types = tuple((x.shape, x.dtype) for x in op.inputs)
-    key = type(op), type(op.task), repr(op.attrs), types, definition, op.device, get_num_threads()
-    if (compiled := _eager.get(key)) is None:
-        symbols = [Tensor(x.shape, x.dtype, x.device) for x in op.inputs]
-        with PassContext():
-            compiled = build(FlowGraph(op.with_inputs(symbols).outputs, symbols))
-        with _eager_lock:
-            if len(_eager) >= _REMEMBERED_OPERATORS:
-                del _eager[next(iter(_eager))]
-            if not compiled.weights:  # with no inputs, the result itself would be kept as a weight
-                _eager[key] = compiled
-    return compiled.run_async(op.inputs)
-
-
-@hookimpl
-def register_pipeline() -> list[Pipeline]:
-    return [Pipeline(build, execute, replay)]

@@ -11,11 +11,11 @@ import numpy as np
 from attrs import evolve, fields
 
 from hidet_core.errors import HidetTypeError, HidetValueError, blame
+from hidet_core.graph.compiler import compiler
 from hidet_core.graph.literals import known_values
 from hidet_core.graph.operator import SMALL_WORK, ControlOp, Operator, recording
 from hidet_core.graph.order import deciders_in, running_order
 from hidet_core.graph.order import operators_behind as operators_behind
-from hidet_core.graph.pipeline import pipeline
 from hidet_core.graph.saving import GraphParts, load_graph, save_graph
 from hidet_core.graph.sizes import claim, late_sizes
 from hidet_core.graph.text import graph_text
@@ -189,7 +189,7 @@ class FlowGraph:
         for op in self.nodes:
             attrs = {name: _with_sizes(value, sizes) for name, value in op.attrs.items()}
             if isinstance(op, ControlOp):
-                results = pipeline().replay(op, [new.get(x, x) for x in op.inputs], attrs, sizes)
+                results = compiler().replay(op, [new.get(x, x) for x in op.inputs], attrs, sizes)
                 new.update(zip(op.outputs, results, strict=False))
                 continue
             with blame(f"rebuilding {op.name} as type(op)(*op.inputs, **op.attrs)"):
@@ -204,7 +204,8 @@ class FlowGraph:
         `space` 1 or 2 tunes the kernels, and None leaves that to `option.search_space`.
         """
         level = SEARCH_SPACE.checked(get_search_space() if space is None else space, "build")
-        return pipeline().build(self, arch, space=level)
+        compiled: CompiledGraph = compiler().build(self, arch, space=level)
+        return compiled
 
     def cuda_graph(self) -> Any:
         """Build this graph as it stands, as a `hidet.cuda.graph.CudaGraph`."""

@@ -93,7 +93,8 @@ class Frontend:
     """A kind of model. `accepts` must be quick and import nothing heavy; `load` gives a graph with its names set.
 
     It is `cacheable` if, given a path, `load` reads no other file but through `read_file_range`. A model that has been
-    compiled before is then not loaded at all.
+    compiled before is then not loaded at all. A model that is built anew for each value of an input is loaded many
+    times, so `snapshot` reads it into something that `load` also takes, and that no later change to its files reaches.
     """
 
     name: str
@@ -101,6 +102,7 @@ class Frontend:
     load: Callable[[Any, ImportOptions], FlowGraph]
     priority: int = 0
     cacheable: bool = field(default=False, kw_only=True)
+    snapshot: Callable[[Any], Any] = field(default=lambda model: model, kw_only=True)
 
 
 FRONTENDS = Hook.of("register_frontend", Frontend)

@@ -12,8 +12,8 @@ from attrs import Factory, define, evolve
 
 from hidet_core.errors import HidetTypeError, HidetValueError
 from hidet_core.graph import sizes
+from hidet_core.graph.compiler import compiler
 from hidet_core.graph.parameters import has_values
-from hidet_core.graph.pipeline import pipeline
 from hidet_core.ir.compute import TensorInput
 from hidet_core.ir.dtypes import DataType
 from hidet_core.ir.evaluate import evaluate_task
@@ -172,7 +172,7 @@ class Operator:
     def _compute(self) -> list[Tensor]:
         own_kernel = hasattr(self.task, f"implement_{self.build_target}")
         if self.task is None or own_kernel or self.device != HOST or self.task.work > SMALL_WORK:
-            return pipeline().execute(self)
+            return list(compiler().execute(self))
         return [from_numpy(array) for array in evaluate_task(self.task, [x.numpy() for x in self.inputs])]
 
 

@@ -7,8 +7,6 @@ a DAG with its common parts shared, and lets dictionaries and caches key on iden
 from __future__ import annotations
 
 import itertools
-import os
-import threading
 import weakref
 from collections.abc import Hashable
 from enum import IntEnum
@@ -21,21 +19,14 @@ from attrs import field, frozen
 from hidet_core.errors import HidetTypeError, HidetValueError
 from hidet_core.ir import semantics
 from hidet_core.ir.dtypes import DataType, DTypeLike, boolean, data_type, float32, int64, promote, scalar_type
+from hidet_core.plugin.locks import fork_safe_lock
 
 Number: TypeAlias = bool | int | float
 ReduceKind: TypeAlias = Literal["sum", "prod", "max", "min", "and", "or", "argmax", "argmin"]
 
 next_serial = itertools.count().__next__
 _interned: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
-_interning = threading.RLock()
-
-
-def _unlock_in_child() -> None:
-    global _interning
-    _interning = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_unlock_in_child)
+_interning = fork_safe_lock()
 
 
 class _Interned(type):

@@ -4,7 +4,6 @@ import inspect
 import re
 import warnings
 from contextlib import suppress
-from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
@@ -18,14 +17,12 @@ from hidet_core.plugin.config import Setting
 from hidet_core.plugin.settings import DISABLED, REQUIRED
 
 DISTRIBUTION = "hidet-core"
-CORE = "core"
 TOO_EARLY = (
     "a plugin cannot use the registry while it is being imported; "
     "build rules and patterns inside its hooks, and return them instead of registering them"
 )
-# The version of the hooks and of the names that plugins may use. It rises when one is added; none is ever taken away.
-INTERFACE_VERSION = 1
-_CORE_MODULE = "hidet_core.build.pipeline"
+# The version of the hooks and of the names that plugins may use. It rises when they change.
+INTERFACE_VERSION = 2
 _UNSET = Setting((), "")
 
 
@@ -107,7 +104,7 @@ def _register(manager: pluggy.PluginManager, plugins: dict[str, Plugin], name: s
         if marks and hook and hook not in specified + dormant and not marks.get("optionalhook"):
             return leave_out(
                 plugins[name],
-                f"it implements the unknown hook {hook!r}; {suggest(hook, set(specified) - {'register_pipeline'})}",
+                f"it implements the unknown hook {hook!r}; {suggest(hook, specified)}",
             )
     try:
         manager.register(module, name)
@@ -124,8 +121,8 @@ def discover() -> tuple[pluggy.PluginManager, dict[str, Plugin]]:
     for entry in importlib_metadata.entry_points(group=hooks.GROUP):
         assert entry.dist is not None
         plugin = Plugin(entry.name, entry.dist.name, entry.dist.version)
-        if entry.name == CORE or entry.name in plugins:
-            other = plugins[entry.name].distribution if entry.name in plugins else DISTRIBUTION
+        if entry.name in plugins:
+            other = plugins[entry.name].distribution
             raise PluginError(f"{other} and {plugin.distribution} both have a plugin {entry.name!r}; uninstall one")
         entries[entry.name], plugins[entry.name] = entry, plugin
     plugins = dict(sorted(plugins.items()))
@@ -135,7 +132,6 @@ def discover() -> tuple[pluggy.PluginManager, dict[str, Plugin]]:
 
     manager = pluggy.PluginManager(hooks.GROUP)
     manager.add_hookspecs(hooks)
-    manager.register(import_module(_CORE_MODULE), CORE)
     modules = {}
     for name, plugin in plugins.items():
         if name in disabled.value:

@@ -79,8 +79,3 @@ def register_graph_view() -> list[Any]:
 @hookspec
 def register_command() -> list[Any]:
     """`Command` records: subcommands of the `hidet` program."""
-
-
-@hookspec
-def register_pipeline() -> list[Any]:
-    """The core's own: how `FlowGraph.build` reaches the passes, which lie on the floor above it."""

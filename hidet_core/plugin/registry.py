@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
@@ -12,7 +11,8 @@ from attrs import frozen
 
 from hidet_core.errors import HidetValueError, PluginError, PluginWarning, UnsupportedError, suggest
 from hidet_core.plugin.config import file_settings
-from hidet_core.plugin.discovery import CORE, DISTRIBUTION, TOO_EARLY, Plugin, discover, leave_out
+from hidet_core.plugin.discovery import TOO_EARLY, Plugin, discover, leave_out
+from hidet_core.plugin.locks import fork_safe_lock
 from hidet_core.plugin.settings import CORE_OPTIONS, Option
 
 T = TypeVar("T")
@@ -70,7 +70,6 @@ class Registry:
     def __init__(self) -> None:
         self._manager, self.plugins = discover()
         self.is_altered = False
-        self._core = Plugin(CORE, DISTRIBUTION, "")
         self._collected: dict[str, list[Contribution[Any]]] = {}
         self._direct: defaultdict[str, list[Contribution[Any]]] = defaultdict(list)
         self._check_settings()
@@ -81,7 +80,7 @@ class Registry:
             with _lock:
                 if hook.name not in self._collected:
                     self._collected[hook.name] = self._collect(hook)
-        working = [found for found in self._collected[hook.name] if self._plugin(found.plugin).state == "active"]
+        working = [found for found in self._collected[hook.name] if self.plugins[found.plugin].state == "active"]
         return self._direct[hook.name][::-1] + working
 
     def add(self, hook: Hook[T], record: T) -> None:
@@ -159,17 +158,14 @@ class Registry:
             # A plugin that is not loaded cannot say which keys are its own.
             warnings.warn("; ".join([message, *self.absences()]), PluginWarning, stacklevel=2)
 
-    def _plugin(self, name: str) -> Plugin:
-        return self._core if name == CORE else self.plugins[name]
-
     def _collect(self, hook: Hook[T]) -> list[Contribution[T]]:
         found: list[Contribution[T]] = []
         caller = getattr(self._manager.hook, hook.name, None)
         for implementation in caller.get_hookimpls() if caller else ():
-            plugin = self._plugin(implementation.plugin_name)
+            plugin = self.plugins[implementation.plugin_name]
             if plugin.state == "active":
                 found += [Contribution(record, plugin.name) for record in _call(hook, implementation.function, plugin)]
-        return sorted(found, key=lambda c: (-hook.priority(c.record), self._plugin(c.plugin).bundled, c.plugin))
+        return sorted(found, key=lambda c: (-hook.priority(c.record), self.plugins[c.plugin].bundled, c.plugin))
 
 
 def _call(hook: Hook[T], function: Callable[[], Any], plugin: Plugin) -> list[T]:
@@ -184,7 +180,7 @@ def _call(hook: Hook[T], function: Callable[[], Any], plugin: Plugin) -> list[T]
     return list(records)
 
 
-_lock = threading.RLock()
+_lock = fork_safe_lock()
 _registry: Registry | None = None
 _discovering = False
 

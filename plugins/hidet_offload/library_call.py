@@ -8,8 +8,6 @@ makes them at each run with that run's addresses.
 
 import ctypes
 import math
-import os
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -27,21 +25,14 @@ from hidet_core import (
     Storage,
     blame,
     find_backend,
+    fork_safe_lock,
 )
 from hidet_core.ir import size_evaluator
 from hidet_core.runtime import name_sources
 from hidet_offload.pattern_table import find_table
 
 # Lowerings run one at a time, so a plugin needs no lock of its own.
-_lowering = threading.RLock()
-
-
-def _unlock_in_child() -> None:
-    global _lowering
-    _lowering = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_unlock_in_child)
+_lowering = fork_safe_lock()
 
 
 @frozen(eq=False)

@@ -4,7 +4,7 @@
 
 from hidet_core import Frontend, hookimpl, hookspec
 from hidet_onnx.converter import OnnxConverter
-from hidet_onnx.module import is_model, load_graph
+from hidet_onnx.module import is_model, load_graph, parse_model
 
 
 @hookspec
@@ -21,4 +21,4 @@ def register_bundled_converters() -> list[OnnxConverter]:
 
 @hookimpl
 def register_frontend() -> list[Frontend]:
-    return [Frontend("onnx", is_model, load_graph, cacheable=True)]
+    return [Frontend("onnx", is_model, load_graph, cacheable=True, snapshot=parse_model)]

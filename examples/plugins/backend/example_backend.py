@@ -29,7 +29,7 @@ from hidet_core import (
 )
 from hidet_core.ir import Fusion, ScatterCompute, SortCompute, Symbol, evaluate_task, ravel, size_evaluator, substitute
 
-HIDET_INTERFACE = 1
+HIDET_INTERFACE = 2
 NAME = "example_backend"
 
 

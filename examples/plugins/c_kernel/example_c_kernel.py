@@ -12,7 +12,7 @@ from pathlib import Path
 from hidet_core import HidetValueError, HostFunction, Tensor, hookimpl, host_call
 from hidet_core.ir import float32
 
-HIDET_INTERFACE = 1
+HIDET_INTERFACE = 2
 
 
 def biquad(x: Tensor, b: Sequence[float], a: Sequence[float]) -> Tensor:

@@ -7,7 +7,7 @@ from hidet_core.ir import float32
 from hidet_offload import Invocation, LibraryCall, Match, PatternTable
 from hidet_ops.matmul import MatmulOp
 
-HIDET_INTERFACE = 1
+HIDET_INTERFACE = 2
 ROW_MAJOR, AS_STORED = 101, 111
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from hidet_core import HidetTypeError, Operator, Task, Tensor, compute, hookimpl, input_like
 from hidet_core.ir import primitives
 
-HIDET_INTERFACE = 1
+HIDET_INTERFACE = 2
 
 
 class SoftCapOp(Operator):

@@ -5,7 +5,7 @@ from hidet_core import Operator, ResolveRule, Tensor, hookimpl, known_values
 from hidet_core.ir import Const
 from hidet_ops.arithmetic import PowOp
 
-HIDET_INTERFACE = 1
+HIDET_INTERFACE = 2
 
 
 class ThreeHalvesPower(ResolveRule):

@@ -4,7 +4,7 @@ import hidet_ops as ops
 from hidet_core import MatchDict, SubgraphRewriteRule, Tensor, TensorPattern, hookimpl, op_pattern
 from hidet_ops.arithmetic import ExpOp
 
-HIDET_INTERFACE = 1
+HIDET_INTERFACE = 2
 
 
 class MergeExponentials(SubgraphRewriteRule):

@@ -11,7 +11,7 @@ from hidet_core.ir import ceil_div, float32, primitives
 from hidet_lang import Script, grid, script
 from hidet_ops.activation import SoftmaxTask
 
-HIDET_INTERFACE = 1
+HIDET_INTERFACE = 2
 
 
 def applies(task: Task, target: Target) -> bool:

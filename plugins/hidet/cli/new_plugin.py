@@ -7,7 +7,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from hidet_core import Command, HidetValueError
-from hidet_core.plugin.discovery import CORE
 from hidet_core.plugin.registry import registry
 
 KINDS = ("rewrite", "resolve", "operator", "schedule", "backend", "library")
@@ -24,7 +23,7 @@ def _module_name(name: str) -> str:
     if not re.fullmatch(r"[a-z][a-z0-9]*(_[a-z0-9]+)*", module) or keyword.iskeyword(module):
         raise HidetValueError(f"{name!r} cannot name a module; use lower-case words joined by - or _, as in my-rules")
     spec = find_spec(module)
-    if module in (CORE, *registry().plugins) or (spec and spec.origin):
+    if module in registry().plugins or (spec and spec.origin):
         raise HidetValueError(f"an installed module or plugin is already named {module!r}; choose another name")
     return module
 

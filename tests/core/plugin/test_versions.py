@@ -27,12 +27,12 @@ print(hidet.compile(hidet.trace_from(y, x))(hidet.ones([1, 2])).tolist())
 
 
 def test_a_plugin_for_a_later_interface_is_refused_by_name(sandbox):
-    sandbox.install("later", "HIDET_INTERFACE = 2")
-    sandbox.install("unimportable", "from hidet_core import NotYetInvented\nHIDET_INTERFACE: int = 3")
+    sandbox.install("later", "HIDET_INTERFACE = 3")
+    sandbox.install("unimportable", "from hidet_core import NotYetInvented\nHIDET_INTERFACE: int = 4")
     sandbox.install("vague", "HIDET_INTERFACE = 'new'")
     listing = " ".join(sandbox.hidet("plugins").stdout.split())
-    assert "later later_dist 1.2 failed it is written for plugin interface 2, and this has 1; upgrade" in listing
-    assert "unimportable_dist 1.2 failed it is written for plugin interface 3" in listing
+    assert "later later_dist 1.2 failed it is written for plugin interface 3, and this has 2; upgrade" in listing
+    assert "unimportable_dist 1.2 failed it is written for plugin interface 4" in listing
     assert "vague_dist 1.2 failed its HIDET_INTERFACE must be a number" in listing
 
 
