@@ -10,6 +10,7 @@ pytestmark = pytest.mark.long
 
 
 @pytest.mark.parametrize("name", ["hidet-dynamic", "openvino", "eager", "inductor"])
+@pytest.mark.long
 def test_an_engine_agrees_with_onnxruntime_in_float32(name):
     case = MINILM.case("padded", tokens([9, 4]))
     own, _ = race(case, [ENGINES[name], ENGINES["onnxruntime"]], Settings(seconds=0)).timings

@@ -28,6 +28,7 @@ from benchmarks.report import as_json, suite_means, summary
         ("Einsum", (3,), (3,), {"equation": "i,i->i"}, None),
     ],
 )
+@pytest.mark.long
 def test_arithmetic_is_counted_at_the_sizes_that_are_fed(tmp_path, op_type, a, b, attributes, flops):
     shapes = {"a": a, "b": b}
     inputs = [helper.make_tensor_value_info(n, TensorProto.FLOAT, [f"{n}0", *s[1:]]) for n, s in shapes.items()]
@@ -41,6 +42,7 @@ def test_arithmetic_is_counted_at_the_sizes_that_are_fed(tmp_path, op_type, a, b
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.long
 def test_every_model_takes_a_batch(name):
     assert {len(array) for feeds in MODELS[name].cases(8).values() for array in feeds.values()} == {8}
 

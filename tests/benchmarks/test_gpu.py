@@ -20,6 +20,7 @@ def run(tmp_path):
     return partial(Sandbox(tmp_path, {"PYTHONPATH": str(ROOT)} | gpu.environment()).run, "-m", "benchmarks.gpu")
 
 
+@pytest.mark.long
 def test_checks_come_first_and_then_the_timings(run, tmp_path):
     checks, timed = ["checks:softmax"], ["matmul:square-float16"]
     done = run(*timed, *checks, "--tiny", "--seconds", 0, "--no-inductor", "--json", "out.json")
@@ -52,6 +53,7 @@ def test_a_failure_is_reported_and_the_next_case_runs(run):
     assert "1 of 2 cases failed: checks:streams" in done.stderr
 
 
+@pytest.mark.long
 def test_a_worker_that_dies_or_hangs_is_an_error():
     worker = Worker()
     for message, seconds, *call in ("died", 600, os._exit, 1), ("no answer", 0, time.sleep, 600):

@@ -19,6 +19,7 @@ def sandbox(tmp_path):
     return Sandbox(tmp_path, {"PYTHONPATH": str(ROOT)})
 
 
+@pytest.mark.long
 def test_a_file_is_built_cold_checked_and_timed(sandbox):
     arguments = "tiny.onnx", "--shape", "input_ids=2x5", "--seconds", 0, "--rounds", 16, "--threads", 1
     options = "--engines", "hidet,onnxruntime", "--kernels", "--json"
@@ -53,6 +54,7 @@ def test_a_file_is_built_cold_checked_and_timed(sandbox):
         ("tiny.onnx --batch 8", "only to a named model"),
     ],
 )
+@pytest.mark.long
 def test_bad_arguments(sandbox, monkeypatch, capsys, arguments, message):
     monkeypatch.chdir(sandbox.folder)
     monkeypatch.setattr("sys.argv", ["benchmarks", *arguments.split()])
@@ -61,11 +63,13 @@ def test_bad_arguments(sandbox, monkeypatch, capsys, arguments, message):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_an_error_has_no_traceback(sandbox):
     done = sandbox.run("-m", "benchmarks", "tiny.onnx", "--shape", "ids=1x2", status=1)
     assert done.stderr.startswith("error: tiny.onnx has no input 'ids'")
 
 
+@pytest.mark.long
 def test_a_failed_case_is_reported_and_the_rest_still_run(tmp_path, monkeypatch, capsys):
     def offline():
         raise DownloadError("no network")

@@ -36,6 +36,7 @@ def assert_ended(folder):
             os.kill(pid, 0)
 
 
+@pytest.mark.long
 def test_engines_take_turns_in_alternating_order_while_the_other_is_stopped(tmp_path, case):
     result = race(case, [FIRST, SECOND], BRIEF)
     first, second = pids(tmp_path)
@@ -68,6 +69,7 @@ def test_nothing_is_timed_unless_the_outputs_agree(tmp_path, case, engine, messa
     assert_ended(tmp_path)
 
 
+@pytest.mark.long
 def test_an_engine_that_cannot_load_says_why(tmp_path, case):
     with pytest.raises(BenchmarkError, match="refusing failed during 'start': NotImplementedError: no such operator"):
         race(case, [FIRST, REFUSING], BRIEF)
@@ -75,6 +77,7 @@ def test_an_engine_that_cannot_load_says_why(tmp_path, case):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.long
 def test_a_signal_leaves_no_stopped_process_and_no_folder(tmp_path, number):
     source = """
 import pathlib, signal, sys
@@ -102,6 +105,7 @@ run_program(main)
     assert_ended(tmp_path)
 
 
+@pytest.mark.long
 def test_restarts_are_new_processes_on_the_same_cache_or_on_the_saved_file(tmp_path, case):
     starts = race(case, [BUILDER, SECOND], evolve(BRIEF, restarts=True)).starts
     assert [(start.engine, start.kind, start.ran_programs) for start in starts] == [
@@ -117,11 +121,13 @@ def test_restarts_are_new_processes_on_the_same_cache_or_on_the_saved_file(tmp_p
     assert_ended(tmp_path)
 
 
+@pytest.mark.long
 def test_a_saved_file_is_checked_too(case):
     with pytest.raises(BenchmarkError, match="inexact disagrees with second"):
         race(case, [FORGETFUL, SECOND], evolve(BRIEF, restarts=True))
 
 
+@pytest.mark.long
 def test_a_kept_cache_is_warm_the_second_time(tmp_path, case):
     settings = evolve(BRIEF, cache=tmp_path / "kept")
     starts = [race(case, [BUILDER, SECOND], settings).starts[0] for _ in range(2)]
@@ -151,6 +157,7 @@ def test_the_better_peer_is_chosen_in_each_round_and_variants_meet_their_rivals(
     assert BETTER_PEER not in {c.against for c in compare([ENGINES[name] for name in rounds], rounds)}
 
 
+@pytest.mark.long
 def test_callers_are_in_the_engine_at_once(case):
     service, _ = serve(case, [CROWDED, SECOND], 4, BRIEF)
     assert (service.alone.callers, service.alone.calls, service.crowd.callers, service.crowd.calls) == (1, 15, 4, 60)
@@ -158,6 +165,7 @@ def test_callers_are_in_the_engine_at_once(case):
     assert service.scaling.highest == max(crowd / alone for alone, crowd in rates)
 
 
+@pytest.mark.long
 def test_every_caller_must_get_the_right_answer(case):
     with pytest.raises(BenchmarkError, match="racy disagrees with second"):
         serve(case, [RACY, SECOND], 4, BRIEF)

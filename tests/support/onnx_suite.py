@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections import defaultdict
+from functools import cache
 
 import numpy as np
 import onnx
@@ -33,6 +34,7 @@ class Outcome:
     detail: str = ""
 
 
+@cache
 def load_cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # they overflow and divide by zero on purpose
@@ -83,14 +85,18 @@ def judge(case):
     return "random" if RANDOM.match(case.name) else "inexact" if case.name in INEXACT else "passed", ""
 
 
-def run(cases):
+def cases_by_operator():
     """A test that spells a function out counts for that function's operator."""
-    first = {case.name: case.model.graph.node[0] for case in cases}
-    outcomes = []
-    for case in cases:
+    first, cases = {case.name: case.model.graph.node[0] for case in load_cases()}, defaultdict(list)
+    for case in load_cases():
         node = first.get(re.sub(r"_expanded.*", "", case.name), first[case.name])
-        outcomes.append(Outcome(case.name, f"{node.domain}.{node.op_type}".lstrip("."), *judge(case)))
-    return outcomes
+        cases[f"{node.domain}.{node.op_type}".lstrip(".")].append(case)
+    return cases
+
+
+def run(operators):
+    cases = cases_by_operator()
+    return [Outcome(case.name, name, *judge(case)) for name in operators for case in cases[name]]
 
 
 def _cause(refusal):
@@ -129,7 +135,7 @@ def page(outcomes):
     return f"""# ONNX coverage
 
 The {len(outcomes):,} node tests of onnx {onnx.__version__}, run through `hidet_onnx.backend` on compiled CPU kernels at
-their own tolerances. `python -m tests.support.onnx_suite` writes this page, and `make test-all` checks it.
+their own tolerances. `python -m tests.support.onnx_suite` writes this page, and `make test` checks it.
 
 | Passed | Refused | Random | Inexact | Wrong | Crashed |
 |---|---|---|---|---|---|
@@ -149,4 +155,4 @@ that spell that function out.
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page(run(load_cases())))
+    PAGE.write_text(page(run(cases_by_operator())))

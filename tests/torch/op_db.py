@@ -23,7 +23,7 @@ PASSES, EAGER, UNTRACED, WRONG = "passes", "eager", "not traced", "WRONG"
 HEAD = """\
 # PyTorch operator coverage
 
-`python -m tests.torch.op_db` writes this page, and `make test-all` checks it. Each entry of `op_db` in torch {version}
+`python -m tests.torch.op_db` writes this page, and `make test` checks it. Each entry of `op_db` in torch {version}
 that takes float32 on a CPU is compiled with `fullgraph=True` and `strict`, on {samples} of its samples or all that it
 has. Floats must be within 1e-4 of eager's, relatively, or within 1e-5 of the result's largest value.
 
