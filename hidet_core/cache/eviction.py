@@ -22,7 +22,7 @@ LAYOUT = "v1"
 MANIFEST = "checksums.json"
 
 _ENTRY = re.compile(r"[0-9a-f]{32}")
-_DRAFT = re.compile(r"\.draft-[0-9a-z_]{8}")
+_TEMPORARY = re.compile(r"\.draft-[0-9a-z_]{8}")
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 
 
@@ -32,11 +32,11 @@ class Entry:
     kind: str
     nbytes: int
     last_used: float
-    is_draft: bool
+    is_temporary: bool
 
 
-def draft_path(shelf: Path) -> Path:
-    return shelf / f".draft-{os.urandom(4).hex()}"
+def temporary_path(kind: Path) -> Path:
+    return kind / f".draft-{os.urandom(4).hex()}"
 
 
 def _subfolders(folder: Path) -> list[Path]:
@@ -55,14 +55,14 @@ def _has_manifest(folder: Path) -> bool:
 def entries(root: Path) -> list[Entry]:
     """Least recently used first."""
     found = []
-    for shelf in _subfolders(root / LAYOUT):
-        for folder in _subfolders(shelf):
+    for kind in _subfolders(root / LAYOUT):
+        for folder in _subfolders(kind):
             with suppress(OSError, ValueError):  # it is not ours, or another process has just moved it
-                is_draft = bool(_DRAFT.fullmatch(folder.name))
-                if is_draft or (_ENTRY.fullmatch(folder.name) and _has_manifest(folder)):
+                is_temporary = bool(_TEMPORARY.fullmatch(folder.name))
+                if is_temporary or (_ENTRY.fullmatch(folder.name) and _has_manifest(folder)):
                     files = [os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names]
                     nbytes = sum(os.lstat(file).st_size for file in files)
-                    found.append(Entry(folder, shelf.name, nbytes, folder.stat().st_mtime, is_draft))
+                    found.append(Entry(folder, kind.name, nbytes, folder.stat().st_mtime, is_temporary))
     return sorted(found, key=lambda entry: entry.last_used)
 
 
@@ -76,21 +76,21 @@ def tuning_records(root: Path) -> list[Entry]:
 
 
 def discard(folder: Path) -> None:
-    """Readers see all of the folder or none of it, and what a kill leaves of it is swept up as a draft."""
+    """Readers see all of the folder or none of it, and what a kill leaves of it is swept up later."""
     with suppress(FileNotFoundError):
-        shutil.rmtree(folder.rename(draft_path(folder.parent)), ignore_errors=True)
+        shutil.rmtree(folder.rename(temporary_path(folder.parent)), ignore_errors=True)
 
 
 def prune(root: Path, limit: int) -> tuple[list[Entry], list[Entry]]:
-    """Remove abandoned drafts, then the least recently used entries until the rest fit. Gives (removed, kept).
+    """Remove abandoned temporary folders, then the least recently used entries until the rest fit.
 
-    Whatever a living process holds is kept.
+    Whatever a living process holds is kept. Gives (removed, kept).
     """
-    found = sorted(entries(root), key=lambda entry: not entry.is_draft)
+    found = sorted(entries(root), key=lambda entry: not entry.is_temporary)
     total = sum(entry.nbytes for entry in found)
     removed, kept = [], []
     for entry in found:
-        if (entry.is_draft or total > limit) and (held := hold(entry.path, alone=True)):
+        if (entry.is_temporary or total > limit) and (held := hold(entry.path, alone=True)):
             discard(entry.path)
             held.release()
             removed.append(entry)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from hidet_core.cache.eviction import LAYOUT, MANIFEST, discard, draft_path, prune
+from hidet_core.cache.eviction import LAYOUT, MANIFEST, discard, temporary_path, prune
 from hidet_core.cache.locks import Hold, hold
 from hidet_core.errors import BuildError
 from hidet_core.plugin.option import get_cache_dir, get_cache_limit
@@ -46,18 +46,18 @@ def _take(entry: Path) -> bool:
     return True
 
 
-def _publish(draft: Path, held: Hold, entry: Path) -> None:
+def _publish(temporary: Path, held: Hold, entry: Path) -> None:
     while True:
         try:
-            draft.rename(entry)
+            temporary.rename(entry)
         except OSError as error:
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                 raise
             if _take(entry):  # another process has published the same content
                 return
-            if (rival := hold(entry)) and not _is_whole(entry):
+            if (other := hold(entry)) and not _is_whole(entry):
                 discard(entry)
-            elif not rival and entry.exists() and not os.access(entry, os.R_OK):
+            elif not other and entry.exists() and not os.access(entry, os.R_OK):
                 raise
             time.sleep(0.01)  # another process may be removing it
         else:
@@ -68,17 +68,17 @@ def _publish(draft: Path, held: Hold, entry: Path) -> None:
 def _build(entry: Path, fill: Callable[[Path], object]) -> int:
     """Gives the bytes that were written."""
     held = None
-    while held is None:  # until it is held, a draft looks abandoned and may be swept
-        (draft := draft_path(entry.parent)).mkdir(parents=True)
-        held = hold(draft)
+    while held is None:  # until it is held, a temporary folder looks abandoned and may be swept
+        (temporary := temporary_path(entry.parent)).mkdir(parents=True)
+        held = hold(temporary)
     try:
-        fill(draft)
-        (draft / MANIFEST).write_text(json.dumps(_checksums(draft), indent=1))
-        nbytes = sum(file.stat().st_size for file in draft.iterdir())
-        _publish(draft, held, entry)
+        fill(temporary)
+        (temporary / MANIFEST).write_text(json.dumps(_checksums(temporary), indent=1))
+        nbytes = sum(file.stat().st_size for file in temporary.iterdir())
+        _publish(temporary, held, entry)
         return nbytes
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(temporary, ignore_errors=True)
 
 
 def _keep_to_limit(root: Path, added: int) -> None:

@@ -193,9 +193,9 @@ class FlowGraph:
                 new.update(zip(op.outputs, results, strict=False))
                 continue
             with blame(f"rebuilding {op.name} as type(op)(*op.inputs, **op.attrs)"):
-                twin = type(op)(*(new.get(x, x) for x in op.inputs), **attrs)  # type: ignore[arg-type]
-            twin.sources = twin.sources or op.sources
-            new.update(zip(op.outputs, twin.outputs, strict=True))
+                clone = type(op)(*(new.get(x, x) for x in op.inputs), **attrs)  # type: ignore[arg-type]
+            clone.sources = clone.sources or op.sources
+            new.update(zip(op.outputs, clone.outputs, strict=True))
         return [new.get(y, y) for y in self.outputs]
 
     def build(self, *, space: int | None = 0, arch: str | None = None) -> CompiledGraph:

@@ -127,16 +127,16 @@ class Operator:
 
     def with_inputs(self, inputs: Sequence[Tensor]) -> Operator:
         """This operator, traced on other inputs of the same shapes and dtypes."""
-        twin = copy.copy(self)
-        twin.inputs = list(inputs)
-        twin.outputs = twin._trace()
-        return twin
+        clone = copy.copy(self)
+        clone.inputs = list(inputs)
+        clone.outputs = clone._trace()
+        return clone
 
     def retrace(self, new: dict[Tensor, Tensor]) -> Operator:
-        """`with_inputs`, on the replacements that `new` has for any inputs. The twin's outputs are added to `new`."""
-        twin = self.with_inputs([new.get(x, x) for x in self.inputs])
-        new.update(zip(self.outputs, twin.outputs, strict=True))
-        return twin
+        """`with_inputs`, on the replacements that `new` has for any inputs. The clone's outputs are added to `new`."""
+        clone = self.with_inputs([new.get(x, x) for x in self.inputs])
+        new.update(zip(self.outputs, clone.outputs, strict=True))
+        return clone
 
     def _sizes(self) -> list[ExprLike]:
         shapes = [size for x in self.inputs + self.outputs for size in x.shape]

@@ -47,8 +47,8 @@ def map_subgraphs(graph: FlowGraph, change: Callable[[Operator], Operator]) -> F
     new: dict[Tensor, Tensor] = {}
     nodes = []
     for op in graph.nodes:
-        twin = op.retrace(new)
-        nodes.append(change(twin) if subgraphs(op) else twin)
+        clone = op.retrace(new)
+        nodes.append(change(clone) if subgraphs(op) else clone)
         new.update(zip(op.outputs, nodes[-1].outputs, strict=True))
     outputs = [new.get(y, y) for y in graph.outputs]
     return graph.reshaped(outputs, graph.inputs, running_order(outputs, set(graph.inputs), deciders_in(nodes)))

@@ -26,7 +26,7 @@ def _total(some: Sequence[Entry]) -> tuple[str, str]:
 def _size(root: Path) -> None:
     kinds: dict[str, list[Entry]] = {}
     for entry in (found := entries(root) + tuning_records(root)):
-        kinds.setdefault("unfinished" if entry.is_draft else entry.kind, []).append(entry)
+        kinds.setdefault("unfinished" if entry.is_temporary else entry.kind, []).append(entry)
     print(printable(root))
     rows = [(kind, *_total(some)) for kind, some in [*sorted(kinds.items()), ("total", found)]]
     print_table([*rows, ("cap", "", amount(option.get_cache_limit()))], "<>>")

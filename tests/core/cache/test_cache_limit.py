@@ -125,13 +125,13 @@ def test_a_living_builder_keeps_what_it_uses_and_a_dead_ones_draft_is_swept(root
     ) as other:
         other.stdout.readline()
         assert main(["cache", "clear"]) == 0
-        assert sorted(each.is_draft for each in entries(root)) == [False, True]
+        assert sorted(each.is_temporary for each in entries(root)) == [False, True]
         if killed:
             other.kill()
         other.communicate(b"\n")
     assert (other.returncode != 0) == killed
     entry("next")
-    assert [each.is_draft for each in entries(root)] == [False] * (2 if killed else 3)
+    assert [each.is_temporary for each in entries(root)] == [False] * (2 if killed else 3)
 
 
 def test_where_there_are_no_locks_only_old_entries_go(root):

@@ -133,7 +133,7 @@ def test_four_processes_fill_one_cache(script, tmp_path, limit):
         assert [each.exitcode for each in workers] == [0] * 4
     """
     script(source, HIDET_CACHE_LIMIT=limit)
-    assert sorted((each.kind, each.is_draft) for each in entries(tmp_path / "cache")) == [
+    assert sorted((each.kind, each.is_temporary) for each in entries(tmp_path / "cache")) == [
         ("kernels", False),
         ("runtime", False),
     ]
@@ -147,9 +147,9 @@ def test_a_process_killed_in_mid_build_leaves_the_cache_usable(script, tmp_path)
     """)
     compiler.chmod(0o755)
     script("build()", status=-signal.SIGKILL, CC=str(compiler), DIE="1")
-    assert any(each.is_draft for each in entries(tmp_path / "cache"))
+    assert any(each.is_temporary for each in entries(tmp_path / "cache"))
     script("check(build(), 300)", CC=str(compiler))
-    assert not any(each.is_draft for each in entries(tmp_path / "cache"))
+    assert not any(each.is_temporary for each in entries(tmp_path / "cache"))
 
 
 def test_a_process_killed_in_mid_save_leaves_the_old_file_whole(script, saved, tmp_path):
