@@ -8,7 +8,7 @@ CODE := hidet_core plugins benchmarks examples tests
 DEV := .venv/bin
 DEMO := .venv-demo/bin
 
-.PHONY: test test-all lint format demo bench
+.PHONY: test test-all lint format demo bench docs
 
 # Many tests start an interpreter, which is slow without bytecode, and some machines are set not to write any.
 test test-all: export PYTHONDONTWRITEBYTECODE :=
@@ -31,6 +31,9 @@ format: .venv/installed
 
 demo: .venv-demo/installed
 	@$(DEMO)/python -m benchmarks.demo $(ARGS)
+
+docs: .venv/installed
+	$(DEV)/mkdocs build --strict
 
 bench: .venv/installed
 	$(DEV)/python -m benchmarks $(ARGS)

@@ -3,8 +3,6 @@
 Those that need a GPU, a library, a decoder or several ranks are run beside the tests of those.
 """
 
-import re
-
 import numpy as np
 import pytest
 import torch
@@ -13,7 +11,6 @@ import hidet
 from hidet.cli import main
 from tests.support.manual import commands_of, run_blocks, write_model
 from tests.support.marks import sampled
-from tests.support.processes import ROOT
 
 QUICK = ["onnx", "deployment", "precision", "configuration", "graphs"]
 
@@ -61,14 +58,3 @@ def test_on_a_torch_module():
     ids, model = torch.tensor([[1, 8, 0], [2, 3, 4]]), Tagger()
     (outputs,) = outputs_of("torch", ids=ids, inputs=ids, model=model)
     torch.testing.assert_close(outputs, model(ids))
-
-
-def test_every_link_between_pages_leads_somewhere():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        text = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
-        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
-            target = page.parent / file if file else page
-            assert target.exists(), f"{page.name} links to {file}"
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
-            anchors = ["", *(re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings)]
-            assert anchor in anchors, f"{page.name} links to {file}#{anchor}"

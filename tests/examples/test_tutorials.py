@@ -1,43 +1,42 @@
-"""The scripts in examples/, and the examples in docs/plugins.md and docs/kernels.md."""
+"""Follow each tutorial from an empty folder: save the blocks that have a `title`, and run the `console` sessions."""
 
+import doctest
+import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
-from hidet_core.plugin.registry import registry
-from tests.support.processes import ROOT, Sandbox
-
-EXPECTED = {
-    "custom_operator.py": "at once: [[25.0, 2.0]]\nkernels: 1\nthe compiled graph matches NumPy\n",
-    "flow_graph.py": "batch 1 matches NumPy\nbatch 37 matches NumPy\n",
-}
-
-# Each hook's section holds a plugin, then a session that shows it at work.
-MANUAL = (ROOT / "docs/plugins.md").read_text()
-SECTIONS = dict(re.findall(r"^### `(register_\w+)`\n(.*?)(?=^##|\Z)", MANUAL, re.MULTILINE | re.DOTALL))
+from tests.support.processes import ROOT
 
 
-@pytest.mark.parametrize("script", sorted(path.name for path in ROOT.glob("examples/*.py")))
-def test_a_tutorial_runs(tmp_path, script):
-    assert Sandbox(tmp_path).run(ROOT / "examples" / script).stdout.endswith(EXPECTED[script])
+def environment(site):
+    """This interpreter's programs come first, and pip installs into `site` with no download."""
+    return os.environ | {
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")])),
+        "PIP_TARGET": str(site),
+        "PIP_NO_INDEX": "1",
+        "PIP_NO_BUILD_ISOLATION": "0",  # pip reads this flag inverted
+    }
 
 
-def test_the_manual_has_a_section_for_every_hook():
-    assert set(SECTIONS) == set(vars(registry()._manager.hook))
-
-
-@pytest.mark.parametrize("hook", SECTIONS)
-def test_a_hooks_example_does_what_the_manual_shows(tmp_path, hook):
-    blocks = dict(re.findall(r"^```(\w+)\n(.*?)^```", SECTIONS[hook], re.MULTILINE | re.DOTALL))
-    sandbox = Sandbox(tmp_path)
-    sandbox.install("mine", blocks["python"])
-    (tmp_path / "session.txt").write_text(">>> import hidet\n" + blocks["pycon"])
-    assert sandbox.run("-m", "doctest", "session.txt").stderr == ""
-
-
-def test_the_kernel_guides_example_does_what_it_shows(tmp_path):
-    blocks = dict(re.findall(r"^```(python|pycon)\n(.*?)^```", (ROOT / "docs/kernels.md").read_text(), re.M | re.S))
-    sandbox = Sandbox(tmp_path)
-    sandbox.install("mine", blocks["python"])
-    (tmp_path / "session.txt").write_text(blocks["pycon"])
-    assert sandbox.run("-m", "doctest", "session.txt").stderr == ""
+@pytest.mark.parametrize("page", sorted(ROOT.glob("docs/tutorials/*.md")), ids=lambda page: page.stem)
+def test_a_tutorial_prints_what_it_shows(page, tmp_path):
+    folder, env, checked = tmp_path / "reader", environment(tmp_path / "site"), 0
+    for kind, title, body in re.findall(r'^```(\w+)(?: title="(.*?)")?\n(.*?)^```', page.read_text(), re.M | re.S):
+        if title:
+            (folder / title).parent.mkdir(parents=True, exist_ok=True)
+            (folder / title).write_text(body)
+            continue
+        assert kind == "console", "every block of a tutorial is saved or run"
+        for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", body, re.M):
+            done = subprocess.run(command, shell=True, cwd=folder, env=env, capture_output=True, text=True, timeout=900)
+            assert done.returncode == 0, f"{command}\n{done.stdout}\n{done.stderr}"
+            assert doctest.OutputChecker().check_output(shown, done.stdout, doctest.ELLIPSIS), (
+                f"{command}\n{done.stdout}"
+            )
+            checked += bool(shown)
+    assert checked
