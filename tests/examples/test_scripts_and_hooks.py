@@ -23,7 +23,7 @@ def test_a_tutorial_runs(tmp_path, script):
 
 
 def test_the_manual_has_a_section_for_every_hook():
-    assert set(SECTIONS) == set(vars(registry()._manager.hook)) - {"register_pipeline"}
+    assert set(SECTIONS) == set(vars(registry()._manager.hook))
 
 
 @pytest.mark.parametrize("hook", SECTIONS)

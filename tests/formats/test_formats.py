@@ -115,15 +115,18 @@ def records(value, parent=""):
             yield from records(item)
 
 
+SPECIFICATION = (ROOT / "hidet_core/runtime/FORMATS.md").read_text()
+
+
 def undocumented_fields(path):
-    codes = re.findall("`([^`]+)`", (ROOT / "hidet_core/runtime/FORMATS.md").read_text())
+    codes = re.findall("`([^`]+)`", SPECIFICATION)
     fields = {key for record in records(json.loads(members(path)["manifest.json"])) for key in record}
     return fields - {word for code in codes for word in re.findall(r"\w+", code)}
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
 def test_the_specification_has_the_version_and_every_field(kind):
-    assert re.search(rf"^\| `{kind.name}` \| {kind.version} \|", (ROOT / "hidet_core/runtime/FORMATS.md").read_text(), re.MULTILINE)
+    assert re.search(rf"^\| `{kind.name}` \| {kind.version} \|", SPECIFICATION, re.MULTILINE)
     assert not undocumented_fields(file_of(kind))
 
 

@@ -8,17 +8,17 @@ import pkgutil
 import re
 from enum import Enum
 from functools import cached_property
+from operator import attrgetter
 from typing import NamedTuple
 
 import hidet
 import hidet_ops
 from hidet_core import Backend
-from hidet_core.plugin import hooks
+from hidet_core.plugin import option
+from hidet_core.plugin.registry import OPTIONS, registry
 from hidet_core.runtime.binary import Loader
 from hidet_lang import declarations
 from hidet_lang.module import ScriptModule
-from hidet_onnx.plugin import register_onnx_converter
-from hidet_torch.plugin import register_torch_converter
 from tests.support.processes import ROOT
 
 SNAPSHOT = ROOT / "tests/packaging/interface.txt"
@@ -147,12 +147,16 @@ def _entries_of(name, seen):
 
 
 def _hooks():
-    own = [getattr(hooks, name) for name in _exports(hooks) if name.startswith("register_")]
-    public = [hook for hook in own if not hook.__doc__.startswith("The core's own")]
-    return [
-        Entry("hooks", hook.__name__, "()", hook)
-        for hook in (*public, register_onnx_converter, register_torch_converter)
-    ]
+    callers = sorted(vars(registry()._manager.hook).items())
+    return [Entry("hooks", name, "()", caller.spec.function) for name, caller in callers]
+
+
+def _plugin_options():
+    for name in sorted(record.name for record in OPTIONS.records()):
+        table, dot, key = name.rpartition(".")
+        setter = attrgetter(name)(option)
+        yield Entry("hidet.option", name, _arguments(setter), setter)
+        yield Entry("hidet.option", f"{table}{dot}get_{key}", "()")
 
 
 def _kernel_settings():
@@ -163,7 +167,8 @@ def _kernel_settings():
 
 def entries():
     seen = {}
-    return [*(entry for name in _modules() for entry in _entries_of(name, seen)), *_kernel_settings(), *_hooks()]
+    exported = [entry for name in _modules() for entry in _entries_of(name, seen)]
+    return [*exported, *_plugin_options(), *_kernel_settings(), *_hooks()]
 
 
 def snapshot():
