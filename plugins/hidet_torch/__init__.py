@@ -6,10 +6,9 @@ from_torch, compile --> module --torch.export--> ATen graph --exported--> one Fl
 Both go through `importer`, which runs the `converters`.
 """
 
-from hidet_torch.config import DynamoConfig, FallbackWarning, dynamo_config
+from hidet_torch.config import DynamoConfig, FallbackWarning, dynamo_config, refresh
 from hidet_torch.converter import TorchConverter, TorchNode
 from hidet_torch.module import Interpreter, from_torch
-from hidet_torch.weights import refresh
 
 __all__ = [
     "DynamoConfig",

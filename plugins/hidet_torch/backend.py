@@ -1,27 +1,35 @@
 """The entry point of `torch.compile(backend="hidet")`."""
 
+import operator
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch._functorch._aot_autograd.descriptors import BufferAOTInput, ParamAOTInput, PlainAOTInput
+from torch._dynamo.utils import is_parameter_freezing
+from torch._functorch._aot_autograd.descriptors import (
+    BufferAOTInput,
+    ParamAOTInput,
+    PlainAOTInput,
+    SubclassGetAttrAOTInput,
+)
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch.fx import GraphModule, Node
 from torch.nn import functional
 
-from hidet_core import PluginError, UnsupportedError, option
+from hidet_core import HidetValueError, PassContext, PluginError, UnsupportedError, option
 from hidet_torch.autograd import cut_gradients, refuse_backward
-from hidet_torch.config import DynamoConfig, pass_context, settings_for
+from hidet_torch.config import DynamoConfig, FallbackWarning, pass_context, settings_for
 from hidet_torch.converter import converter_table
 from hidet_torch.decompositions import decompositions
+from hidet_torch.freezing import serving_as_weights
+from hidet_torch.overlap import OverlapError
 from hidet_torch.program import Program
 from hidet_torch.region import Region, argument_names
 from hidet_torch.report import with_report
-from hidet_torch.shards import following_updates, is_shard, is_sharded
 from hidet_torch.shortcut import Shortcut, find_shortcut, remembered
-from hidet_torch.stealing import steal
+from hidet_torch.stealing import steal_weights
 
 # Each takes (input, p, training), and the last is its default for `training`.
 _DROPOUTS = {
@@ -41,23 +49,36 @@ def _remove_idle_dropout(module: GraphModule) -> None:
     module.recompile()
 
 
-def _is_weight(node: Node, value: Any) -> bool:
-    """Models write to their buffers, and one that was made in inference mode has no counter to show that."""
-    source = getattr(node, "_dynamo_source", None)
-    is_buffer = isinstance(value, torch.Tensor) and "._buffers[" in getattr(source, "name", "")
-    return isinstance(value, torch.nn.Parameter) or (is_buffer and not value.is_inference())
+def _freezes(settings: DynamoConfig) -> bool:
+    """Whether the user has chosen freezing, or something that needs it. torch's switch counts as for inductor."""
+    configs = PassContext.current().configs
+    needed = settings["steal_weights"] or configs.get("precision") == "int8" or bool(configs.get("quantize_patterns"))
+    if needed and settings["freezing"] is False:
+        raise HidetValueError("freezing=False contradicts steal_weights and quantisation, which need frozen weights")
+    return bool(needed or (is_parameter_freezing() if settings["freezing"] is None else settings["freezing"]))
+
+
+def _weights(module: GraphModule, inputs: Sequence[Any]) -> tuple[list[int], list[int]]:
+    """The positions of the parameters among Dynamo's inputs, and of the buffers."""
+    sources = [getattr(node, "_dynamo_source", None) for node in module.graph.find_nodes(op="placeholder")]
+    return (
+        [position for position, value in enumerate(inputs) if isinstance(value, torch.nn.Parameter)],
+        [position for position, source in enumerate(sources) if "._buffers[" in getattr(source, "name", "")],
+    )
 
 
 class _Tracing:
-    """Dynamo's graph, taken through AOTAutograd when that is first needed."""
+    """Dynamo's graph, taken through AOTAutograd when that is first needed. `weights` is None unless it is frozen.
+
+    After that, `given` has the real tensor behind each input of the ATen graph.
+    """
 
     def __init__(self, module: GraphModule, inputs: Sequence[Any], settings: DynamoConfig) -> None:
         self._module, self._inputs, self._settings = module, inputs, settings
-        placeholders = zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
-        self.constants = [position for position, pair in enumerate(placeholders) if _is_weight(*pair)]
-        self._shortcut: tuple[Shortcut, Path] | None = None
+        self.weights = _weights(module, inputs) if _freezes(settings) else None
+        self._shortcut: Shortcut | None = None
         self.steps: list[Region | Node] = []
-        self.positions: dict[str, int] = {}
+        self.given: dict[str, Any] = {}
 
     @cached_property
     def run(self) -> Callable[..., Any]:
@@ -73,25 +94,37 @@ class _Tracing:
         )
         return compiled
 
-    def shortcut(self) -> tuple[Shortcut, Path] | None:
+    def shortcut(self) -> Shortcut | None:
         _ = self.run
         return self._shortcut
 
+    def _frozen(self, aten: GraphModule, origins: Mapping[Node, Any]) -> set[Node]:
+        if self.weights is None:
+            return set()
+        # Of a DTensor, the graph has this rank's shard. Under torch's switch, weights are attributes of Dynamo's graph.
+        wholes = {node: to.base if isinstance(to, SubclassGetAttrAOTInput) else to for node, to in origins.items()}
+        parameters, buffers = (
+            {node for node, to in wholes.items() if isinstance(to, kind) or getattr(to, "idx", None) in positions}
+            for kind, positions in zip((ParamAOTInput, BufferAOTInput), self.weights, strict=True)
+        )
+        buffers.update(aten.graph.find_nodes(op="get_attr"))
+        return parameters | serving_as_weights(list(aten.graph.nodes), parameters, buffers)
+
     def _compile_aten(self, aten: GraphModule, _: Sequence[Any]) -> Callable[[list[Any]], Any]:
         origins = {node: node.meta.get("desc") for node in aten.graph.find_nodes(op="placeholder")}
-        self.positions = {node.name: to.idx for node, to in origins.items() if isinstance(to, PlainAOTInput)}
-        shards = {node.name: to.base.idx for node, to in origins.items() if is_shard(to)}
-        constants, owned, sources = set(self.constants), ParamAOTInput | BufferAOTInput, self.positions | shards
-        weights = [n for n, to in origins.items() if sources.get(n.name) in constants or isinstance(to, owned)]
-        program = Program(aten, weights, self._settings)
-        self.steps = program.steps
+        positions = {node.name: to.idx for node, to in origins.items() if isinstance(to, PlainAOTInput)}
+        guarded = {node for node in origins if node.name in positions}
+        program = Program(aten, self._settings, self._frozen(aten, origins), guarded)
+        self.steps, self.given = program.steps, {name: self._inputs[at] for name, at in positions.items()}
+        for node, to in origins.items():
+            if isinstance(to, ParamAOTInput | BufferAOTInput):
+                self.given[node.name] = operator.attrgetter(to.target)(self._module)
 
         # Anything that AOTAutograd would do after a call shows as another output, except for switching gradients.
         outputs, context = aten.graph.output_node().args[0], torch._guards.TracingContext.try_get()
         alike = len(outputs) == len(self._module.graph.output_node().args[0])
         keeps_mode = context is not None and context.fw_metadata.grad_enabled_mutation is None
-        if alike and keeps_mode and (shortcut := find_shortcut(program.steps, self.positions, outputs)):
-            self._shortcut = shortcut, program.folder
+        self._shortcut = find_shortcut(program.steps, positions, outputs) if alike and keeps_mode else None
         run = with_report(aten, program.run) if self._settings["correctness_report"] else program.run
 
         def boxed(arguments: list[Any]) -> Any:
@@ -101,19 +134,15 @@ class _Tracing:
         return boxed
 
 
-def _steal(steps: Sequence[Region | Node], given: Mapping[str, Any]) -> None:
-    """Free the inputs that the steps read only as weights."""
-    regions = [step for step in steps if isinstance(step, Region) and set(step.record["weights"]) <= given.keys()]
-    needed = set()
-    for step in steps:
-        if isinstance(step, Region):
-            needed |= set(argument_names(step.record)) - set(step.record["weights"] if step in regions else ())
-        else:
-            needed |= {operand.name for operand in step.all_input_nodes}
-    leaving = {id(given[name]): given[name] for r in regions for name in r.record["weights"] if name not in needed}
-    for region in regions:
-        region.weights.pin([given[name] for name in region.record["weights"]], leaving)
-    steal(leaving.values())
+def _eager_on_overlap(run: Callable[..., Any], module: GraphModule) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        try:
+            return run(*arguments)
+        except OverlapError as error:
+            warnings.warn(f"this call runs in eager torch: {error}", FallbackWarning, stacklevel=1)
+        return module.forward(*arguments)
+
+    return call
 
 
 def backend(
@@ -125,22 +154,20 @@ def backend(
         module.print_readable()
     _remove_idle_dropout(module)
     mark_outputs = cut_gradients(module)
-    tracing = _Tracing(module, inputs, settings)
-    sharded = [position for position in tracing.constants if is_sharded(inputs[position])]
-    if sharded and settings["steal_weights"]:
+    if settings["steal_weights"] and any(hasattr(value, "_local_tensor") for value in inputs):
         raise UnsupportedError("steal_weights cannot free the shard of a DTensor; leave it off for this model")
     with pass_context(settings), option.context():
         if settings["search_space"]:
             option.search_space(settings["search_space"])
-        shortcut = None
-        if not settings["correctness_report"]:
-            shortcut = remembered(module, inputs, tracing.constants, settings, tracing.shortcut)
-        run = shortcut or following_updates(tracing.run, sharded)
+        tracing, shortcut = _Tracing(module, inputs, settings), None
+        if not (settings["correctness_report"] or settings["dump_graph_ir"]):
+            shortcut = remembered(module, inputs, tracing.weights, settings, tracing.shortcut)
+        run = shortcut or (tracing.run if settings["strict"] else _eager_on_overlap(tracing.run, module))
     if settings["steal_weights"]:
-        steps, positions = tracing.steps, tracing.positions
+        steps, given = tracing.steps, tracing.given
         if shortcut:
-            steps = [shortcut.region]
-            positions = dict(zip(argument_names(shortcut.region.record), shortcut.arguments, strict=True))
+            names = zip(argument_names(shortcut.region.record), shortcut.arguments, strict=True)
+            steps, given = [shortcut.region], {name: inputs[position] for name, position in names}
         with torch._subclasses.fake_tensor.unset_fake_temporarily():
-            _steal(steps, {name: inputs[position] for name, position in positions.items()})
+            steal_weights(steps, given)
     return mark_outputs(run)

@@ -18,6 +18,7 @@ _DEFAULTS: dict[str, Any] = {
     "print_input_graph": False,
     "dump_graph_ir": None,
     "correctness_report": False,
+    "freezing": None,
     "steal_weights": False,
     "precision": None,
     "strict": False,
@@ -80,7 +81,7 @@ class DynamoConfig:
         return self._switch("use_cuda_graph", flag)
 
     def parallel_k(self, strategy: str = "default") -> Self:
-        """Split the long sums of matrix products among threads: by a heuristic, never ("disabled"), or by "search"."""
+        """Split K of a GEMM among threads: by a heuristic, never ("disabled"), or by "search"."""
         return self._set("parallel_k", _chosen("parallel_k", strategy, ("default", "disabled", "search")))
 
     def use_fp16(self, flag: bool = True) -> Self:
@@ -88,7 +89,7 @@ class DynamoConfig:
         return self._switch("use_fp16", flag)
 
     def use_fp16_reduction(self, flag: bool = True) -> Self:
-        """Let the sums of products be kept in float16. It needs that precision."""
+        """Let a GEMM accumulate in float16. It needs that precision."""
         return self._switch("use_fp16_reduction", flag)
 
     def use_attention(self, flag: bool = False) -> Self:
@@ -109,12 +110,19 @@ class DynamoConfig:
         """On each graph's first call, print every operator's error against torch."""
         return self._switch("correctness_report", flag)
 
+    def freezing(self, flag: bool = True) -> Self:
+        """Fold and pack the weights once, into a copy. After an update in place, `refresh` reads them again.
+
+        Until this is called, torch's own switch decides: `torch._inductor.config.freezing`.
+        """
+        return self._switch("freezing", flag)
+
     def steal_weights(self, flag: bool = True) -> Self:
-        """Free torch's copy of each weight that was converted. Whatever needs that copy raises from then on."""
+        """Freeze the weights, and free torch's copy of them. Whatever needs that copy raises from then on."""
         return self._switch("steal_weights", flag)
 
     def precision(self, dtype: str | None = None) -> Self:
-        """Compute in `dtype`; see `PassContext.set_precision`."""
+        """Compute in `dtype`; see `PassContext.set_precision`. "int8" freezes the weights, to quantise them once."""
         return self._set("precision", PassContext().set_precision(dtype).configs["precision"])
 
     def strict(self, flag: bool = True) -> Self:
@@ -123,6 +131,16 @@ class DynamoConfig:
 
 
 dynamo_config = DynamoConfig()
+
+
+def refresh() -> None:
+    """Make frozen graphs read and pack their weights again on their next call. Nothing is compiled.
+
+    Without freezing, every call reads torch's own weights, and this is never needed.
+    """
+    from hidet_torch.freezing import thaw  # noqa: PLC0415 - it loads torch
+
+    thaw()
 
 
 def settings_for(mode: str | None, options: Mapping[str, Any] | None) -> DynamoConfig:

@@ -121,18 +121,19 @@ class Exported:
             TensorSpec(node.name, dtype_of(example(node).dtype), sizes.shape(example(node))) for node in self.inputs
         ]
 
-    def convert(self, inputs: Sequence[Tensor], device: Device, weights: Mapping[str, Tensor]) -> Conversion:
-        """Trace on the symbols `inputs`. `weights` take the place of the program's own, by name."""
-        given, state = dict(zip(self.inputs, inputs, strict=True)), self._program.state_dict | self._program.constants
+    def convert(self, symbols: Sequence[Tensor], device: Device, weights: Mapping[str, int]) -> Conversion:
+        """Trace on the caller's inputs. Any further `symbols` stand for the weights that `weights` places by name."""
+        inputs, state = symbols[: len(self.inputs)], self._program.state_dict | self._program.constants
+        given = dict(zip(self.inputs, inputs, strict=True))
 
         def operand(node: Node) -> Tensor:
             if node in given:
                 return given[node]
             if node.op != "get_attr" and node not in self._targets:  # the result of a node that was refused
                 return symbol(sizes.shape(example(node)), dtype_of(example(node).dtype), device)
-            name = self._targets.get(node)
-            value = attribute(node) if name is None else weights.get(name, state[name])
-            return asarray(value, device=device)
+            if (name := self._targets.get(node, "")) in weights:
+                return symbols[weights[name]]
+            return asarray((state[name] if name else attribute(node)).contiguous(), device=device)
 
         for node in self.inputs:
             if (place := device_of(example(node))).kind != device.kind:
@@ -143,7 +144,7 @@ class Exported:
             _require_assumptions(self._wary, inputs, guards, own_only=True)
         importer = Importer(self._converters, sizes, operand)
         self._convert_nodes(importer)
-        return self._finish(importer, given, guards)
+        return self._finish(importer, symbols, guards)
 
     def _convert_nodes(self, importer: Importer) -> None:
         failures = []
@@ -157,7 +158,7 @@ class Exported:
             remedy = "torch.compile(backend='hidet') would run them in eager torch"
             raise UnsupportedError(f"these operators cannot be converted ({remedy}):\n{describe_failures(failures)}")
 
-    def _finish(self, importer: Importer, given: Mapping[Node, Tensor], guards: Guards) -> Conversion:
+    def _finish(self, importer: Importer, symbols: Sequence[Tensor], guards: Guards) -> Conversion:
         outputs: list[Tensor] = []
         leaves: list[int | None] = []
         written: dict[str, Tensor] = {}
@@ -176,8 +177,8 @@ class Exported:
                 raise UnsupportedError(f"the model must return tensors, not the number {node}")
         structure = _plain(pytree.tree_unflatten(leaves, self._program.call_spec.out_spec))
 
-        graph = FlowGraph([*outputs, *written.values()], list(given.values()))
-        graph.input_names = [node.name for node in given]
+        graph = FlowGraph([*outputs, *written.values()], symbols)
+        graph.input_names[: len(self.inputs)] = [node.name for node in self.inputs]
         for path, position in pytree.tree_leaves_with_path(structure):
             if position is not None and path and isinstance(path[0], pytree.MappingKey):
                 graph.output_names[position] = ".".join(str(getattr(key, "key", None) or key.idx) for key in path)

@@ -99,10 +99,15 @@ def load_graph(model: Any, options: ImportOptions) -> FlowGraph:
     return program.convert(options.input_symbols(program.declared()), options.device, {}).graph
 
 
+def _place(x: Tensor) -> object:
+    return x.storage and x.storage.address, x.shape, x.dtype, x.device
+
+
 class Interpreter(Module):
     """A torch module as one of ours. On concrete tensors it computes, and on symbols it traces.
 
-    Its parameters are the module's parameters and buffers, under their own names, and share their memory.
+    Its parameters are the module's parameters and buffers, under their own names. Each call reads them as they are
+    then, unless `load_state_dict` or `to` has replaced them here.
     """
 
     def __init__(self, module: Any, concrete_args: Mapping[str, Any] | None = None) -> None:
@@ -113,14 +118,31 @@ class Interpreter(Module):
         takes_any = any(each.kind is each.VAR_KEYWORD for each in self._declared.values())
         if not takes_any and (unknown := self._concrete.keys() - self._declared.keys()):
             raise HidetValueError(f"concrete_args names {min(unknown)!r}, which forward does not take")
-        named = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
-        shared = {id(tensor): asarray(tensor) for _, tensor in named}
-        self._weights = {name: shared[id(tensor)] for name, tensor in named}
-        self._copies = [(shared[id(tensor)], tensor.detach()) for _, tensor in named if not tensor.is_contiguous()]
+        self._weights: dict[str, Tensor] = {}
+        self._views: dict[str, Tensor] = {}
         self._traces: dict[tuple[Any, ...], Conversion] = {}
-        self._traced_weights = list(self.parameters())
+
+    def _present_weights(self) -> dict[str, Tensor]:
+        """The torch module's tensors as they are now, by name, but for those that have been replaced here."""
+        module = self._module
+        named = dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])
+        attributes = {
+            f"{path}.{name}".lstrip("."): value
+            for path, part in module.named_modules(remove_duplicate=False)
+            for name, value in vars(part).items()
+            if _is(value, "torch", "Tensor")
+        }
+        replaced = {name: x for name, x in self._weights.items() if x is not self._views[name]}
+        # A view keeps its identity while it can, so that tied weights, and two calls in one trace, share a constant.
+        known, views = {_place(view): view for view in self._views.values()}, {}
+        for name, tensor in (attributes | named).items():
+            view = asarray(tensor.detach().contiguous())
+            views[name] = known.setdefault(_place(view), view)
+        self._views, self._weights = views, {name: replaced.get(name, views[name]) for name in named}
+        return views | self._weights
 
     def parameter_slots(self, prefix: str = "") -> Iterator[tuple[str, dict[str, Any], str]]:
+        self._present_weights()
         return ((prefix + name, self._weights, name) for name in self._weights)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -130,17 +152,19 @@ class Interpreter(Module):
         leaves, layout = pytree.tree_flatten(self._arranged(args, kwargs))
         leaves = [asarray(leaf) if _is(leaf, "torch", "Tensor") else leaf for leaf in leaves]
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        for copy, strided in self._copies:  # these cannot share memory, and must not lag behind those that do
-            copy.torch().copy_(strided)
-        if (weights := list(self.parameters())) != self._traced_weights:
-            self._traces, self._traced_weights = {}, weights
-        kinds = [(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else (type(x), x) for x in leaves]
-        modes = tuple(part.training for part in self._module.modules())
-        if (key := (modes, layout, *kinds)) not in self._traces:
-            self._traces[key] = self._trace(leaves, layout, tensors)
+        if not tensors:
+            raise HidetTypeError("an Interpreter needs a tensor among its arguments; hidet.asarray converts arrays")
+        # The weights are inputs of the traced graph, whose build would otherwise keep a copy of them.
+        weights = self._present_weights()
+        positions = {x: position for position, x in enumerate(dict.fromkeys(weights.values()), len(tensors))}
+        inputs = [*tensors, *(x.to(device=tensors[0].device) for x in positions)]
+        names = {name: positions[x] for name, x in weights.items()}
+        kinds = [(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else (type(x), x) for x in (*leaves, *positions)]
+        modes = tuple((type(part), part.training) for part in self._module.modules())
+        if (key := (modes, layout, *kinds, *names.items())) not in self._traces:
+            self._traces[key] = self._trace(leaves, layout, inputs, names)
         conversion = self._traces[key]
-        outputs = conversion.graph.forward(tensors)
-        return pytree.tree_map_only(int, outputs.__getitem__, conversion.structure)
+        return pytree.tree_map_only(int, conversion.graph.forward(inputs).__getitem__, conversion.structure)
 
     def _arranged(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         if repeated := kwargs.keys() & self._concrete.keys():
@@ -152,13 +176,14 @@ class Interpreter(Module):
             positional.append(named.pop(name) if name in self._concrete else rest.pop(0))
         return positional + rest, named
 
-    def _trace(self, leaves: Sequence[Any], layout: Any, tensors: Sequence[Tensor]) -> Conversion:
+    def _trace(
+        self, leaves: Sequence[Any], layout: Any, tensors: Sequence[Tensor], weights: Mapping[str, int]
+    ) -> Conversion:
+        """`tensors` are those among the `leaves`, and then the weights, which `weights` places by name."""
         import torch  # noqa: PLC0415
 
         from hidet_torch.exported import export  # noqa: PLC0415
 
-        if not tensors:
-            raise HidetTypeError("an Interpreter needs a tensor among its arguments; hidet.asarray converts arrays")
         symbols = _symbols([x.shape for x in tensors])
         for trial in _TRIAL_SIZES:
             examples, free = list(leaves), []
@@ -175,7 +200,7 @@ class Interpreter(Module):
                 if not symbols or trial == _TRIAL_SIZES[-1]:
                     raise
         inputs = [symbol(x.shape, x.dtype, x.device) for x in tensors]
-        conversion = program.convert(inputs, tensors[0].device, self._weights)
+        conversion = program.convert(inputs, tensors[0].device, weights)
         if conversion.written:
             raise UnsupportedError(f"the module writes to its input {conversion.written[0]!r}, and ours are immutable")
         return conversion

@@ -72,8 +72,9 @@ def attribute(node: Node) -> Any:
 
 
 def is_literal(node: Node) -> bool:
-    """Whether it is a constant small enough to be part of the program."""
-    return node.op == "get_attr" and type(attribute(node)) is torch.Tensor and attribute(node).numel() <= _MAX_LITERAL
+    """Whether the traced code made it, as by `torch.tensor([1, 2])`, and it is small enough to be compiled in."""
+    fresh = node.op == "get_attr" and all(user.target is _aten.lift_fresh_copy.default for user in node.users)
+    return fresh and type(attribute(node)) is torch.Tensor and attribute(node).numel() <= _MAX_LITERAL
 
 
 def memory_order(tensor: torch.Tensor) -> Order:

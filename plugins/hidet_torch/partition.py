@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from attrs import Factory, define, frozen
+from attrs import Factory, define
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -47,8 +47,8 @@ _ASSERT = _aten._assert_scalar.default
 _BOOKKEEPING = {WRITE, _aten._local_scalar_dense.default, _ASSERT}
 
 
-@frozen
-class Draft:
+@define
+class TracedRegion:
     """A region that is ready to build."""
 
     record: RegionRecord
@@ -60,11 +60,11 @@ class Draft:
 class Partition:
     """`steps` are regions and torch's nodes, in order. `fallbacks` are the nodes that we lack, with the reasons."""
 
-    steps: list[Draft | Node] = Factory(list)
+    steps: list[TracedRegion | Node] = Factory(list)
     fallbacks: list[tuple[Node, str]] = Factory(list)
 
 
-def is_negative(number: Any) -> bool:
+def _is_negative(number: Any) -> bool:
     """Our symbols never are, so a negative one stands as its opposite. Asking makes Dynamo guard the sign."""
     return isinstance(number, torch.SymInt) and hint(number) is not None and not bool(number >= 0)
 
@@ -81,10 +81,20 @@ class _Symbols:
         numbers = enumerate(value.shape) if isinstance(value, torch.Tensor) else [(None, value)]
         for axis, number in numbers:
             if isinstance(number, torch.SymInt) and (name := number.node.expr).is_Symbol and name not in self.dims:
-                if axis is None and is_negative(number):
+                if axis is None and _is_negative(number):
                     self.dims[name], self.sources[name] = as_dim(-as_dim(str(name))), (node.name, axis)
                 elif axis is not None or hint(number) is not None or statically_known_true(number >= 0):
                     self.dims[name], self.sources[name] = as_dim(str(name)), (node.name, axis)
+
+
+def _value(node: Node) -> Any:
+    return attribute(node) if node.op == "get_attr" else example(node)
+
+
+def _is_dense(node: Node) -> bool:
+    """Whether its sizes and strides are fixed, and its memory holds just its values."""
+    value = example(node)
+    return not (value._has_symbolic_sizes_strides or value.is_neg()) and memory_order(value) is not None
 
 
 def _in_memory_order(tensor: Tensor, node: Node) -> Tensor:
@@ -99,8 +109,8 @@ def _inverse(order: tuple[int, ...] | None) -> list[int] | None:
 class _Region:
     """A region while it grows."""
 
-    def __init__(self, converters: Mapping[str, TorchConverter], symbols: _Symbols, weights: Collection[Node]) -> None:
-        self._symbols, self._weights = symbols, weights
+    def __init__(self, converters: Mapping[str, TorchConverter], symbols: _Symbols, frozen: Collection[Node]) -> None:
+        self._symbols, self._frozen = symbols, frozen
         self.importer = Importer(converters, Sizes(symbols.dims), self._operand)
         self._collectives = Collectives(self.importer)
         self.members: dict[Node, None] = {}
@@ -110,12 +120,12 @@ class _Region:
         self._writes: dict[Node, Node] = {}
 
     def _operand(self, node: Node) -> Tensor:
-        value = attribute(node) if node.op == "get_attr" else example(node)
+        value = _value(node)
         shape, dtype, device = self.importer.sizes.shape(value), dtype_of(value.dtype), device_of(value)
         if is_literal(node):
             with torch._subclasses.fake_tensor.unset_fake_temporarily():
                 return asarray(value).copy()
-        if node in self._weights and is_static(shape):
+        if node in self._frozen and is_static(shape):
             return self._parameters.setdefault(node, parameter(node.name, shape, dtype, device))
         order = permutation(value)
         given = self._inputs[node] = symbol([shape[axis] for axis in order] if order else shape, dtype, device)
@@ -164,7 +174,7 @@ class _Region:
                 pending += [(operand, False) for operand in node.all_input_nodes if operand in self.members]
         return [n for n in self.members if n in given and n not in again], [n for n in self.members if n in again]
 
-    def close(self, file: str) -> list[Draft | Node]:
+    def close(self, guarded: Collection[Node]) -> list[TracedRegion | Node]:
         outputs, again = self._boundary(_CHECKS)
         token = self._collectives.token
         if not (outputs or self._writes or token):
@@ -188,24 +198,24 @@ class _Region:
         graph.output_names = [*(node.name for node in outputs), *donate.values(), *["<token>"] * len(token)]
         graph.guards = tuple(dict.fromkeys([*graph.guards, *self.importer.guards]))
         record = RegionRecord(
-            file=file,
-            inputs=[(node.name, permutation(example(node)) if node.op != "get_attr" else None) for node in inputs],
+            inputs=[(node.name, permutation(_value(node))) for node in inputs],
             sizes=[self._symbols.sources[name] for name in untold],
             weights=[node.name for node, weight in self._parameters.items() if read.get(weight)],
             outputs=[(node.name, _inverse(permutation(example(node)))) for node in outputs],
             donated=[position for position, node in enumerate(inputs) if node in self._writes],
+            checked=[position for position, node in enumerate(inputs) if node not in guarded or not _is_dense(node)],
         )
-        return [Draft(record, graph, donate), *again]
+        return [TracedRegion(record, graph, donate), *again]
 
 
-def partition(graph: Graph, weights: Collection[Node]) -> Partition:
-    """`weights` are the inputs to treat as constants."""
+def partition(graph: Graph, frozen: Collection[Node], guarded: Collection[Node]) -> Partition:
+    """`frozen` are the inputs to treat as constants, and `guarded` those whose layout Dynamo checks."""
     result, converters, symbols = Partition(), converter_table(), _Symbols()
-    region = _Region(converters, symbols, weights)
+    region = _Region(converters, symbols, frozen)
 
     def cut() -> _Region:
-        result.steps += region.close(f"{len(result.steps)}.hidet")
-        return _Region(converters, symbols, weights)
+        result.steps += region.close(guarded)
+        return _Region(converters, symbols, frozen)
 
     for node in graph.nodes:
         if node.op == "placeholder":

@@ -1,103 +1,84 @@
 """A region at run time: one built graph, called on torch tensors."""
 
-from collections import deque
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, TypedDict
 
-import numpy as np
+import torch
 
-from hidet_core import CompiledGraph, Storage, Tensor, UnsupportedError, asarray, load_compiled_graph
-from hidet_torch.weights import Run, Weights
-
-# No more than the captures that a CUDA graph keeps.
-_RECENT_CALLS = 16
+from hidet_core import HOST, CompiledGraph, HidetValueError
+from hidet_core.ir import is_static
+from hidet_torch.freezing import FrozenWeights, Run
 
 
 class RegionRecord(TypedDict):
-    """How the build in `file` meets the ATen graph, whose nodes it names. It is stored as JSON.
+    """How a build meets the ATen graph, whose nodes it names. It is stored as JSON.
 
     A tensor crosses with its axes in memory order, so that one that is only permuted needs no copy: each of `inputs`
     and `outputs` has the permutation to apply on the way, or None. `sizes` are the numbers that no input's shape tells:
-    an integer's node and None, or a tensor's node and an axis. `donated` places the inputs that it writes to.
+    an integer's node and None, or a tensor's node and an axis. `weights` are frozen; live ones are among `inputs`.
+
+    `donated` places the inputs that it writes to. `checked` places those that a call must look at. Of the rest, Dynamo
+    has guarded the dtype, sizes and dense strides, so a call takes only their addresses.
     """
 
-    file: str
     inputs: list[tuple[str, Sequence[int] | None]]
     sizes: list[tuple[str, int | None]]
     weights: list[str]
     outputs: list[tuple[str, Sequence[int] | None]]
     donated: list[int]
+    checked: list[int]
 
 
 def argument_names(record: RegionRecord) -> list[str]:
     return [*(name for name, _ in record["inputs"]), *(name for name, _ in record["sizes"]), *record["weights"]]
 
 
-def _storage(tensor: Tensor) -> Storage:
-    assert tensor.storage is not None
-    return tensor.storage
-
-
-def _unowned(tensor: Tensor) -> Tensor:
-    """If a capture kept a temporary alive, the next would be at a new address, and be captured in its turn."""
-    held = _storage(tensor)
-    return Tensor(tensor.shape, tensor.dtype, tensor.device, Storage(held.device, held.address, held.nbytes, None))
-
-
-class _Replay:
-    """Runs a binding as a CUDA graph.
-
-    A capture holds for one set of shapes and of donated addresses, and costs more than a run. So it is made only for
-    a call that is like a recent one: a cache that grows at every step is never captured.
-    """
-
-    def __init__(self, compiled: CompiledGraph) -> None:
-        self._compiled, self._donated = compiled, list(compiled.graph_execution.donated.values())
-        self._recent: deque[object] = deque(maxlen=_RECENT_CALLS)
-        self._replay: Run | None = None
-
-    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        key = [x.shape for x in inputs], [_storage(inputs[position]).address for position in self._donated]
-        if key not in self._recent:
-            self._recent.append(key)
-            return self._compiled.run_async(inputs)
-        inputs = [_unowned(x) if position in self._donated else x for position, x in enumerate(inputs)]
-        if self._replay is None:
-            try:
-                self._replay = self._compiled.cuda_graph(*inputs).run_async
-            except UnsupportedError:  # it has a program, or its device cannot record
-                self._replay = self._compiled.run_async
-        return self._replay(inputs)
-
-
 class Region:
-    """Takes the values of `argument_names`, and gives those of the record's outputs."""
+    """Takes the values of `argument_names`, and gives those of the record's outputs, in memory that torch allocates."""
 
-    def __init__(self, record: RegionRecord, folder: Path, use_cuda_graph: bool) -> None:
-        self.record = record
-        self.build = load_compiled_graph(folder / record["file"])
-        replays = use_cuda_graph and self.build.device.kind != "cpu"
-        self.weights = Weights(self.build, record["weights"], _Replay if replays else lambda bound: bound.run_async)
-        self._orders = [order for _, order in record["inputs"]]
-        self._first_weight = len(record["inputs"]) + len(record["sizes"])
+    def __init__(self, record: RegionRecord, build: CompiledGraph, use_cuda_graph: bool) -> None:
+        def runner(compiled: CompiledGraph) -> Run:
+            run: Run = (compiled.cuda_graph() if use_cuda_graph and build.device != HOST else compiled).run_into
+            return run
+
+        self.record, self.build, self.weights = record, build, FrozenWeights(build, record["weights"], runner)
+        self._run = None if build.parameters else runner(build)
+        self._device = (
+            torch.device("cpu") if build.device == HOST else torch.device(build.device.kind, build.device.id or 0)
+        )
+        self._dtypes = [getattr(torch, spec.dtype.name) for spec in build.outputs]
+        self._checks = [
+            (position, order, getattr(torch, spec.dtype.name), spec.shape if is_static(spec.shape) else None)
+            for position, ((_, order), spec) in enumerate(zip(record["inputs"], build.inputs, strict=False))
+            if position in record["checked"]
+        ]
 
     def __call__(self, *arguments: Any) -> list[Any]:
-        record = self.record
-        run = self.weights.bound(arguments[self._first_weight :])
-        given = [x if order is None else x.permute(order) for x, order in zip(arguments, self._orders, strict=False)]
-        written = {position: given[position] for position in record["donated"]}
-        for position, x in written.items():
-            given[position] = x.contiguous()
-        inputs = list(map(asarray, given))
-        if record["sizes"]:
-            sources = zip(arguments[len(given) :], record["sizes"], strict=False)
-            sizes = [abs(x) if axis is None else x.shape[axis] for x, (_, axis) in sources]
-            inputs.append(asarray(np.empty([0, *sizes], bool), device=self.build.device))
+        record, device = self.record, self._device
+        inputs, shapes, copied = list(arguments[: len(record["inputs"])]), [], []
+        for position, order, dtype, shape in self._checks:
+            x = inputs[position] if order is None else inputs[position].permute(order)
+            if x.dtype is not dtype or x.device != device or (shape is not None and x.shape != shape):
+                found = f"{x.dtype}{list(x.shape)} on {x.device}"
+                raise HidetValueError(f"the graph was traced for {self.build.inputs[position]}, and is given {found}")
+            inputs[position] = dense = x.contiguous().resolve_neg()
+            if shape is None:
+                shapes.append(dense.shape)
+            if dense is not x and position in record["donated"]:
+                copied.append((x, dense))
+        addresses = list(map(torch.Tensor.data_ptr, inputs))
+        if record["sizes"]:  # they cross as the shape of an empty input
+            sources = zip(arguments[len(inputs) :], record["sizes"], strict=False)
+            shapes.append((0, *(abs(x) if axis is None else x.shape[axis] for x, (_, axis) in sources)))
+            addresses.append(0)
+        results = {}
 
-        results = zip(run(inputs), record["outputs"], strict=False)  # the donated ones and a token come last
-        outputs = [y.torch() if order is None else y.torch().permute(order) for y, (_, order) in results]
-        for position, x in written.items():
-            if _storage(inputs[position]).address != x.data_ptr() and x.numel():  # it is strided or misaligned
-                x.detach().copy_(inputs[position].torch())
-        return outputs
+        def allocate(position: int, shape: Sequence[int]) -> int:
+            results[position] = y = torch.empty(shape, dtype=self._dtypes[position], device=device)
+            return int(y.data_ptr())
+
+        (self._run or self.weights.bound(arguments[len(inputs) + len(record["sizes"]) :]))(addresses, shapes, allocate)
+        for x, dense in copied:
+            x.detach().copy_(dense)
+        outputs = enumerate(record["outputs"])  # the build's end with the donated ones and a token
+        return [results[at] if order is None else results[at].permute(order) for at, (_, order) in outputs]

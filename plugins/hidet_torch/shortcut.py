@@ -1,31 +1,31 @@
 """Skip AOTAutograd, whose tracing is most of the time that a restart takes.
 
 Most graphs turn out to be one region that reads some of the inputs and gives all the outputs, with no writes, views or
-symbols for AOTAutograd to look after. Such a region is also filed under Dynamo's own graph, and called directly.
+symbols for AOTAutograd to look after. Such a region is called directly, and filed under Dynamo's own graph. Any other
+graph is traced again in each process, and `compile` finds its regions in the build cache.
 """
 
+import contextlib
 import json
-import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from attrs import frozen
+from attrs import define
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from hidet_core import cached
+from hidet_core import HidetError, build_fingerprint, cached, load_compiled_graph
 from hidet_torch.config import DynamoConfig
-from hidet_torch.program import describe, environment
 from hidet_torch.region import Region, argument_names
 from hidet_torch.sizes import SYMBOLIC
 
-_RECORD = "shortcut.json"
+_RECORD, _BUILD = "shortcut.json", "region.hidet"
 _TRUSTED_PACKAGES = {"torch", "_operator", "operator", "math", "builtins"}
 
 
-@frozen
+@define
 class Shortcut:
     """`region` takes the inputs at the positions `arguments`, and the graph's outputs are its own at `results`."""
 
@@ -79,37 +79,34 @@ def _global_state(inputs: Sequence[torch.Tensor]) -> list[object]:
 def remembered(
     module: GraphModule,
     inputs: Sequence[Any],
-    constants: Sequence[int],
+    frozen: object,
     settings: DynamoConfig,
-    trace: Callable[[], tuple[Shortcut, Path] | None],
+    trace: Callable[[], Shortcut | None],
 ) -> Shortcut | None:
-    """The graph's shortcut from the cache. On a miss, `trace` gives it and its region's folder, if it has one."""
+    """The graph's shortcut from the cache, or else from `trace`. The `repr` of `frozen` tells which inputs may be."""
     examples = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
-    plain = all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in inputs)
+    plain = all(type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided for x in inputs)
     if not plain or any(map(_is_symbolic, examples)) or not all(map(_means_what_it_says, module.graph.nodes)):
         return None
 
-    traced: list[Shortcut] = []
+    traced: list[Shortcut | None] = []
 
     def fill(folder: Path) -> None:
-        record = None
-        if (found := trace()) is not None:
-            shortcut, source = found
-            traced.append(shortcut)
-            shutil.copy(source / shortcut.region.record["file"], folder)
-            record = [shortcut.region.record, shortcut.arguments, shortcut.results]
-        (folder / _RECORD).write_text(json.dumps(record))
+        traced.append(found := trace())
+        if found:
+            found.region.build.save(folder / _BUILD, save_source=False)
+        (folder / _RECORD).write_text(json.dumps(found and [found.region.record, found.arguments, found.results]))
 
-    key = [
-        *environment(inputs, settings),
-        module.code,
-        *map(describe, inputs),
-        repr([constants, _global_state(inputs)]),
-    ]
-    folder = cached("torch-shortcut", key, fill)
+    layouts = [(x.dtype, x.shape, x.stride(), x.storage_offset(), x.is_neg(), x.device) for x in inputs]
+    key = [torch.__version__, module.code, repr([layouts, frozen, _global_state(inputs)])]
+    for device in sorted({"cpu", *(str(x.device) for x in inputs)}):
+        with contextlib.suppress(HidetError):  # with no back end for it, nothing is built for it
+            key.append(build_fingerprint(device))
+    folder = cached("torch", key, fill)
+    if traced:
+        return traced[0]
     match json.loads((folder / _RECORD).read_text()):
         case [record, arguments, results]:
-            if traced:
-                return traced[0]
-            return Shortcut(Region(record, folder, settings["use_cuda_graph"]), arguments, results)
+            region = Region(record, load_compiled_graph(folder / _BUILD), settings["use_cuda_graph"])
+            return Shortcut(region, arguments, results)
     return None

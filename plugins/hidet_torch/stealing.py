@@ -5,12 +5,14 @@ its end, so the tensor also takes on a class that refuses them. That happens whi
 writes the guards, which then expect the new class.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from hidet_core import HidetValueError
+from hidet_torch.region import Region, argument_names
 
 _HARMLESS = {
     *("dim", "ndimension", "size", "stride", "numel", "nelement", "storage_offset", "element_size", "get_device"),
@@ -36,8 +38,8 @@ def _refuse(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = 
         return function(*args, **(kwargs or {}))
 
 
-def steal(weights: Collection[torch.Tensor]) -> None:
-    """Each call makes classes of its own, so that Dynamo's guards tell one robbed instance from another."""
+def _hollow_out(weights: Collection[torch.Tensor]) -> None:
+    """Each call makes classes of its own, so that Dynamo's guards tell one such instance from another."""
     members = {
         "__torch_function__": classmethod(_refuse),
         "__repr__": lambda self: f"<a weight of shape {list(self.shape)}, freed by steal_weights>",
@@ -49,3 +51,19 @@ def steal(weights: Collection[torch.Tensor]) -> None:
             weight.data = hollow
             hollow.untyped_storage().resize_(0)
         weight.__class__ = classes[type(weight)]
+
+
+def steal_weights(steps: Sequence[Region | Node], given: Mapping[str, Any]) -> None:
+    """Pack the frozen weights now, and free those that the steps read in no other way. `given` has the inputs."""
+    regions = [step for step in steps if isinstance(step, Region) and set(step.record["weights"]) <= given.keys()]
+    needed = set()
+    for step in steps:
+        if isinstance(step, Region):
+            needed |= set(argument_names(step.record)) - set(step.record["weights"] if step in regions else ())
+        else:
+            needed |= {operand.name for operand in step.all_input_nodes}
+    weights = {region: [given[name] for name in region.record["weights"]] for region in regions}
+    runs = {region: region.weights.bound(tensors) for region, tensors in weights.items() if region.build.parameters}
+    _hollow_out({given[name] for region in regions for name in region.record["weights"] if name not in needed})
+    for region, run in runs.items():
+        region.weights.pin(weights[region], run)

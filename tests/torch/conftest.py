@@ -3,8 +3,8 @@ import torch
 
 import hidet_torch.program
 from hidet_torch import dynamo_config
+from hidet_torch.freezing import FrozenWeights
 from hidet_torch.region import Region
-from hidet_torch.weights import Weights
 
 
 @pytest.fixture(autouse=True)
@@ -37,11 +37,11 @@ def regions(monkeypatch):
 
 @pytest.fixture
 def builds(monkeypatch):
-    """The graphs that are built during the test."""
+    """The graphs that are built, or found in the build cache, during the test."""
     return _spy(monkeypatch, hidet_torch.program, "compile", lambda _, built: built)
 
 
 @pytest.fixture
 def bindings(monkeypatch):
-    """One entry for each time that weights are prepared."""
-    return _spy(monkeypatch, Weights, "_remember", lambda *_: None)
+    """One entry for each time that a frozen region meets new weights."""
+    return _spy(monkeypatch, FrozenWeights, "_remember", lambda *_: None)

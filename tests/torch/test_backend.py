@@ -10,7 +10,6 @@ from torch.nn import functional
 
 import hidet
 import hidet_torch.backend
-import hidet_torch.program
 from hidet.torch import FallbackWarning
 from hidet_core import UnsupportedError
 from hidet_torch.converter import CONVERTERS, TorchConverter
@@ -114,19 +113,19 @@ class TestOperatorsThatWeLack:
 class TestTraining:
     def test_it_behaves_as_eager_with_a_hint(self):
         model = nn.Sequential(nn.Conv1d(2, 4, 1), nn.BatchNorm1d(4), nn.Dropout(0.4), nn.Dropout1d(0.3))
-        twin, x, outputs = copy.deepcopy(model), randn(3, 2, 5), []
+        eager, x, outputs = copy.deepcopy(model), randn(3, 2, 5), []
         with pytest.warns(FallbackWarning, match=r"call \.eval\(\)"):
-            for run in compiled(model, strict=False), twin:
+            for run in compiled(model, strict=False), eager:
                 torch.manual_seed(5)
                 outputs.append([run(x), run(x)])
         same(*outputs)
-        same(model.state_dict(), twin.state_dict())
+        same(model.state_dict(), eager.state_dict())
 
     def test_strict_gives_the_hint_too(self):
         with refused(UnsupportedError, r"call \.eval\(\)"):
             compiled(nn.Dropout())(randn(4))
 
-    def test_with_gradients_enabled_only_backward_raises(self, regions):
+    def test_with_gradients_enabled_only_backward_raises(self):
         linear = nn.Linear(3, 2)
 
         def fn(x):
@@ -141,7 +140,6 @@ class TestTraining:
             assert (y.requires_grad, scale.requires_grad, torch.is_grad_enabled()) == (True, False, True)
             with pytest.raises(UnsupportedError, match="inference compiler"):
                 y.sum().backward()
-        assert len(regions[0].build.parameters) == 2
 
 
 class TestRestart:
@@ -160,19 +158,15 @@ class TestRestart:
             same(compiled(model)(x), model(x))
         assert (len(builds), len(traces)) == (1, 1)
 
-    def test_one_with_a_write_is_only_traced_again(self, builds, traces):
+    @pytest.mark.parametrize("freezing", [False, True])
+    def test_one_with_a_write_is_traced_again_and_found_in_the_build_cache(self, builds, traces, freezing):
         for _ in range(2):
             torch._dynamo.reset()
-            compiled(lambda x: x.add_(0.125) * 3)(x := torch.zeros(2))
-            assert x.tolist() == [0.125] * 2
-        assert (len(builds), len(traces)) == (1, 2)
-
-    def test_no_key_holds_an_address(self, monkeypatch):
-        lines, cached = [], hidet_torch.program.cached
-        monkeypatch.setattr(hidet_torch.program, "cached", lambda *a: lines.extend(a[1]) or cached(*a))
-        same(compiled(lambda x: x * max(x.shape), dynamic=True)(x := randn(3, 4)), x * 4)
-        assert "sym_max" in str(lines)
-        assert " at 0x" not in str(lines)
+            model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(10)))
+            run, x = compiled(lambda x, model=model: model(x.add_(0.125)), freezing=freezing), torch.zeros(1, 2)
+            same(run(x), model(torch.full((1, 2), 0.125)))
+        assert len(traces) == 2
+        assert builds[1].source_dir.parent.name == "builds"
 
     def test_a_float_that_tracing_fixes_is_not_remembered(self):
         def fn(x, amount):

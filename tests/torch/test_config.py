@@ -66,9 +66,9 @@ def test_mistakes(mistake, kind, message):
 
 
 @pytest.mark.parametrize("options", [{"use_fp16": True, "use_fp16_reduction": True}, {"precision": "bfloat16"}])
-def test_a_precision_narrows_the_weights_and_keeps_the_outputs_dtype(options):
+def test_a_precision_narrows_frozen_weights_and_keeps_the_outputs_dtype(options):
     linear, x = nn.Linear(64, 32), torch.randn(4, 64)
-    found = compiled(linear, **options)(x)
+    found = compiled(linear, freezing=True, **options)(x)
     same(found, linear(x), atol=3e-2, rtol=0)
     assert not torch.allclose(found, linear(x), atol=1e-5, rtol=0)
 

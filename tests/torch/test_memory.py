@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from hidet.torch import FallbackWarning
 from hidet_core import CompiledGraph, HidetValueError
 from tests.torch.compiling import check, compiled, same
 
@@ -40,24 +41,47 @@ def test_a_write_is_seen_through_an_argument_that_overlaps():
     check(fn, lambda: ((rows := randn(6, 2))[:4], rows[2:]))
 
 
-def test_an_overlap_that_the_trace_did_not_see_is_refused():
+def test_an_overlap_that_the_trace_did_not_see_runs_in_torch_or_is_refused():
     def fn(left, right):
         left.add_(1)
         return right * 2
 
-    run, rows = compiled(fn), torch.zeros(6, 4)
-    run(randn(3, 4)[:, :2], randn(3, 4)[:, :2])
-    assert not run(rows[:3, :2], rows[3:, :2]).any()
+    strict, lenient, rows = compiled(fn), compiled(fn, strict=False), torch.zeros(6, 4)
+    for run in strict, lenient:
+        run(randn(3, 4)[:, :2], randn(3, 4)[:, :2])
+    assert not strict(rows[:3, :2], rows[3:, :2]).any()
     with pytest.raises(HidetValueError, match="overlaps another"):
-        run(rows[:3, :2], rows[1:4, :2])
+        strict(rows[:3, :2], rows[1:4, :2])
     assert rows.sum() == 6
+    with pytest.warns(FallbackWarning, match="overlaps another"):
+        assert lenient(rows[:3, :2], rows[1:4, :2])[:, 0].tolist() == [4, 4, 0]
+
+
+@pytest.mark.parametrize("alias", [torch.Tensor.detach, lambda x: torch.from_numpy(x.detach().numpy())])
+@pytest.mark.parametrize("kind", [nn.Buffer, nn.Parameter])
+def test_a_write_to_an_argument_is_seen_through_a_weight(kind, alias):
+    module = nn.Module()
+    module.state = kind(torch.zeros(4))
+    run = compiled(lambda x: (x.add_(1), module.state * 2)[1], strict=False)
+    assert not run(torch.zeros(4)).any()
+    with pytest.warns(FallbackWarning, match="overlaps another"):
+        assert run(alias(module.state)).tolist() == [2] * 4
+
+
+def test_torch_owns_the_outputs():
+    y = compiled(lambda x: x + 1)(torch.zeros(2))
+    assert y.resize_(1000)[:2].tolist() == [1, 1]
+
+
+def test_an_input_with_its_negative_bit_set():
+    check(lambda x: x + 1, lambda: (torch._neg_view(randn(3)),))
 
 
 def test_writes_to_strided_arguments():
-    def fn(stepped, turned):
-        stepped.add_(turned.T)
-        turned.exp_()
-        return stepped[1], turned + 1
+    def fn(stepped, transposed):
+        stepped.add_(transposed.T)
+        transposed.exp_()
+        return stepped[1], transposed + 1
 
     (row, _), (stepped, _) = check(fn, lambda: (randn(6, 5)[::2, 1:], randn(3, 4).T))
     assert row.data_ptr() == stepped[1].data_ptr()
@@ -93,21 +117,20 @@ def test_strided_inputs_are_read_by_stride_and_outputs_keep_their_layout():
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_neither_inputs_nor_outputs_are_copied(monkeypatch, layout):
-    seen, run = [], CompiledGraph.run_async
+    seen, run = [], CompiledGraph.run_into
 
-    def watched(self, inputs):
-        outputs = run(self, inputs)
-        seen.extend(tensor.storage.address for tensor in (*inputs, *outputs))
-        return outputs
+    def watched(self, addresses, shapes, allocate):
+        seen.extend(addresses)
+        run(self, addresses, shapes, lambda *output: seen.append(allocate(*output)) or seen[-1])
 
-    monkeypatch.setattr(CompiledGraph, "run_async", watched)
+    monkeypatch.setattr(CompiledGraph, "run_into", watched)
     x = randn(2, 3, 4, 5).to(memory_format=layout)
     y = compiled(torch.relu)(x)
     assert seen == [x.data_ptr(), y.data_ptr()]
     same(y, x.relu(), check_stride=True)
 
 
-def test_a_buffer_is_updated_in_place_by_the_build(regions, bindings):
+def test_a_buffer_is_updated_in_place_by_the_build(regions):
     class Cache(nn.Module):
         def __init__(self):
             super().__init__()
@@ -117,16 +140,15 @@ def test_a_buffer_is_updated_in_place_by_the_build(regions, bindings):
             self.keys.index_copy_(1, at, key * self.scale)
             return self.keys.sum(1)
 
-    model, twin = Cache(), Cache()
-    twin.load_state_dict(model.state_dict())
+    model, eager = Cache(), Cache()
+    eager.load_state_dict(model.state_dict())
     run, address, version = compiled(model), model.keys.data_ptr(), model.keys._version
     for step in range(3):
         arguments = torch.tensor([step]), randn(2, 1, 4)
-        same(run(*arguments), twin(*arguments))
-    same(model.keys, twin.keys)
+        same(run(*arguments), eager(*arguments))
+    same(model.keys, eager.keys)
     assert model.keys.data_ptr() == address
     assert model.keys._version > version
     (region,) = regions
     assert region.record["donated"]
     assert "copy" not in [kernel.name for kernel in region.build.kernels]
-    assert len(bindings) == 1

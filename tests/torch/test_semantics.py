@@ -166,3 +166,20 @@ def test_bags_of_embeddings_with_padding_and_an_empty_bag():
         return *pooled, bag(indices, table, offsets, mode="sum", per_sample_weights=weights)
 
     check(fn, lambda: (randn(5, 3), torch.tensor([4, 2, 0, 0, 3, 2]), torch.tensor([0, 3, 3, 5]), randn(6)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_long_running_totals_accumulate_as_in_eager(dtype):
+    def fn(x):
+        return x.cumsum(0), x.view(2, -1).cumsum(1, dtype=torch.float32), (1 + x.float() / 1000).cumprod(0).to(dtype)
+
+    x = torch.full((200_000,), 0.01, dtype=dtype)
+    same(compiled(fn)(x), fn(x))
+
+
+def test_long_sums_are_as_close_as_eager():
+    def fn(x):
+        return x.sum(), x.mean(), x.view(-1, 2).sum(0), x.view(2, -1).sum(1)
+
+    x = torch.full((480_000,), 0.01)
+    same(compiled(fn)(x), fn(x))

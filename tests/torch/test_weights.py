@@ -1,4 +1,4 @@
-"""Weights are packed as constants, and still follow the model."""
+"""By default a call reads torch's own weights, so it follows every way to change them."""
 
 import copy
 import gc
@@ -7,168 +7,175 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations, prune, vector_to_parameters
+from torch.optim import swa_utils
 
-import hidet
+from hidet.torch import from_torch
 from tests.torch.compiling import compiled, same
 
-X = torch.linspace(-1, 1, 2 * 3 * 36).reshape(2, 3, 6, 6)
+randn = torch.randn
+X = torch.linspace(-1, 1, 4 * 2 * 25).reshape(4, 2, 5, 5)
 
 
-def network():
-    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Flatten(), nn.Linear(128, 4))
-    model[1].running_mean.normal_()
-    return model.eval()
+class Network(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4)
+        self.hidden, self.head = nn.Linear(36, 36), nn.Linear(36, 36)
+        self.gain, self.offset, self.plain = nn.Parameter(randn(())), nn.Buffer(randn(36), persistent=False), randn(2)
+        self.norm.running_mean.normal_()
+        self.eval()
+
+    def forward(self, x):
+        y = self.norm(self.conv(x)).flatten(1)
+        return self.head(self.hidden(y).tanh()) * self.gain + self.offset + self.plain.sum()
 
 
-def test_weights_and_buffers_are_folded_and_packed(regions):
-    model = network()
-    same(compiled(model)(X), model(X))
-    (region,) = regions
-    assert len(region.build.inputs) == 1
-    assert len(region.build.parameters) == 8
-    assert not any(word in kernel.name for kernel in region.build.kernels for word in ("pack", "sqrt"))
+def optimizer_step(kind, **options):
+    def change(model):
+        for weight in model.parameters():
+            weight.grad = torch.ones_like(weight)
+        kind(model.parameters(), lr=0.1, **options).step()
+
+    return change
 
 
-def test_instances_share_a_build_and_keep_their_own_weights(regions, bindings):
-    models = network(), network()
-    runs = [compiled(model) for model in models]
-    for _ in range(2):
-        for run, model in zip(runs, models, strict=True):
-            same(run(X), model(X))
-    assert (len(regions), len(bindings)) == (1, 2)
+def training_pass(model):
+    model.train()(3 * randn(X.shape) + 2)
+    model.eval()
 
 
-def _swap_data(model):
+def moving_average(model):
+    average = swa_utils.get_ema_multi_avg_fn(0.5)
+    average([weight.data for weight in model.parameters()], list(Network().parameters()), None)
+
+
+def new_data_twice(model):
     for _ in range(2):  # the second may land where the original was
-        model[3].weight.data = torch.randn(4, 128)
+        model.head.weight.data = randn(36, 36)
 
 
-UPDATES = {
-    "load_state_dict": lambda model: model.load_state_dict(network().state_dict()),
-    "assigned state": lambda model: model.load_state_dict(network().state_dict(), assign=True),
-    "in place": lambda model: model[0].weight.mul_(2),
-    "one element of a buffer": lambda model: model[1].running_var[3].fill_(9),
-    "new data": _swap_data,
+def channels_last(model):
+    model.to(memory_format=torch.channels_last).conv.weight.data.mul_(2)
+
+
+CHANGES = {
+    "mul_": lambda m: m.conv.weight.mul_(2),
+    "copy_": lambda m: m.head.weight.copy_(randn(36, 36)),
+    "an element": lambda m: m.norm.running_var[3].fill_(9),
+    "out=": lambda m: torch.add(m.head.bias, 1, out=m.head.bias),
+    "a scalar": lambda m: m.gain.add_(1),
+    "foreach": lambda m: torch._foreach_mul_(list(m.parameters()), 1.5),
+    "init": lambda m: nn.init.orthogonal_(m.hidden.weight),
+    "reset_parameters": lambda m: m.conv.reset_parameters(),
+    "detach": lambda m: m.hidden.weight.detach().neg_(),
+    "state_dict's tensors": lambda m: m.state_dict()["head.bias"].add_(1),
+    "data.copy_": lambda m: m.hidden.weight.data.copy_(randn(36, 36)),
+    "data row": lambda m: m.head.weight.data.__setitem__(2, 0),
+    "LoRA merge": lambda m: m.hidden.weight.data.addmm_(randn(36, 2), randn(2, 36)),
+    "moving average": moving_average,
+    "new data": new_data_twice,
+    "transposed data": lambda m: setattr(m.head.weight, "data", m.head.weight.data.T),
+    "strided data": lambda m: setattr(m.head.weight, "data", randn(36, 72)[:, ::2]),
+    "NumPy": lambda m: m.conv.weight.detach().numpy().__imul__(2),
+    "DLPack": lambda m: torch.from_dlpack(m.head.bias.detach()).add_(1),
+    "storage": lambda m: m.head.bias.untyped_storage().fill_(0),
+    "set_": lambda m: m.head.weight.set_(randn(36, 36)),
+    "swap_tensors": lambda m: torch.utils.swap_tensors(m.head.weight, nn.Parameter(randn(36, 36))),
+    "vector_to_parameters": lambda m: vector_to_parameters(randn(3000) / 4, m.parameters()),
+    "SGD": optimizer_step(torch.optim.SGD),
+    "foreach Adam": optimizer_step(torch.optim.Adam, foreach=True),
+    "fused SGD": optimizer_step(torch.optim.SGD, fused=True),
+    "fused AdamW": optimizer_step(torch.optim.AdamW, fused=True),
+    "fused Adagrad": optimizer_step(torch.optim.Adagrad, fused=True),
+    "load_state_dict": lambda m: m.load_state_dict(Network().state_dict()),
+    "assign=True": lambda m: m.load_state_dict(Network().state_dict(), assign=True),
+    "new parameter": lambda m: setattr(m.head, "weight", nn.Parameter(randn(36, 36))),
+    "new layer": lambda m: setattr(m, "head", nn.Linear(36, 36).eval()),
+    "tied weights": lambda m: setattr(m.head, "weight", m.hidden.weight),
+    "new buffer": lambda m: setattr(m, "offset", randn(36)),
+    "plain attribute": lambda m: m.plain.add_(1),
+    "new plain attribute": lambda m: setattr(m, "plain", randn(2)),
+    "training pass": training_pass,
+    "update_bn": lambda m: swa_utils.update_bn([3 * randn(X.shape)], m),
+    "reset_running_stats": lambda m: m.norm.reset_running_stats(),
+    "through half": lambda m: m.bfloat16().float(),
+    "channels last": channels_last,
 }
 
 
-@pytest.mark.parametrize("update", UPDATES)
-def test_an_update_prepares_again_and_compiles_nothing(update, regions, bindings):
-    model = network()
-    run = compiled(model)
+def assert_followed(change, model, run):
     before = run(X)
-    UPDATES[update](model)
-    for _ in range(2):
-        same(run(X), model(X))
-    assert not torch.allclose(before, model(X))
-    assert (len(regions), len(bindings)) == (1, 2)
+    change(model)
+    same(run(X), model(X), atol=1e-5, rtol=1e-4)
+    assert not torch.allclose(before, model(X), atol=1e-4, rtol=1e-4)
 
 
-def test_another_parameter_on_the_same_memory_counts_its_own_updates():
-    model, x = nn.Linear(3, 3), torch.randn(2, 3)
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_is_followed(name):
+    model = Network()
     run = compiled(model)
-    for _ in range(2):
-        model.weight = nn.Parameter(model.weight.data)
-        model.weight.mul_(2)
-        same(run(x), model(x))
+    run(X)
+    gc.collect()  # swap_tensors refuses a tensor that the remains of a trace refer to
+    assert_followed(CHANGES[name], model, run)
 
 
-@pytest.mark.parametrize("inference_mode", [False, True])
-def test_refresh_shows_an_update_that_torch_does_not_count(inference_mode, regions):
-    with torch.inference_mode(inference_mode), torch.no_grad():
-        model = network()
-        run = compiled(model)
-        before = run(X)
-        model[3].weight.data.mul_(3)
-        same(run(X), before)
-        hidet.torch.refresh()
-        same(run(X), model(X))
-    assert len(regions) == 1
+def test_an_interpreter_follows_them_too():
+    model = Network()
+    interpreter = from_torch(model)
+    for name in "mul_", "a scalar", "NumPy", "new data", "assign=True", "new plain attribute", "tied weights":
+        assert_followed(CHANGES[name], model, lambda x: interpreter(x).torch())
+    same(interpreter.state_dict()["gain"].torch(), model.gain)
 
 
-@pytest.mark.parametrize("inference_mode", [False, True])
-def test_a_buffer_that_only_some_calls_write(inference_mode):
-    class Total(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.total = nn.Buffer(torch.zeros(3))
-
-        def forward(self, x, adding):
-            return self.total.add_(x) * 1 if adding else self.total * x
-
-    with torch.inference_mode(inference_mode), torch.no_grad():
-        run, twin, x = compiled(Total()), Total(), torch.randn(3)
-        for adding in False, True, False:
-            same(run(x, adding), twin(x, adding))
+def test_a_model_made_in_inference_mode():
+    with torch.inference_mode():
+        model = Network()
+        for name in "load_state_dict", "training pass":
+            assert_followed(CHANGES[name], model, compiled(model))
 
 
-def test_packed_weights_are_freed_with_their_model(regions):
-    first, second = network(), network()
-    compiled(first)(X)
-    run = torch.compile(lambda model, x: model(x), backend="hidet")
-    run(first, X), run(second, X)
-    bindings = regions[-1].weights._bindings
-    packed = [weakref.ref(binding.run.__self__) for binding in bindings.values()]
-    del second
+def test_what_a_parametrization_or_a_mask_is_made_from():
+    model = Network()
+    parametrizations.weight_norm(model.hidden)
+    prune.random_unstructured(model.head, "weight", 0.5)
+    run = compiled(model)
+    assert_followed(lambda m: m.hidden.parametrizations.weight.original0.data.mul_(2), model, run)
+    assert_followed(lambda m: m.head.weight_mask.data.fill_(1), model, run)
+
+
+def test_a_weight_at_a_static_address():
+    """Dynamo guards such a tensor's identity, and makes it an attribute of the graph."""
+    model = Network()
+    torch._dynamo.mark_static_address(model.head.weight, guard=True)
+    for name in "data row", "new data", "transposed data":
+        assert_followed(CHANGES[name], model, compiled(model))
+
+
+def test_instances_share_a_build_that_keeps_no_weights(regions):
+    models = Network(), Network()
+    for model in *models, *models:
+        same(compiled(model)(X), model(X))
+    (region,) = regions
+    assert not region.build.parameters
+    assert sum(weight.nbytes for weight in region.build.weights) < 64
+    assert [kernel.name for kernel in region.build.kernels if "rsqrt" in kernel.name and "conv" in kernel.name] == []
+
+
+def test_a_compiled_graph_does_not_keep_the_model_alive():
+    run, model = torch.compile(lambda model, x: model(x).add_(1), backend="hidet"), Network()
+    run(model, X)
+    storage = weakref.ref(model.head.weight.untyped_storage())
+    del model
     gc.collect()
-    assert [reference() is None for reference in packed] == [False, True]
+    assert storage() is None
 
 
-class TestStealing:
-    def test_torchs_copy_is_freed_and_the_answers_stay(self, regions):
-        models = network(), network()
-        expected = [model(X) for model in models]
-        storage = weakref.ref(models[0][3].weight.untyped_storage())
-        runs = [compiled(model, steal_weights=True) for model in models]
-        for _ in range(2):
-            same([run(X) for run in runs], expected)
-            hidet.torch.refresh()
-        gc.collect()
-        assert storage() is None
-        assert models[0][3].weight.shape == (4, 128)
-        assert len(regions) == 2
-
-    @pytest.mark.parametrize(
-        "use",
-        [
-            lambda model: model(X),
-            lambda model: model.state_dict(),
-            lambda model: model.load_state_dict(network().state_dict()),
-            lambda model: model[3].weight.data,
-            lambda model: model[1].running_mean + 1,
-            copy.deepcopy,
-            lambda model: torch.compile(model, backend="hidet")(X[:1]),
-        ],
-    )
-    def test_whatever_needs_it_raises(self, use):
-        model = network()
-        compiled(model, steal_weights=True)(X)
-        with pytest.raises(Exception, match="steal_weights has freed"):
-            use(model)
-
-    def test_a_subclass_of_parameter(self):
-        class Tagged(nn.Parameter):
-            pass
-
-        model, x = nn.Linear(3, 3), torch.randn(2, 3)
-        model.weight = Tagged(model.weight.data)
-        expected = model(x)
-        same(compiled(model, steal_weights=True)(x), expected)
-        with pytest.raises(hidet.HidetError, match="steal_weights has freed"):
-            model.weight.sum()
-
-    def test_a_weight_that_torch_still_reads_is_left(self):
-        model = nn.Linear(3, 3)
-
-        def fn(x):
-            return model(x) + model.bias.lgamma()
-
-        x, run = torch.randn(2, 3), compiled(fn, steal_weights=True, strict=False)
-        expected = fn(x)
-        with pytest.warns(hidet.torch.FallbackWarning):
-            same(run(x), expected)
-        assert model.bias.sum().isfinite()
-        assert "freed" in repr(model.weight)
-        model.bias.add_(1)
-        with pytest.raises(hidet.HidetError, match="steal_weights has freed"):
-            run(x)
+def test_a_16_bit_precision_follows_them_too():
+    model = Network()
+    run, eager = compiled(model, precision="bfloat16"), copy.deepcopy(model)
+    run(X)
+    for each in model, eager:
+        each.head.bias.data.add_(5)
+        each.head.weight.data.neg_()
+    same(run(X), eager(X), atol=5e-2, rtol=0)

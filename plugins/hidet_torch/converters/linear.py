@@ -1,4 +1,4 @@
-"""Matrix products, attention and distances."""
+"""GEMMs, attention and distances."""
 
 import math
 from collections.abc import Callable
@@ -28,12 +28,12 @@ def _plus_bias(product: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Ten
 def _attention(
     node: TorchNode, q: Tensor, k: Tensor, v: Tensor, dropout: float, causal: bool, mask: Tensor | None, scale: Any
 ) -> Tensor:
-    """On [batch, heads, tokens, width]. Heads that share their keys become an axis along which those broadcast."""
+    """On [batch, heads, tokens, head_dim]. Under GQA, each group of heads is an axis along which K and V broadcast."""
     if dropout != 0:
         raise UnsupportedError(TRAINING)
     if scale is None:
-        width = q.shape[-1]
-        scale = primitives.rsqrt(cast(width, float64)) if isinstance(width, Expr) else 1 / math.sqrt(width)
+        head_dim = q.shape[-1]
+        scale = primitives.rsqrt(cast(head_dim, float64)) if isinstance(head_dim, Expr) else 1 / math.sqrt(head_dim)
     if scale != 1:
         q = (widened(q) * typed(node, scale, accumulator_type(q.dtype))).astype(q.dtype)
     heads, groups = q.shape[1], k.shape[1]

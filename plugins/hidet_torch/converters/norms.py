@@ -38,8 +38,11 @@ def _group_norm(node: TorchNode, x: Tensor, weight: Tensor | None, bias: Tensor 
 def _by_running_statistics(
     node: TorchNode, x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, momentum: float, epsilon: float
 ) -> Tensor:
-    y = ops.batch_norm_infer(widened(x), widened(mean), widened(variance), epsilon)
-    return _affine(y, weight, bias, per_channel=True)
+    """The scale is made once for each channel, which leaves an epilogue of a subtraction and a multiply-add."""
+    x = widened(x)
+    scale = ops.rsqrt(variance.astype(x.dtype) + epsilon)
+    scale = scale if weight is None else scale * weight.astype(x.dtype)
+    return _affine(x - along(mean, 1, x.ndim).astype(x.dtype), scale, bias, per_channel=True)
 
 
 def _by_own_statistics(

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import hidet_ops as ops
 from hidet_core import Tensor, UnsupportedError
-from hidet_core.ir import Dim, as_dim, cast, float64, primitives, provable, volume
+from hidet_core.ir import Dim, as_dim, cast, float32, float64, primitives, provable, volume
 from hidet_torch.converter import TorchNode
 from hidet_torch.converters.arguments import Table, narrowed, ranked, shaped, typed, widened
 
@@ -61,7 +61,13 @@ def _extreme(value: _Reduction, position: Callable[[Tensor, int, bool], Tensor])
 
 
 def _running(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
-    return lambda node, x, axis, _: function(ranked(x).astype(node.dtype), axis)
+    """Eager keeps the running total of float32 in float64, and that of 16-bit floats in float32."""
+
+    def convert(node: TorchNode, x: Tensor, axis: int, _: Any) -> Tensor:
+        x = ranked(x).astype(node.dtype)
+        return function(x.astype(float64) if x.dtype is float32 else widened(x), axis)
+
+    return convert
 
 
 def _sorted(x: Tensor, axis: int, descending: bool) -> list[Tensor]:
