@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from hidet_core.cache.eviction import LAYOUT, MANIFEST, discard, temporary_path, prune
+from hidet_core.cache.eviction import LAYOUT, MANIFEST, discard, prune, temporary_path
 from hidet_core.cache.locks import Hold, hold
 from hidet_core.errors import BuildError
 from hidet_core.plugin.option import get_cache_dir, get_cache_limit

@@ -36,7 +36,7 @@ def _clashes(places: tuple[_Place, ...]) -> bool:
 def refusing_overlap(
     run: Callable[..., Any], inputs: Sequence[Node], written: Collection[Node], frozen: Collection[Node]
 ) -> Callable[..., Any]:
-    """`run`, which takes the values of `inputs`, or else raises `OverlapError`. It never reads those that are `frozen`."""
+    """`run`, which takes the values of `inputs`, or else raises `OverlapError`. The `frozen` ones are copies."""
     watched = [
         position
         for position, node in enumerate(inputs)

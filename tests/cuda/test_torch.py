@@ -1,6 +1,7 @@
 """The PyTorch frontend on a GPU, as far as a torch without CUDA can show: graphs are traced on fake CUDA tensors."""
 
 import itertools
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -12,7 +13,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 import hidet
-from hidet_cuda import graph as graphs
+from hidet_cuda.launcher import Launcher
+from hidet_cuda.memory import copy_into
 from hidet_torch.config import pass_context, settings_for
 from hidet_torch.converter import converter_table
 from hidet_torch.decompositions import decompositions
@@ -25,9 +27,12 @@ aten = torch.ops.aten
 
 
 class OnGpu(Foreign):
-    """What a region asks of a contiguous torch tensor."""
+    """What a region asks of a contiguous torch tensor, which is also its own storage."""
 
-    _version = 0
+    device = torch.device("cuda", 0)
+    shape = property(lambda self: self.tensor.shape)
+    dtype = property(lambda self: getattr(torch, self.tensor.dtype.name))
+    contiguous = resolve_neg = untyped_storage = stride = storage_offset = lambda self: self
 
     def __array__(self, *_, **__):
         return self.tensor.cpu().numpy()
@@ -35,16 +40,8 @@ class OnGpu(Foreign):
     def data_ptr(self):
         return self.tensor.storage.address
 
-    def numel(self):
-        return self.tensor.size
-
-    def copy_(self, source):
-        graphs.copy_into(self.tensor.storage, source.tensor.storage)
-
     def permute(self, order):
         return np.transpose(np.asarray(self), order)
-
-    contiguous = detach = untyped_storage = lambda self: self
 
 
 def on_gpu(array):
@@ -52,20 +49,20 @@ def on_gpu(array):
 
 
 @pytest.fixture(autouse=True)
-def results_stand_in_too(monkeypatch):
-    monkeypatch.setattr(hidet.Tensor, "torch", lambda tensor: OnGpu(tensor))
+def torch_allocates_on_the_gpu(monkeypatch):
+    def empty(shape, dtype, device):
+        assert device == OnGpu.device
+        return OnGpu(hidet.empty(shape, str(dtype).removeprefix("torch."), "cuda"))
+
+    with_gpu = SimpleNamespace(**vars(torch) | {"Tensor": OnGpu, "empty": empty})
+    for module in "region", "freezing":
+        monkeypatch.setattr(f"hidet_torch.{module}.torch", with_gpu)
 
 
 @pytest.fixture
 def captures():
-    with mock.patch.object(graphs, "_Capture", wraps=graphs._Capture) as capture:
+    with mock.patch.object(Launcher, "_as_graphs", autospec=True, side_effect=Launcher._as_graphs) as capture:
         yield capture
-
-
-@pytest.fixture
-def replays():
-    with mock.patch.object(graphs.CudaGraph, "run_async", autospec=True, side_effect=graphs.CudaGraph.run_async) as run:
-        yield run
 
 
 def through_aot(fn, inputs):
@@ -80,13 +77,13 @@ def through_aot(fn, inputs):
 
 
 def program(fn, arrays, weights=(), mode=None, trace=through_aot, **options):
-    """`fn` on CUDA tensors like `arrays`. `weights` are positions among them."""
+    """`fn` on CUDA tensors like `arrays`. The `weights` at these positions are frozen."""
     with FakeTensorMode(), torch.no_grad():
         inputs = [torch.empty(x.shape, dtype=getattr(torch, x.dtype.name), device="cuda:0") for x in arrays]
         module = trace(fn, inputs)
     placeholders, settings = module.graph.find_nodes(op="placeholder"), settings_for(mode, {"strict": True} | options)
     with pass_context(settings):
-        return Program(module, [placeholders[position] for position in weights], settings)
+        return Program(module, settings, [placeholders[position] for position in weights], ())
 
 
 def close(outputs, expected, tolerance=1e-5):
@@ -131,7 +128,8 @@ def test_the_attention_that_is_left_to_torch(result, options, reason):
         program(lambda q, k: ATTENTIONS["flash"](q, k, k, None, **options)[result], arrays)
 
 
-def test_the_convolution_and_the_norms_of_a_gpu():
+@pytest.mark.parametrize("frozen", [[], [1, 2, 3]], ids=["live", "frozen"])
+def test_the_convolution_and_the_norms_of_a_gpu(frozen):
     def fn(x, w, scale, variance):
         y = aten.convolution(x, w, None, [1, 1], [1, 1], [1, 1], False, [0, 0], 1)
         y = aten.cudnn_batch_norm(y, scale, scale, scale, variance, False, 0.1, 1e-5)[0]
@@ -140,7 +138,7 @@ def test_the_convolution_and_the_norms_of_a_gpu():
     arrays = [randn(1, 4, 5, 5), randn(8, 4, 3, 3), randn(8), 1 + abs(randn(8))]
     x, w, scale, variance = map(torch.from_numpy, arrays)
     y = functional.batch_norm(functional.conv2d(x, w, padding=1), scale, variance, scale, scale)
-    found = program(fn, arrays, weights=[1, 2, 3]).run(*map(on_gpu, arrays))
+    found = program(fn, arrays, weights=frozen).run(*map(on_gpu, arrays))
     close(found, functional.rms_norm(y, [5], eps=1e-5).numpy(), 1e-4)
 
 
@@ -159,17 +157,16 @@ def test_use_tensor_core():
     ],
     ids=str,
 )
-def test_each_binding_replays_its_own_graph_from_the_second_call(captures, replays, settings, replayed):
-    run = program(lambda x, w: aten.mul(x, w), [randn(6)] * 2, weights=[1], **settings).run
-    calls = list(itertools.product([on_gpu(randn(6)) for _ in range(3)], [on_gpu(randn(6)) for _ in range(2)]))
-    for y, (x, w) in zip([run(*call) for call in calls], calls, strict=True):
-        close(y, np.asarray(x) * np.asarray(w))
-    assert (captures.call_count, replays.call_count) == ((2, 4) if replayed else (0, 0))
+def test_a_replay_reads_live_weights_wherever_they_are(captures, settings, replayed):
+    run = program(lambda x, w: aten.add(aten.mm(x, w), aten.amax(x, [1], True)), [randn(4, 4)] * 2, **settings).run
+    calls = list(itertools.product([on_gpu(randn(4, 4)) for _ in range(3)], [on_gpu(randn(4, 4)) for _ in range(2)]))
+    for y, call in zip([run(*call) for call in calls], calls, strict=True):
+        x, w = map(np.asarray, call)
+        close(y, x @ w + x.max(1, keepdims=True))
+    assert captures.call_count == replayed
 
-    calls[0][1].copy_(on_gpu(np.zeros(6, np.float32)))
-    calls[0][1]._version += 1
-    for _ in range(2):
-        close(run(*calls[0]), np.zeros(6, np.float32))
+    copy_into(calls[-1][1].tensor.storage, hidet.zeros([4, 4], device="cuda").storage)
+    close(run(*calls[-1]), x * 0 + x.max(1, keepdims=True))
 
 
 def increment():
@@ -182,28 +179,25 @@ def increment():
     return program(fn, [randn(4)], trace=lambda fn, inputs: make_fx(fn)(*inputs)).run
 
 
-def test_a_write_is_replayed_only_at_an_address_that_recurs(captures):
+def test_a_write_is_replayed_at_any_address():
     run, states = increment(), [on_gpu(np.zeros(4, np.float32)) for _ in range(3)]
     for state in *states, states[0], states[0]:
         run(state)
     assert [np.asarray(state)[0] for state in states] == [3, 1, 1]
-    assert captures.call_count == 1
 
 
-def test_a_write_reaches_a_misaligned_tensor_through_a_copy_that_no_capture_keeps(captures):
+def test_a_write_reaches_a_misaligned_tensor():
     whole, run = hidet.zeros([5], device="cuda"), increment()
-    for _ in range(8):
+    for _ in range(3):
         run(OnGpu(part_of(whole, 1)))
-    assert whole.tolist() == [0, 8, 8, 8, 8]
-    assert captures.call_count == 1
+    assert whole.tolist() == [0, 3, 3, 3, 3]
 
 
-def test_a_region_with_a_program_runs_as_it_is(captures, tmp_path):
+def test_torch_allocates_an_output_whose_size_is_data_dependent():
     x = hidet.symbol([4], device="cuda")
-    hidet.compile(hidet.trace_from(hidet.ops.nonzero(x), x), device="cuda").save(tmp_path / "0.hidet")
-    record = {"file": "0.hidet", "inputs": [("x", None)], "outputs": [("y", None)]}
-    region = Region(record | {"sizes": [], "weights": [], "donated": []}, tmp_path, use_cuda_graph=True)
+    build = hidet.compile(hidet.trace_from(hidet.ops.nonzero(x), x), device="cuda")
+    record = {"inputs": [("x", None)], "outputs": [("y", None)], "checked": [0]}
+    region = Region(record | {"sizes": [], "weights": [], "donated": []}, build, use_cuda_graph=True)
     for count in 1, 3, 2:
         (y,) = region(on_gpu(np.float32(np.arange(4) < count)))
         assert np.asarray(y).ravel().tolist() == list(range(count))
-    assert not captures.called

@@ -4,6 +4,7 @@ import copy
 import faulthandler
 import sys
 from collections import OrderedDict
+from unittest import mock
 
 import pytest
 import torch
@@ -14,20 +15,19 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 
-import hidet_torch.program
+import hidet_torch
 from examples.distributed.tensor_parallel import WIDTH, Block
 from hidet_core import UnsupportedError, option, program
 from hidet_torch.region import Region
 from tests.support.manual import run_blocks
 from tests.torch.compiling import compiled, refused
 
-REGIONS, BUILDS = [], []
+REGIONS = []
 
 
 def watch():
-    load, build = Region.__init__, hidet_torch.program.compile
+    load = Region.__init__
     Region.__init__ = lambda self, *arguments: (load(self, *arguments), REGIONS.append(self))[0]
-    hidet_torch.program.compile = lambda *args, **kwargs: (BUILDS.append(None), build(*args, **kwargs))[1]
 
 
 def host_calls():
@@ -56,7 +56,7 @@ def sharded_mlp(mesh, width=6):
 
 def block(mesh):
     (whole, sharded), x = sharded_block(mesh), torch.randn(2, 12, WIDTH)
-    run = compiled(sharded)
+    run = compiled(sharded, freezing=True)
     close(run(x), whole(x))
     assert host_calls() == [["all_reduce", "all_reduce"]]
     # The build has every weight as a constant, and of each matrix only a half.
@@ -68,13 +68,14 @@ def block(mesh):
 
     other, other_sharded = sharded_block(mesh)
     sharded.load_state_dict(other_sharded.state_dict())
+    hidet_torch.refresh()
     close(run(x), other(x))
     assert len(REGIONS) == 1
 
 
 def restart(mesh):
-    block(mesh)
-    assert not BUILDS
+    with mock.patch("hidet_core.build.pipeline.fuse", side_effect=AssertionError("it was built again")):
+        block(mesh)
 
 
 def sequence_parallel_at_any_length(mesh):
@@ -105,7 +106,7 @@ def dtensors_in_and_out(mesh):
 
 
 def a_gathered_weight_is_gathered_on_every_call(mesh):
-    """If it were folded, a rank that prepared its weights again would wait for one that did not."""
+    """If it were folded, a rank that packed its weights again would wait for one that did not."""
     weight = nn.Parameter(distribute_tensor(torch.ones(4, 4), mesh, [Shard(0)]))
     run = compiled(lambda x: x @ weight.redistribute(placements=[Replicate()]).to_local())
     close(run(torch.ones(1, 4)), torch.full((1, 4), 4.0))

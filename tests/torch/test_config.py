@@ -133,7 +133,7 @@ def test_use_attention(regions):
 def test_parallel_k(regions):
     linear, x = nn.Linear(8192, 8, bias=False), torch.randn(2, 8192)
     for strategy in "default", "disabled":
-        same(compiled(linear, parallel_k=strategy)(x), linear(x))
+        same(compiled(linear, freezing=True, parallel_k=strategy)(x), linear(x))
     split, whole = (region.build.binary.files for region in regions)
     assert split != whole
     with refused(HidetValueError, "needs the tuner"):
