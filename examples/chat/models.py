@@ -167,5 +167,5 @@ def load_decoder(folder: Path) -> Decoder:
     config = json.loads((folder / "config.json").read_text())
     if (kind := config.get("model_type")) not in FAMILIES:
         raise UnsupportedError(f"model_type={kind!r} is not supported; expected one of: {', '.join(FAMILIES)}")
-    weights = {name: hidet.from_numpy(array) for file in files for name, array in load_file(file).items()}
+    weights = {name: hidet.asarray(array) for file in files for name, array in load_file(file).items()}
     return FAMILIES[kind](config, weights)

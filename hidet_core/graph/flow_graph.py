@@ -254,9 +254,12 @@ class FlowGraph:
         save_graph(GraphParts(*(getattr(self, part.name) for part in fields(GraphParts))), model_file)
 
     @staticmethod
-    def load(model_file: PathLike) -> FlowGraph:
-        """Open a saved graph. The class of an operator that is not bundled must be imported, or in a plugin."""
-        return load_graph(model_file, FlowGraph._of)
+    def load(model_file: PathLike, *, mmap: bool = False) -> FlowGraph:
+        """Open a saved graph. The class of an operator that is not bundled must be imported, or in a plugin.
+
+        `mmap` is as for `load_compiled_graph`.
+        """
+        return load_graph(model_file, FlowGraph._of, mmap=mmap)
 
     @staticmethod
     def _of(parts: GraphParts) -> FlowGraph:

@@ -23,7 +23,7 @@ from hidet_core.ir.shapes import is_static
 from hidet_core.ir.simplifier import provable, simplify
 from hidet_core.ir.task import Task
 from hidet_core.ir.traverse import symbols_in
-from hidet_core.tensor.creation import from_numpy
+from hidet_core.tensor.creation import asarray
 from hidet_core.tensor.device import HOST, Device, as_device
 from hidet_core.tensor.storage import deferring_uploads
 from hidet_core.tensor.tensor import Tensor
@@ -173,7 +173,7 @@ class Operator:
         own_kernel = hasattr(self.task, f"implement_{self.build_target}")
         if self.task is None or own_kernel or self.device != HOST or self.task.work > SMALL_WORK:
             return list(compiler().execute(self))
-        return [from_numpy(array) for array in evaluate_task(self.task, [x.numpy() for x in self.inputs])]
+        return [asarray(array) for array in evaluate_task(self.task, [x.numpy() for x in self.inputs])]
 
 
 class ControlOp(Operator):

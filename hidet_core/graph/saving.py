@@ -166,6 +166,6 @@ class _Reader(Generic[Graph]):
         return self._make(parts)
 
 
-def load_graph(path: PathLike, make: Callable[[GraphParts], Graph]) -> Graph:
-    with reading(path, FLOW_GRAPH_FILE) as archive:
+def load_graph(path: PathLike, make: Callable[[GraphParts], Graph], *, mmap: bool) -> Graph:
+    with reading(path, FLOW_GRAPH_FILE, mmap=mmap) as archive:
         return _Reader(archive, make).graph(archive.content)

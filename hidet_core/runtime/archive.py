@@ -15,7 +15,7 @@ import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -29,8 +29,9 @@ from hidet_core.ir.dtypes import data_type
 from hidet_core.ir.semantics import Array
 from hidet_core.plugin.cores import usable_cores
 from hidet_core.runtime.replace import PathLike, as_path, replacing
-from hidet_core.tensor.creation import from_numpy
-from hidet_core.tensor.storage import ALIGNMENT
+from hidet_core.tensor.creation import asarray
+from hidet_core.tensor.device import HOST
+from hidet_core.tensor.storage import ALIGNMENT, HOST_MEMORY
 from hidet_core.tensor.tensor import Tensor
 
 CUT_SHORT = "its end is missing, as after an interrupted copy"
@@ -44,8 +45,7 @@ _HEADER = struct.Struct("<26xHH")
 _EXTRA = struct.Struct("<HH")
 _PADDING_FIELD = 0xD935
 _ZIP64_FIELD_BYTES = 20
-_CHUNK = 1 << 20
-_MOST_PRIVATE_MAPPINGS = 256  # each holds a file descriptor, of which a process often has 1024
+_CHUNK = 1 << 18
 
 
 @frozen
@@ -55,6 +55,10 @@ class Kind:
     name: str
     version: int
     opener: str
+
+
+def _sha256(data: bytes | memoryview) -> str:
+    return hashlib.sha256(data).hexdigest()
 
 
 class ArchiveWriter:
@@ -75,7 +79,7 @@ class ArchiveWriter:
         return {"dtype": tensor.dtype.name, "shape": list(tensor.shape), "data": self._add("", data, mapped=True)}
 
     def _add(self, name: str, data: memoryview, *, mapped: bool) -> str:
-        key = hashlib.sha256(data).hexdigest(), mapped
+        key = _sha256(data), mapped
         if key not in self._names:
             self._names[key] = f"tensors/{len(self._names)}" if mapped else f"files/{len(self._names)}-{name}"
             self._store(self._names[key], data, mapped=mapped)
@@ -99,64 +103,48 @@ class ArchiveWriter:
         head = {"format": _FORMAT, "kind": kind.name, "version": kind.version}
         manifest = json.dumps({**head, "content": self.content, "members": members}, allow_nan=False).encode()
         self._store(_MANIFEST, manifest)
-        self._store(_SEAL, hashlib.sha256(manifest).hexdigest().encode())
+        self._store(_SEAL, _sha256(manifest).encode())
 
 
 @contextmanager
 def writing(path: PathLike, kind: Kind) -> Iterator[ArchiveWriter]:
+    """A new saved file, which replaces `path` once the block has ended well."""
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         yield (writer := ArchiveWriter(file, archive))
         writer._seal(kind)
 
 
 class ArchiveReader:
-    """A file whose every member has been checked. `version` is that of its `content`."""
+    """A file whose every member has been checked. `version` is that of its `content`.
 
-    def __init__(self, path: Path, file: BinaryIO, kind: Kind) -> None:
-        self.path, self._file = path, file
+    Its members are in memory of their own, so that nothing that happens to the file reaches them; unless `mapped`.
+    """
+
+    def __init__(self, path: Path, file: BinaryIO, kind: Kind, mapped: bool) -> None:
+        self.path, self._file, self._mapped = path, file, mapped
         self._archive = zipfile.ZipFile(file)
         manifest = self._manifest(kind)
         self.version: int = manifest["version"]
         self.content: dict[str, Any] = manifest["content"]
-        self._map = self._mapping(mmap.ACCESS_READ)
+        self._members = self._read_members(manifest["members"])
         self._tensors: dict[object, Tensor] = {}
-        self._files: dict[str, bytes] = {}
-        self._spans: dict[str, tuple[int, int]] = {}
-        self._private_mappings = 0
-        self._check(manifest["members"])
+        self._in_use: set[str] = set()
 
     def file(self, name: str) -> bytes:
-        if name in self._files:
-            return self._files[name]
-        start, size = self._spans[name]
-        return self._map[start : start + size]
+        return self._members[name].tobytes()
 
     def tensor(self, record: dict[str, Any], *, writable: bool = False) -> Tensor:
-        """A tensor on the file's own pages, the same one each time. Writes to a `writable` one stay private to it."""
-        key = record["data"], record["dtype"], tuple(record["shape"])
+        """A read-only tensor, the same one each time; or, after all of those, a `writable` one that nothing shares."""
+        name, dtype, shape = key = record["data"], record["dtype"], tuple(record["shape"])
         if not writable and key in self._tensors:
             return self._tensors[key]
-        if record["data"] in self._spans:
-            start, size = self._spans[record["data"]]
-            data = self._private(start, size) if writable else np.frombuffer(self._map, np.uint8, size, start)
-        else:  # a zip tool has packed the file again
-            data = np.frombuffer(bytearray(self._files[record["data"]]), np.uint8)
-        tensor = from_numpy(data.view(data_type(record["dtype"]).numpy).reshape(record["shape"]))
-        return tensor if writable else self._tensors.setdefault(key, tensor)
-
-    def _private(self, start: int, size: int) -> Array:
-        """Bytes of the file that are copied when they are written; or at once, where a mapping is not worth it."""
-        if size < mmap.ALLOCATIONGRANULARITY or self._private_mappings >= _MOST_PRIVATE_MAPPINGS:
-            return np.frombuffer(self._map, np.uint8, size, start).copy()
-        self._private_mappings += 1
-        lead = start % mmap.ALLOCATIONGRANULARITY
-        return np.frombuffer(self._mapping(mmap.ACCESS_COPY, start - lead, lead + size), np.uint8, size, lead)
-
-    def _mapping(self, access: int, start: int = 0, size: int = 0) -> mmap.mmap:
-        pages = mmap.mmap(self._file.fileno(), size, access=access, offset=start)
-        with suppress(OSError, AttributeError):  # not every system has huge pages for files
-            pages.madvise(mmap.MADV_HUGEPAGE)
-        return pages
+        data = self._members[name]
+        if writable and (name in self._in_use or not data.flags.writeable):
+            data = data.copy()
+        self._in_use.add(name)
+        array = data.view(data_type(dtype).numpy).reshape(shape)
+        array.flags.writeable = writable
+        return asarray(array) if writable else self._tensors.setdefault(key, asarray(array))
 
     def _manifest(self, kind: Kind) -> dict[str, Any]:
         text = self._archive.read(_MANIFEST) if _MANIFEST in self._archive.namelist() else b"{}"
@@ -170,36 +158,60 @@ class ArchiveReader:
                 f"{self.path} is in format version {manifest['version']}, and this hidet-core reads versions up to "
                 f"{kind.version}; upgrade it, or save the file again with this one"
             )
-        if self._archive.read(_SEAL) != hashlib.sha256(text).hexdigest().encode():
+        if self._archive.read(_SEAL) != _sha256(text).encode():
             raise ValueError("its manifest does not match its checksum")
         return manifest
 
-    def _check(self, digests: dict[str, str]) -> None:
+    def _entries(self, listed: Collection[str]) -> list[zipfile.ZipInfo]:
         entries = [entry for entry in self._archive.infolist() if entry.filename not in (_MANIFEST, _SEAL)]
         for entry in entries:
             if not _MEMBER_NAME.fullmatch(entry.filename.removesuffix("/")):
                 raise ValueError(f"the member {entry.filename!r} would lie outside its folder")
         entries = [entry for entry in entries if not entry.is_dir()]
-        if sorted(entry.filename for entry in entries) != sorted(digests):
+        if sorted(entry.filename for entry in entries) != sorted(listed):
             raise ValueError("its members are not those that its manifest lists")
-        for entry in entries:
-            if entry.compress_type == zipfile.ZIP_STORED:
-                lengths = _HEADER.unpack_from(self._map, entry.header_offset)
-                self._spans[entry.filename] = entry.header_offset + _HEADER.size + sum(lengths), entry.file_size
-            else:
-                self._files[entry.filename] = self._archive.read(entry)
-        with ThreadPoolExecutor(usable_cores()) as threads:
-            for name, digest in zip(digests, threads.map(self._digest, digests), strict=True):
-                if digest != digests[name]:
-                    raise ValueError(f"the member {name} does not match its checksum")
+        return entries
 
-    def _digest(self, name: str) -> str:
-        if name in self._files:
-            return hashlib.sha256(self._files[name]).hexdigest()
-        (start, size), digest = self._spans[name], hashlib.sha256()
-        # Read, and not taken from the mapping, so that pages which no run touches never count as the process's.
-        for offset in range(0, size, _CHUNK):
-            digest.update(os.pread(self._file.fileno(), min(_CHUNK, size - offset), start + offset))
+    def _start(self, entry: zipfile.ZipInfo) -> int:
+        """Where the bytes of an uncompressed member begin."""
+        lengths = _HEADER.unpack(os.pread(self._file.fileno(), _HEADER.size, entry.header_offset))
+        start: int = entry.header_offset + _HEADER.size + sum(lengths)
+        if start + entry.file_size > os.fstat(self._file.fileno()).st_size:
+            raise ValueError(f"the member {entry.filename} runs past the end of the file")
+        return start
+
+    def _destinations(self, stored: Sequence[zipfile.ZipInfo]) -> list[Array]:
+        if not self._mapped:
+            return [block.owner for block in HOST_MEMORY.allocate_together([x.file_size for x in stored], HOST)]
+        pages = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        with suppress(OSError, AttributeError):  # not every system has huge pages for files
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        return [np.frombuffer(pages, np.uint8, entry.file_size, self._start(entry)) for entry in stored]
+
+    def _read_members(self, digests: dict[str, str]) -> dict[str, Array]:
+        entries = self._entries(digests)
+        starts = {entry: self._start(entry) for entry in entries if entry.compress_type == zipfile.ZIP_STORED}
+        arrays = dict(zip(starts, self._destinations(list(starts)), strict=True))
+        arrays |= {x: np.frombuffer(self._archive.read(x), np.uint8) for x in entries if x not in starts}
+
+        def digest(entry: zipfile.ZipInfo) -> str:
+            return self._read(arrays[entry], starts[entry]) if entry in starts else _sha256(arrays[entry].data)
+
+        entries.sort(key=lambda entry: -entry.file_size)  # so that the threads finish together
+        with ThreadPoolExecutor(usable_cores()) as threads:
+            for entry, found in zip(entries, threads.map(digest, entries), strict=True):
+                if found != digests[entry.filename]:
+                    raise ValueError(f"the member {entry.filename} does not match its checksum")
+        return {entry.filename: array for entry, array in arrays.items()}
+
+    def _read(self, array: Array, start: int) -> str:
+        """Fill `array` from the file, and give its SHA-256. Each chunk is hashed while it is still in the L2 cache."""
+        # A mapping is checked through a buffer, so that pages which no run touches never count as the process's.
+        digest, buffer = hashlib.sha256(), np.empty(_CHUNK if self._mapped else 0, np.uint8)
+        for offset in range(0, len(array), _CHUNK):
+            chunk = array[offset : offset + _CHUNK]
+            chunk = buffer[: len(chunk)] if self._mapped else chunk
+            digest.update(chunk.data[: os.preadv(self._file.fileno(), [chunk.data], start + offset)])
         return digest.hexdigest()
 
 
@@ -207,8 +219,8 @@ _SIGNS_OF_DAMAGE = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSEr
 
 
 @contextmanager
-def reading(path: PathLike, kind: Kind) -> Iterator[ArchiveReader]:
-    """Whatever the block finds amiss in the content is reported as damage to the file."""
+def reading(path: PathLike, kind: Kind, *, mmap: bool = False) -> Iterator[ArchiveReader]:
+    """Open a saved file. Whatever the block finds amiss in the content is reported as damage to the file."""
     given = as_path(path)
     try:
         file = given.open("rb")
@@ -221,7 +233,7 @@ def reading(path: PathLike, kind: Kind) -> Iterator[ArchiveReader]:
         try:
             if not zipfile.is_zipfile(file):
                 raise ValueError(CUT_SHORT)
-            yield ArchiveReader(given, file, kind)
+            yield ArchiveReader(given, file, kind, mmap)
         except HidetError:
             raise
         except (*_SIGNS_OF_DAMAGE, ValueError, LookupError, TypeError, AttributeError) as error:

@@ -19,7 +19,7 @@ from hidet_core.ir.semantics import Array
 from hidet_core.plugin.option import get_num_threads
 from hidet_core.plugin.settings import NUM_THREADS
 from hidet_core.runtime.archive import ArchiveReader, ArchiveWriter, Kind, reading, writing
-from hidet_core.runtime.arguments import listed
+from hidet_core.runtime.arguments import listed, shared
 from hidet_core.runtime.binary import Binary, find_loader
 from hidet_core.runtime.executor import Allocate, Executor
 from hidet_core.runtime.outline import Outline, read_outline, write_outline
@@ -30,9 +30,8 @@ from hidet_core.runtime.timing import measure
 from hidet_core.runtime.variant import Variant, read_variant, write_variant
 from hidet_core.runtime.views import GraphMeta, find_view
 from hidet_core.runtime.weights import Origin
-from hidet_core.tensor.creation import asarray, from_numpy
-from hidet_core.tensor.device import HOST, Device, as_device
-from hidet_core.tensor.dlpack import source_address
+from hidet_core.tensor.creation import asarray
+from hidet_core.tensor.device import Device, as_device
 from hidet_core.tensor.tensor import Tensor
 
 GRAPH_FILE = Kind("compiled graph", 1, "load_compiled_graph")
@@ -302,20 +301,12 @@ class CompiledGraph:
 
     def _convert(self, value: Any, position: int) -> Tensor:
         spec = self._entry.signature.inputs[position]
+        if position in self._entry.donated.values():
+            return shared(value, f"the input {spec.name!r} is donated")
         try:
-            tensor = from_numpy(value) if type(value) is np.ndarray else asarray(value)
+            return asarray(value)
         except (HidetTypeError, HidetValueError) as error:
             raise type(error)(f"the input {spec.name!r} must be an array of {spec.dtype}: {error}") from None
-        if position in self._entry.donated.values() and not _shares(tensor, value) and tensor.size:
-            raise HidetValueError(f"the input {spec.name!r} is donated, so it must be a contiguous array")
-        return tensor
-
-
-def _shares(tensor: Tensor, value: Any) -> bool:
-    """Whether converting `value` made no copy."""
-    if tensor.device == HOST:
-        return bool(np.may_share_memory(tensor.numpy(), value))
-    return tensor.storage is not None and tensor.storage.address == source_address(value)
 
 
 def _check_fit(specs: Sequence[TensorSpec], weights: Sequence[Tensor]) -> None:
@@ -368,10 +359,14 @@ def save_compiled_graph(
         )
 
 
-def load_compiled_graph(path: PathLike, num_threads: int | None = None) -> CompiledGraph:
-    """Open a saved graph. Its weights are mapped, not copied. It holds native code: trust it as you would a program."""
+def load_compiled_graph(path: PathLike, num_threads: int | None = None, *, mmap: bool = False) -> CompiledGraph:
+    """Open a saved graph. It holds native code: trust it as you would a program.
+
+    The weights are read into memory. With `mmap` they are mapped instead, so that processes share one copy; the file
+    must then be replaced only by a rename, as `save` does, and never written in place.
+    """
     threads = get_num_threads() if num_threads is None else NUM_THREADS.checked(num_threads, "load")
-    with reading(path, GRAPH_FILE) as archive:
+    with reading(path, GRAPH_FILE, mmap=mmap) as archive:
         graph = read_graph(archive, archive.content, threads)
     try:
         graph._check_hardware()

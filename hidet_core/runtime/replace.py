@@ -56,17 +56,17 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
     """A new file, which takes the place and the permissions of `path` once the block has ended well."""
     check_writable(given := as_path(path))
     final = given.resolve()
-    draft = final.with_name(f".hidet-{os.urandom(8).hex()}.draft")
+    temporary = final.with_name(f".hidet-{os.urandom(8).hex()}.tmp")
     try:
-        with _writing(draft) as file:
+        with _writing(temporary) as file:
             with suppress(FileNotFoundError):
                 os.fchmod(file.fileno(), stat.S_IMODE(final.stat().st_mode))
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(final)
+        temporary.replace(final)
     except OSError as error:
         raise HidetValueError(f"cannot write {given}: {error.strerror or error}") from None
     finally:
         with suppress(OSError):
-            draft.unlink()
+            temporary.unlink()

@@ -8,71 +8,92 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from hidet_core.errors import HidetError, HidetTypeError, HidetValueError, UnsupportedError
-from hidet_core.ir.dtypes import DTypeLike, bfloat16, data_type, float32
+from hidet_core.ir.dtypes import DTypeLike, data_type, float32
 from hidet_core.ir.expr import Dim, Number, const
 from hidet_core.ir.semantics import Array, convert
 from hidet_core.ir.shapes import as_shape
 from hidet_core.tensor.device import HOST, DeviceLike, as_device
-from hidet_core.tensor.dlpack import consume, device_of
+from hidet_core.tensor.dlpack import NeedsCopy, device_of, import_array, import_storage
 from hidet_core.tensor.storage import Storage, memory_of, storage_place
 from hidet_core.tensor.tensor import Tensor
 
 Sizes: TypeAlias = Sequence[Dim | str]
 
 
-def from_numpy(nparray: Array) -> Tensor:
-    """A tensor on the array's memory, or on a copy if that is strided, misaligned or byte-swapped."""
-    if not isinstance(nparray, np.ndarray):
-        raise HidetTypeError(f"from_numpy needs a NumPy array, not {type(nparray).__name__}; use asarray")
-    dtype = data_type(nparray.dtype)
-    flags = nparray.flags
-    if not (flags.c_contiguous and flags.aligned and nparray.dtype.isnative and type(nparray) is np.ndarray):
-        nparray = np.require(nparray, dtype.numpy, ["C", "A", "E"])
-    return Tensor(nparray.shape, dtype, HOST, Storage.of(nparray))
+def _from_array(array: Array, *, may_copy: bool) -> Tensor:
+    dtype, flags = data_type(array.dtype), array.flags
+    if not (flags.c_contiguous and flags.aligned and array.dtype.isnative):
+        if array.size and not may_copy:
+            problem = "strided" if not flags.c_contiguous else "misaligned" if not flags.aligned else "byte-swapped"
+            raise NeedsCopy(f"this one is {problem}")
+        array = np.require(array, dtype.numpy, ["C", "A"])
+    return Tensor(array.shape, dtype, HOST, Storage.of(array))
 
 
-def from_dlpack(dltensor: Any) -> Tensor:
-    """A tensor on the memory of any object with `__dlpack__`."""
-    if isinstance(dltensor, Tensor):
-        return dltensor
-    if not hasattr(dltensor, "__dlpack__"):
-        raise HidetTypeError(f"from_dlpack needs an object with __dlpack__, not {type(dltensor).__name__}")
-    is_torch = any(base.__module__ == "torch" for base in type(dltensor).__mro__)
-    return from_torch(dltensor) if is_torch else _imported(dltensor)
-
-
-def _imported(dltensor: Any) -> Tensor:
+def _from_producer(producer: Any, *, may_copy: bool) -> Tensor:
     try:
-        if (device := device_of(dltensor)) != HOST:
-            shape, dtype, storage = consume(dltensor, device)
-            return Tensor(shape, dtype, device, storage)
-        return from_numpy(np.from_dlpack(dltensor))
+        if (device := device_of(producer)) == HOST:
+            return _from_array(import_array(producer), may_copy=may_copy)
+        shape, dtype, storage = import_storage(producer, device)
     except HidetError:
         raise
     except (BufferError, RuntimeError, ValueError) as error:
-        raise UnsupportedError(f"cannot import this {type(dltensor).__name__} through DLPack: {error}") from None
+        raise UnsupportedError(f"cannot import this {type(producer).__name__} through DLPack: {error}") from None
+    return Tensor(shape, dtype, device, memory_of(device).adopt(storage))
+
+
+def _is_torch(obj: Any) -> bool:
+    torch = sys.modules.get("torch")  # whoever holds a torch tensor has imported it
+    return torch is not None and isinstance(obj, torch.Tensor)
+
+
+def _from_torch(tensor: Any, *, may_copy: bool) -> Tensor:
+    if tensor.is_neg() and not may_copy:
+        raise NeedsCopy("this one is a negated view")
+    plain = tensor.detach().resolve_neg()
+    if plain.is_cpu or plain.is_meta:
+        return _from_producer(plain, may_copy=may_copy)
+    # torch exports only from its current device.
+    with sys.modules["torch"].get_device_module(plain.device).device(plain.device):
+        return _from_producer(plain.contiguous() if may_copy else plain, may_copy=may_copy)
+
+
+def from_numpy(nparray: Array) -> Tensor:
+    """A tensor on the array's memory, which must be contiguous, aligned and in native byte order; or see `asarray`."""
+    if not isinstance(nparray, np.ndarray):
+        raise HidetTypeError(f"from_numpy needs a NumPy array, not {type(nparray).__name__}; use asarray")
+    return _from_array(np.asarray(nparray), may_copy=False)
 
 
 def from_torch(torch_tensor: Any) -> Tensor:
-    """A tensor on a torch tensor's memory, or on a copy if that is strided."""
-    torch = sys.modules.get("torch")  # whoever holds a torch tensor has imported it
-    if torch is None or not isinstance(torch_tensor, torch.Tensor):
+    """A tensor on a torch tensor's memory, which must be contiguous; or see `asarray`."""
+    if not _is_torch(torch_tensor):
         raise HidetTypeError(f"from_torch needs a torch tensor, not {type(torch_tensor).__name__}")
-    plain = torch_tensor.detach().resolve_neg()
-    if not (plain.is_cpu or plain.is_meta):
-        with torch.get_device_module(plain.device).device(plain.device):  # torch exports only from its current device
-            return _imported(plain.contiguous())
-    if plain.dtype == torch.bfloat16:  # NumPy's DLPack import has no such type
-        return from_numpy(_imported(plain.view(torch.int16)).numpy().view(bfloat16.numpy))
-    return _imported(plain)
+    return _from_torch(torch_tensor, may_copy=False)
+
+
+def from_dlpack(dltensor: Any) -> Tensor:
+    """A tensor on the memory of any object with `__dlpack__`, which must be contiguous; or see `asarray`."""
+    if isinstance(dltensor, Tensor):
+        return dltensor
+    if isinstance(dltensor, np.ndarray):  # NumPy cannot export bfloat16
+        return from_numpy(dltensor)
+    if not hasattr(dltensor, "__dlpack__"):
+        raise HidetTypeError(f"from_dlpack needs an object with __dlpack__, not {type(dltensor).__name__}")
+    return (_from_torch if _is_torch(dltensor) else _from_producer)(dltensor, may_copy=False)
 
 
 def asarray(obj: Any, /, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None) -> Tensor:
-    """A tensor from an array, a number or nested lists. Python floats become float32; an array keeps its dtype."""
+    """A tensor from an array, a number or nested lists. As in NumPy, the result may share the array's memory.
+
+    Python floats become float32; an array keeps its dtype.
+    """
+    if type(obj) is np.ndarray and dtype is device is None:  # the input of a call, where microseconds count
+        return _from_array(obj, may_copy=True)
     if isinstance(obj, Tensor):
         return obj.to(dtype, device)
     if hasattr(obj, "__dlpack__") and not isinstance(obj, np.ndarray):
-        return from_dlpack(obj).to(dtype, device)
+        return (_from_torch if _is_torch(obj) else _from_producer)(obj, may_copy=True).to(dtype, device)
     try:
         array = np.asarray(obj)
     except ValueError as error:
@@ -80,7 +101,8 @@ def asarray(obj: Any, /, *, dtype: DTypeLike | None = None, device: DeviceLike |
     given = data_type(array.dtype)
     if dtype is None and given.is_float() and not isinstance(obj, np.ndarray | np.generic):
         dtype = float32
-    return from_numpy(array if dtype is None else convert(array, data_type(dtype).numpy)).to(device=device)
+    converted = array if dtype is None else convert(array, data_type(dtype).numpy)
+    return _from_array(converted, may_copy=True).to(device=device)
 
 
 def _check_layout(layout: object) -> None:

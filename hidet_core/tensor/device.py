@@ -6,13 +6,15 @@ from typing import TypeAlias
 from attrs import field, frozen
 
 from hidet_core.errors import HidetValueError
+from hidet_core.plugin.registry import registry
 
 
 @frozen(repr=False)
 class Device:
     """`kind` is the name of a back end; `id` tells apart several devices of that kind, and None is the first.
 
-    A tensor on a `virtual` device, such as "vcuda", is built for that device while its data stays on the host.
+    A tensor on a `virtual` device, written with a "v" before the kind, is built for that device while its data stays
+    on the host.
     """
 
     kind: str
@@ -31,19 +33,17 @@ HOST = Device("cpu")
 
 DeviceLike: TypeAlias = Device | str
 
-_VIRTUAL = {"vcuda": "cuda"}
-
 
 def as_device(device: DeviceLike) -> Device:
-    """The device that text such as "cpu" or "cuda:1" names."""
+    """The device that text names: a back end such as "cpu", perhaps with a colon and a number."""
     if isinstance(device, Device):
         return device
     parts = re.fullmatch(r"(\w+)(?::(\d+))?", device) if isinstance(device, str) else None
     if parts is None:
-        raise HidetValueError(f"a device is written like 'cpu' or 'cuda:0', not {device!r}")
+        raise HidetValueError(f"a device is written like 'cpu' or 'cpu:0', not {device!r}")
     number = None if parts[2] is None else int(parts[2])
     if parts[1] == HOST.kind and number:
         raise HidetValueError(f"there is one device 'cpu', and no {device!r}")
-    if parts[1] in _VIRTUAL:
-        return Device(_VIRTUAL[parts[1]], number, virtual=True)
+    if parts[1].startswith("v") and parts[1][1:] in registry().plugins and parts[1] not in registry().plugins:
+        return Device(parts[1][1:], number, virtual=True)
     return HOST if parts[1] == HOST.kind else Device(parts[1], number)

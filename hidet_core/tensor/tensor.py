@@ -15,7 +15,7 @@ from hidet_core.ir.semantics import Array
 from hidet_core.ir.shapes import as_dim, volume
 from hidet_core.tensor.device import HOST, Device, DeviceLike, as_device
 from hidet_core.tensor.dispatch import find_operator
-from hidet_core.tensor.dlpack import dlpack_device, export
+from hidet_core.tensor.dlpack import dlpack_device, export_array, export_storage
 from hidet_core.tensor.storage import Storage, memory_of, storage_place
 
 
@@ -114,16 +114,16 @@ class Tensor:
         return torch.from_numpy(self.numpy())
 
     def __dlpack__(self, **options: Any) -> Any:
-        if self.device == HOST and self.dtype is not bfloat16:
-            return self.numpy().__dlpack__(**options)
+        if self.device == HOST:
+            return export_array(self.numpy(), **options)
         if options.get("dl_device") not in (None, self.__dlpack_device__()):
             raise BufferError(f"a tensor on {self.device} is exported only there; move it first")
         storage = (self.copy() if options.get("copy") else self).resident()._concrete()
-        return export(storage, self.shape, self.dtype, options.get("stream"), options.get("max_version"))
+        return export_storage(storage, self.shape, self.dtype, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         if self.device.virtual:
-            raise HidetValueError(f"this tensor is on {self.device}; call .cuda() or .cpu() to share it")
+            raise HidetValueError(f"this tensor is on {self.device}; move it to a real device to share it")
         return dlpack_device(self.device)
 
     def tolist(self) -> Any:
@@ -159,7 +159,7 @@ class Tensor:
         return Tensor(self.shape, self.dtype, self.device, memory_of(storage.device).copy(storage))
 
     def resident(self) -> Tensor:
-        """This tensor with its data on its device, where a frontend or "vcuda" had left that on the host."""
+        """This tensor with its data on its device, where a frontend or a virtual device had left that on the host."""
         if self._concrete().device == self.device:
             return self
         place = self.device.real

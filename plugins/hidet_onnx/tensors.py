@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 from onnx import SparseTensorProto, TensorProto, numpy_helper
 
-from hidet_core import DataType, HidetValueError, Tensor, UnsupportedError, from_numpy
+from hidet_core import DataType, HidetValueError, Tensor, UnsupportedError, asarray
 from hidet_core.ir import uint8
 from hidet_onnx.element_types import element_type
 from hidet_onnx.files import read_external_data
@@ -67,7 +67,7 @@ def read_tensor(proto: TensorProto, model: Path | None) -> Tensor:
     if proto.HasField("segment"):
         raise UnsupportedError("tensors stored in segments are not supported")
     try:
-        return from_numpy(_codes(proto, narrow, model) if narrow else _array(proto, dtype, model))
+        return asarray(_codes(proto, narrow, model) if narrow else _array(proto, dtype, model))
     except HidetValueError:
         raise
     except ValueError:
@@ -87,4 +87,4 @@ def read_sparse_tensor(proto: SparseTensorProto, model: Path | None) -> Tensor:
         dense.reshape(-1)[np.ravel_multi_index(coordinates, shape)] = values
     except (ValueError, TypeError):
         raise HidetValueError(f"it is corrupt: its indices and values do not fit the shape {list(shape)}") from None
-    return from_numpy(dense)
+    return asarray(dense)

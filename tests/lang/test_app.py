@@ -1,5 +1,3 @@
-import os
-
 import numpy as np
 import pytest
 
@@ -60,9 +58,10 @@ def test_equal_weights_are_stored_and_loaded_once(app, tmp_path):
     assert first is second
 
 
-def test_tensors_are_private_and_writable(app, tmp_path):
+@pytest.mark.parametrize("mmap", [False, True])
+def test_tensors_are_private_and_writable(app, tmp_path, mmap):
     app.save(path := tmp_path / "app")
-    before, loaded, other = path.read_bytes(), load_compiled_app(path), load_compiled_app(path)
+    before, loaded, other = path.read_bytes(), load_compiled_app(path, mmap=mmap), load_compiled_app(path, mmap=mmap)
     loaded.graphs["decode"](loaded.tensors["keys"])
     loaded.modules["mark"](loaded.tensors["keys"])
     assert loaded.tensors["alias"].numpy()[0, 0] == 7 and loaded.tensors["keys"].numpy().all()
@@ -70,11 +69,9 @@ def test_tensors_are_private_and_writable(app, tmp_path):
     assert path.read_bytes() == before
 
 
-def test_many_tensors_do_not_use_up_the_file_descriptors(tmp_path):
+def test_equal_tensors_that_are_stored_once_do_not_share_memory(tmp_path):
     create_compiled_app({}, {}, {str(i): hidet.zeros([2048]) for i in range(600)}, {}).save(tmp_path / "app")
-    before = len(os.listdir("/dev/fd"))
     tensors = load_compiled_app(tmp_path / "app").tensors
-    assert len(os.listdir("/dev/fd")) - before < 300
     for name, tensor in tensors.items():
         tensor.numpy()[:] = int(name)
     assert [tensor.numpy().mean() for tensor in tensors.values()] == list(range(600))

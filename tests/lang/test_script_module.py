@@ -1,5 +1,6 @@
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -132,6 +133,8 @@ def test_torch_tensors(module):
     assert target.tolist() == [0, 0, 0, 0, 0, 2, 4, 6]
     with pytest.raises(ValueError, match="'target' is written, so it must be contiguous"):
         module["copy4"](source[:4], target[::2])
+    with pytest.raises(ValueError, match="'target' is written, so it must be contiguous"):
+        module["copy4"](source[:4], SimpleNamespace(__dlpack__=target[::2].__dlpack__))
 
 
 FROZEN = np.frombuffer(bytes(16), np.float32)

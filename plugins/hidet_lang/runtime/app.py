@@ -106,7 +106,7 @@ def save_compiled_app(app: CompiledApp, path: PathLike) -> None:
 
 
 def _read_graph(archive: ArchiveReader, record: dict[str, Any], placed: dict[object, Tensor]) -> CompiledGraph:
-    """On the host, equal weights are the same pages of the file. `placed` has the one copy on each other device."""
+    """On the host, equal weights are one tensor already. `placed` has the one copy on each other device."""
     graph = read_graph(archive, record, option.get_num_threads())
     if lacking := graph.variant.lacking:
         raise UnsupportedError(f"the graph was built for {', '.join(graph.archs)}, and this machine lacks {lacking}")
@@ -122,12 +122,13 @@ def _read_module(archive: ArchiveReader, record: dict[str, Any]) -> CompiledModu
     return module
 
 
-def load_compiled_app(path: PathLike) -> CompiledApp:
+def load_compiled_app(path: PathLike, *, mmap: bool = False) -> CompiledApp:
     """Open a saved app. It holds native code: trust it as you would a program.
 
-    Its `tensors` may be written, as a key/value cache is; that changes neither the file nor any other tensor.
+    Its `tensors` may be written, as a KV cache is; that changes neither the file nor any other tensor.
+    `mmap` is as for `load_compiled_graph`.
     """
-    with reading(path, APP_FILE) as archive:
+    with reading(path, APP_FILE, mmap=mmap) as archive:
         content, placed = archive.content, dict[object, Tensor]()
         try:
             graphs = {key: _read_graph(archive, record, placed) for key, record in content["graphs"].items()}

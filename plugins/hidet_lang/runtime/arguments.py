@@ -20,7 +20,6 @@ import numpy as np
 from attrs import frozen
 
 from hidet_core import (
-    HOST,
     DataType,
     Device,
     HidetTypeError,
@@ -32,7 +31,7 @@ from hidet_core import (
     from_numpy,
 )
 from hidet_core.ir import Expr, Symbol, cast, const, int64, select, uint8
-from hidet_core.runtime import source_address
+from hidet_core.runtime import shared
 
 
 @frozen
@@ -94,15 +93,4 @@ def _memory(parameter: Parameter, value: Any) -> Tensor:
     if not isinstance(value, Tensor) and not hasattr(value, "__dlpack__"):
         kind = type(value).__name__
         raise HidetTypeError(f"the argument {parameter.name!r} must be a tensor of {parameter.dtype}, not {kind}")
-    tensor = asarray(value)
-    if parameter.written and tensor.storage is not None and tensor.size:
-        is_torch = hasattr(value, "data_ptr")
-        own = value.data_ptr() if is_torch else value.ctypes.data if isinstance(value, np.ndarray) else None
-        if tensor.device != HOST and tensor is not value:
-            own = source_address(value)
-        if own not in (None, tensor.storage.address):  # the results would go to a copy
-            needs = "contiguous" if tensor.device == HOST else "contiguous and aligned"
-            raise HidetValueError(f"the argument {parameter.name!r} is written, so it must be {needs}")
-        if tensor.device == HOST and not is_torch and not tensor.numpy().flags.writeable:
-            raise HidetValueError(f"the argument {parameter.name!r} is written, but its memory is read-only")
-    return tensor
+    return shared(value, f"the argument {parameter.name!r} is written") if parameter.written else asarray(value)

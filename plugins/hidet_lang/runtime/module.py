@@ -56,11 +56,11 @@ class CompiledModule:
     _kind: ClassVar[Kind] = MODULE_FILE
     _file_name: ClassVar[str] = "module.hidet"
 
-    def __init__(self, module_dir: PathLike) -> None:
+    def __init__(self, module_dir: PathLike, *, mmap: bool = False) -> None:
         folder = as_path(module_dir).absolute()
         if folder.is_file():
             raise HidetValueError(f"{folder} is a file, and {self._kind.opener} opens a folder with {self._file_name}")
-        with reading(folder / self._file_name, self._kind) as archive:
+        with reading(folder / self._file_name, self._kind, mmap=mmap) as archive:
             self._adopt(read_functions(archive, archive.content["functions"]), lambda _: folder)
         try:
             self._check_hardware()
@@ -187,6 +187,6 @@ def read_functions(archive: ArchiveReader, records: list[dict[str, Any]]) -> dic
     return functions
 
 
-def load_compiled_module(module_dir: PathLike) -> CompiledModule:
-    """Open a module's folder: its `module_dir`, or one that it was saved to."""
-    return CompiledModule(module_dir)
+def load_compiled_module(module_dir: PathLike, *, mmap: bool = False) -> CompiledModule:
+    """Open a module's folder: its `module_dir`, or one that it was saved to. `mmap` is as for `load_compiled_graph`."""
+    return CompiledModule(module_dir, mmap=mmap)

@@ -27,8 +27,8 @@ class CompiledTask(CompiledModule):
     _kind = TASK_FILE
     _file_name = "task.hidet"
 
-    def __init__(self, task_dir: PathLike) -> None:
-        super().__init__(task_dir)
+    def __init__(self, task_dir: PathLike, *, mmap: bool = False) -> None:
+        super().__init__(task_dir, mmap=mmap)
 
     def _adopt(self, compiled: Mapping[str, CompiledFunction], home: Callable[[Any], Path]) -> None:
         super()._adopt(compiled, home)
@@ -93,6 +93,6 @@ def _pick(specs: Sequence[TensorSpec], index: int, role: str) -> TensorSpec:
     return specs[index]
 
 
-def load_compiled_task(compiled_task_dir: PathLike) -> CompiledTask:
-    """Open a task's folder: its `task_dir`, or one that it was saved to."""
-    return CompiledTask(compiled_task_dir)
+def load_compiled_task(compiled_task_dir: PathLike, *, mmap: bool = False) -> CompiledTask:
+    """Open a task's folder: its `task_dir`, or one that it was saved to. `mmap` is as for `load_compiled_graph`."""
+    return CompiledTask(compiled_task_dir, mmap=mmap)

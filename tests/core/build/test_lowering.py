@@ -79,7 +79,7 @@ def test_donations_that_cannot_work():
     for given, message in (
         (a, "overlaps 'input_1'"),
         (frozen, "read-only"),
-        (randn(3, 3).T, "must be a contiguous array"),
+        (randn(3, 3).T, "must be contiguous"),
     ):
         with pytest.raises(HidetValueError, match=message):
             compiled(given, a)

@@ -1,11 +1,11 @@
 import copy
-import mmap
 import pickle
 import platform
 import random
 import subprocess
 import zipfile
 from contextlib import contextmanager
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -84,17 +84,15 @@ def test_a_loaded_graph_is_the_one_that_was_saved(original, saved):
     assert again.read_bytes() == saved.read_bytes()
 
 
-def test_weights_are_mapped_and_aligned(saved):
-    for weight in load_compiled_graph(saved).weights:
-        owner = weight.numpy()
-        while isinstance(owner, np.ndarray):
-            owner = owner.base
-        assert isinstance(owner.obj, mmap.mmap)
-        assert weight.storage.address % 64 == 0
+@pytest.mark.parametrize("mapped", [False, True])
+def test_weights_are_aligned_and_read_only_and_mapped_on_request(saved, mapped):
+    check(loaded := load_compiled_graph(saved, mmap=mapped))
+    assert (str(saved) in Path("/proc/self/maps").read_text()) == mapped
+    assert all(x.storage.address % 64 == 0 and not x.numpy().flags.writeable for x in loaded.weights)
 
 
-def test_a_graph_outlives_its_file(saved):
-    loaded = load_compiled_graph(saved)
+def test_a_mapped_graph_outlives_a_file_that_is_replaced_or_removed(saved):
+    loaded = load_compiled_graph(saved, mmap=True)
     build(-W).save(saved)
     check(loaded)
     saved.unlink()

@@ -1,5 +1,6 @@
 """Making tensors, and exchanging them with NumPy and torch."""
 
+import ctypes
 import gc
 
 import numpy as np
@@ -7,9 +8,9 @@ import pytest
 import torch
 
 from hidet_core import HidetTypeError, HidetValueError, UnsupportedError
-from hidet_core.ir import Symbol, float16, float32, int32
+from hidet_core.ir import Symbol, bfloat16, float16, float32, int32
 from hidet_core.ir.dtypes import ALL
-from hidet_core.tensor import creation
+from hidet_core.tensor import creation, dlpack
 from hidet_core.tensor.creation import asarray, empty, from_dlpack, from_numpy, from_torch, full, randn, symbol
 from hidet_core.tensor.device import Device, as_device
 
@@ -122,11 +123,14 @@ def test_arrays_are_shared(convert):
     assert not np.shares_memory(array, x.copy().numpy())
 
 
-def test_awkward_arrays_are_copied_in_row_major_order():
+def test_awkward_arrays_are_copied_by_asarray_and_refused_by_the_rest():
     base = np.arange(12, dtype=np.int32).reshape(3, 4)
     misaligned = np.frombuffer(b"\0" + base.tobytes(), np.int32, offset=1)
     for array in (base.T, base[::-1, ::2], np.broadcast_to(base[0], (2, 4)), base.astype(">i4"), misaligned):
-        x = from_numpy(array)
+        for share in from_numpy, from_dlpack:
+            with pytest.raises(UnsupportedError, match="to be shared, and this one is"):
+                share(array)
+        x = asarray(array)
         assert (x.tolist(), x.dtype) == (array.tolist(), int32)
         assert x.numpy().flags.c_contiguous
         assert x.storage.address % 4 == 0
@@ -144,7 +148,10 @@ def test_torch_round_trip_shares_memory(dtype, shape):
 
 def test_torch_views_and_dlpack_export():
     original = torch.arange(6.0).reshape(2, 3)
-    assert from_torch(original.T).tolist() == original.T.tolist()
+    for view in original.T, original.bfloat16()[:, ::2], original._neg_view():
+        assert asarray(view).tolist() == view.tolist()
+        with pytest.raises(UnsupportedError, match="to be shared"):
+            from_torch(view)
     assert from_torch(original[:0]).shape == (0, 3)
     assert torch.from_dlpack(from_torch(original)).data_ptr() == original.data_ptr()
     exported = torch.from_dlpack(creation.full([2], 1.5, "bfloat16"))
@@ -156,3 +163,32 @@ def test_a_tensor_keeps_borrowed_memory_alive():
     gc.collect()
     torch.zeros(1 << 20)
     assert (x.numpy() == 3).all()
+
+
+class Producer:
+    """Neither NumPy nor torch, as far as a consumer can tell."""
+
+    def __init__(self, source):
+        self.__dlpack__, self.__dlpack_device__ = source.__dlpack__, source.__dlpack_device__
+
+
+def test_bfloat16_is_shared_with_any_producer():
+    source = torch.arange(6, dtype=torch.bfloat16)
+    x = from_dlpack(Producer(source))
+    source += 1
+    assert (x.dtype, x.tolist()) == (bfloat16, [1, 2, 3, 4, 5, 6])
+    assert from_dlpack(Producer(x)).storage.address == from_dlpack(x.numpy()).storage.address == source.data_ptr()
+    assert asarray(Producer(source[::2])).tolist() == [1, 3, 5]
+    with pytest.raises(UnsupportedError, match="this one is strided"):
+        from_dlpack(Producer(source[::2]))
+
+
+@pytest.mark.parametrize("dtype", [float32, bfloat16], ids=str)
+def test_an_export_says_whether_it_is_read_only_and_whether_it_is_a_copy(dtype):
+    def flags(x, **options):
+        capsule = x.__dlpack__(max_version=(1, 0), **options)
+        return ctypes.c_uint64.from_address(ctypes.addressof(dlpack._labels(capsule)) - 8).value
+
+    frozen = from_numpy(np.frombuffer(bytes(8), dtype.numpy))
+    assert (flags(frozen), flags(frozen.copy()), flags(frozen, copy=True)) == (1, 0, 2)
+    assert not from_dlpack(Producer(frozen)).numpy().flags.writeable
