@@ -95,7 +95,7 @@ def test_compile_hands_the_search_to_the_tuner(hidet_):
 @pytest.mark.parametrize(
     ("command", "cause"),
     [
-        ("compile model.onnx -o model.onnx", "would overwrite the model"),
+        ("compile model.onnx -o model.onnx", "would overwrite the input model.onnx"),
         ("compile model.onnx -o absent/file", "there is no folder"),
         ("compile model.onnx -o file --space 7", "0, 1 or 2"),
         ("compile model.onnx -o file --budget 3", "needs --space 1 or 2"),

@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 import warnings
-from argparse import ArgumentParser
+from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 
 import hidet
@@ -14,6 +14,7 @@ from hidet.cli.check import CHECK
 from hidet.cli.doctor import DOCTOR
 from hidet.cli.inspect import INSPECT
 from hidet.cli.new_plugin import NEW_PLUGIN
+from hidet.cli.overwrite import watching_files
 from hidet.cli.plugins import COMMANDS, PLUGINS
 from hidet.cli.run import RUN
 from hidet.cli.ship import COMPILE, EXPORT_C
@@ -44,7 +45,7 @@ def _commands(wanted: str | None) -> dict[str, Command]:
     return commands
 
 
-def _dispatch(arguments: Sequence[str]) -> int:
+def _parse(arguments: Sequence[str]) -> tuple[Command, Namespace]:
     wanted = arguments[0] if arguments else None
     commands = _commands(wanted)
     parser = ArgumentParser(prog="hidet", description="Compile deep learning models to native code, and run them.")
@@ -55,7 +56,7 @@ def _dispatch(arguments: Sequence[str]) -> int:
         if name == wanted:  # so a fault in one plugin's `configure` affects only its own command
             command.configure(subparser)
     parsed = parser.parse_args(arguments or ["--help"])
-    return commands[arguments[0]].run(parsed)
+    return commands[arguments[0]], parsed
 
 
 def _complain(kind: str, message: object) -> None:
@@ -68,7 +69,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *where: _complain("warning", message)
         try:
-            status = _dispatch(sys.argv[1:] if argv is None else argv)
+            with watching_files() as watch:
+                command, arguments = _parse(sys.argv[1:] if argv is None else argv)
+                watch.guard(arguments)
+                status = command.run(arguments)
             sys.stdout.flush()
             return status
         except HidetError as error:

@@ -4,7 +4,6 @@ import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, TypeVar
 
 import hidet
@@ -13,7 +12,6 @@ from hidet_core.passes.context import derived_context
 from hidet_core.runtime.archive import reading
 from hidet_core.runtime.compiled_graph import GRAPH_FILE, read_graph
 from hidet_core.runtime.identify import saved_kind
-from hidet_core.runtime.replace import check_writable
 
 T = TypeVar("T")
 
@@ -179,11 +177,3 @@ def chosen_variants(graph: dict[str, Any], arguments: Namespace) -> list[dict[st
     if missing := [name for name in archs(arguments) if name not in builds]:
         raise HidetValueError(f"{arguments.model} was built for {', '.join(builds)}, and not for {missing[0]}")
     return [builds[name] for name in archs(arguments) or builds]
-
-
-def check_destination(path: Path, what: str, **sources: str | Path) -> None:
-    """Refuse now, and not after a long build, a file that cannot be written or that is one of the `sources`."""
-    check_writable(path)
-    for role, source in sources.items():
-        if Path(source).exists() and path.exists() and path.samefile(source):
-            raise HidetValueError(f"{what} would overwrite the {role}, {source}; name another file")

@@ -80,7 +80,7 @@ def print_bundle(arguments: Namespace, path: Path, kind: Kind) -> None:
     refuse_building(arguments)
     if arguments.source or arguments.graph or arguments.picture or arguments.size:
         raise HidetValueError(f"{path} holds a {kind.name}, of which there is only a summary, plain or --json")
-    with reading(path, kind) as archive:
+    with reading(path, kind, mmap=True) as archive:
         parts = list(_app_parts(archive) if kind is APP_FILE else _functions(archive, archive.content))
     if arguments.json:
         print_json({"model": arguments.model, "kind": kind.name, "parts": list(map(_record, parts))})

@@ -8,9 +8,10 @@ from typing import Any
 
 from attrs import frozen
 
-from hidet.cli.building import add_model, check_destination, chosen_variants, is_compiled, obtain, refuse_building
+from hidet.cli.building import add_model, chosen_variants, is_compiled, obtain, refuse_building
 from hidet.cli.bundles import find_bundle, print_bundle
 from hidet.cli.inputs import add_inputs, shapes_for
+from hidet.cli.overwrite import will_write
 from hidet.cli.picture import picture
 from hidet.cli.text import amount, counted, print_json, print_table, printable, some_nodes, spec_record
 from hidet_core import THREADS, Command, HidetValueError, TensorSpec, option
@@ -41,7 +42,7 @@ def _open(arguments: Namespace) -> _Subject:
         compiled = obtain(arguments)
         return _Subject(compiled._variants, compiled.graph_string, compiled._outline)
     refuse_building(arguments, ["--arch", "--device", "--shape"])
-    with reading(arguments.model, GRAPH_FILE) as archive:
+    with reading(arguments.model, GRAPH_FILE, mmap=True) as archive:
         record = archive.content
         variants = [read_variant(archive, variant) for variant in chosen_variants(record, arguments)]
         text = archive.file(record["text"]).decode() if record["text"] else ""
@@ -162,7 +163,7 @@ def _run(arguments: Namespace) -> int:
     if arguments.picture is not None:
         if arguments.picture.suffix.lower() != ".svg":
             raise HidetValueError(f"the picture is SVG, so its name must end in .svg, unlike {arguments.picture}")
-        check_destination(arguments.picture, "the picture", model=arguments.model)
+        will_write(arguments.picture)
     subject = _open(arguments)
     sources = subject.shown.binary().sources
     if (arguments.source and not sources) or (arguments.graph and not subject.text):

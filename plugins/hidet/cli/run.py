@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from hidet.cli.building import add_model, add_threads, check_destination, obtain
+from hidet.cli.building import add_model, add_threads, obtain
 from hidet.cli.inputs import carried
 from hidet.cli.npz import read_npz, write_npz
+from hidet.cli.overwrite import will_write
 from hidet.cli.text import printable
 from hidet_core import Command
 from hidet_core.ir import bfloat16
@@ -22,7 +23,7 @@ def _configure(parser: ArgumentParser) -> None:
 
 def _run(arguments: Namespace) -> int:
     feeds = read_npz(arguments.inputs)
-    check_destination(arguments.output, "the outputs", model=arguments.model, inputs=arguments.inputs)
+    will_write(arguments.output)
     compiled = obtain(arguments)
     outputs = compiled.run(carried(feeds, compiled.inputs))
     for spec in compiled.outputs:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import hidet
 import hidet_cpu
-from hidet.cli.building import add_model, archs, check_destination, compile_options, obtain, settings
+from hidet.cli.building import add_model, archs, compile_options, obtain, settings
+from hidet.cli.overwrite import will_write
 from hidet.cli.text import amount, counted, print_table, printable
 from hidet_core import Command, HidetValueError
 
@@ -17,7 +18,7 @@ def _configure_compile(parser: ArgumentParser) -> None:
 
 
 def _compile(arguments: Namespace) -> int:
-    check_destination(path := arguments.output, "the result", model=arguments.model)
+    will_write(path := arguments.output)
     with settings(arguments):
         compiled = hidet.compile(arguments.model, **compile_options(arguments))
     compiled.save(path, save_source=not arguments.no_source)
