@@ -69,6 +69,7 @@ class Backend(Loader, ABC):
 
 
 def find_backend(name: str) -> Backend:
+    """The back end for the kind of device `name`."""
     driver = find_driver(name)
     if not isinstance(driver, Backend):
         raise PluginError(f"the back end {name!r} must derive from hidet_core.Backend")

@@ -29,6 +29,7 @@ class ImportOptions:
     _made: dict[str, Tensor] = field(factory=dict, init=False, eq=False, repr=False)
 
     def knowing(self, values: Mapping[str, Tensor]) -> "ImportOptions":
+        """These options, with `values` for the inputs that the build is specialised on."""
         return evolve(self, values=values)
 
     def with_values(self, graph: FlowGraph) -> FlowGraph:
@@ -43,6 +44,7 @@ class ImportOptions:
         return result
 
     def made_inputs(self) -> tuple[TensorSpec, ...]:
+        """The specs of the input symbols that the frontend has made so far."""
         return tuple(TensorSpec(name, x.dtype, x.shape) for name, x in self._made.items())
 
     def inputs_behind(self, error: ValuesNeeded) -> list[str]:

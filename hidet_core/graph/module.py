@@ -16,6 +16,7 @@ class Module:
     """Subclasses define `forward`. Attributes that are tensors are parameters; those that are modules, children."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Compute the outputs. Calling the module calls this."""
         raise UnsupportedError(f"{type(self).__name__} does not define forward")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -37,9 +38,11 @@ class Module:
         return ((name, holder[key]) for name, holder, key in self.parameter_slots())
 
     def parameters(self) -> Iterator[Tensor]:
+        """The tensors of `named_parameters`."""
         return (tensor for _, tensor in self.named_parameters())
 
     def state_dict(self) -> dict[str, Tensor]:
+        """`named_parameters` as a dict."""
         return dict(self.named_parameters())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:

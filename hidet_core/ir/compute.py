@@ -47,6 +47,7 @@ class TensorNode:
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     def __getitem__(self, key: Any) -> Load:

@@ -34,16 +34,20 @@ class DataType:
         return (DataType.vector, (self.scalar, self.lanes)) if self.lanes > 1 else (data_type, (self.name,))
 
     def is_float(self) -> bool:
+        """Whether it is a floating-point type of any width."""
         return self.kind == "float"
 
     def is_integer(self) -> bool:
+        """Whether it is a signed or unsigned integer type. Booleans are not."""
         return self.kind in ("int", "uint")
 
     def is_boolean(self) -> bool:
+        """Whether it is `boolean`, or a vector of those."""
         return self.kind == "bool"
 
     @property
     def numpy(self) -> np.dtype[Any]:
+        """The NumPy dtype of the same name."""
         return _numpy_type(self.name)
 
     @property
@@ -52,6 +56,7 @@ class DataType:
         return _BY_NAME.get(self.name, self)
 
     def vector(self, lanes: int) -> "DataType":
+        """The type of `lanes` such scalars; one lane is the scalar type itself."""
         return self.scalar if lanes == 1 else _vector(self.scalar, lanes)
 
     @property

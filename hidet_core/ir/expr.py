@@ -220,6 +220,7 @@ def const(value: Number | np.generic, dtype: DTypeLike | None = None) -> Const:
 
 
 def as_expr(value: ExprLike) -> Expr:
+    """An expression as it is, or a Python number as a constant."""
     return value if isinstance(value, Expr) else const(value)
 
 
@@ -317,14 +318,17 @@ def as_data(value: Expr) -> Expr:
 
 
 def logical_and(*conditions: ExprLike) -> Expr:
+    """True if every condition holds, or if there are none."""
     return reduce(lambda a, b: call("and", a, b), conditions, as_expr(True))
 
 
 def logical_or(*conditions: ExprLike) -> Expr:
+    """True if any condition holds."""
     return reduce(lambda a, b: call("or", a, b), conditions, as_expr(False))
 
 
 def logical_not(condition: ExprLike) -> Expr:
+    """True if the condition does not hold."""
     return call("not", condition)
 
 

@@ -56,6 +56,7 @@ class ScatterCompute(PrimitiveCompute):
 
     @property
     def parts(self) -> tuple[Expr, ...]:
+        """The expressions of one update: its indices, its value and its condition."""
         return *self.target, self.update, self.where
 
     def is_independent(self, point: Var) -> bool:

@@ -6,11 +6,19 @@ from hidet_core.ir.expr import Expr, ExprLike, as_expr, call, logical_not
 
 
 def _unary(op: str) -> Callable[[ExprLike], Expr]:
-    return lambda x: call(op, x)
+    def function(x: ExprLike) -> Expr:
+        return call(op, x)
+
+    function.__doc__ = f"The expression `{op}(x)`."
+    return function
 
 
 def _binary(op: str) -> Callable[[ExprLike, ExprLike], Expr]:
-    return lambda a, b: call(op, a, b)
+    def function(a: ExprLike, b: ExprLike) -> Expr:
+        return call(op, a, b)
+
+    function.__doc__ = f"The expression `{op}(a, b)`."
+    return function
 
 
 abs, sqrt, erf = map(_unary, ("abs", "sqrt", "erf"))
@@ -22,16 +30,20 @@ min, max, pow, fmod, atan2 = map(_binary, ("min", "max", "pow", "fmod", "atan2")
 
 
 def rsqrt(x: ExprLike) -> Expr:
+    """`1 / sqrt(x)`."""
     return call("div", 1.0, sqrt(x))
 
 
 def isnan(x: ExprLike) -> Expr:
+    """Whether `x` is NaN."""
     return call("ne", x, x)
 
 
 def isinf(x: ExprLike) -> Expr:
+    """Whether `x` is an infinity of either sign."""
     return call("eq", abs(x), float("inf"))
 
 
 def isfinite(x: ExprLike) -> Expr:
+    """Whether `x` is neither infinite nor NaN. An integer always is."""
     return call("lt", abs(x), float("inf")) if as_expr(x).dtype.is_float() else logical_not(False)

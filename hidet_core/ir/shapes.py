@@ -37,6 +37,7 @@ def as_shape(sizes: Iterable[Any]) -> Shape:
 
 
 def is_static(shape: Iterable[Dim]) -> bool:
+    """Whether every size is a number."""
     return all(isinstance(size, int) for size in shape)
 
 
@@ -49,6 +50,7 @@ def volume(shape: Iterable[Dim]) -> Dim:
 
 
 def ceil_div(size: Any, step: Any) -> Dim:
+    """`size / step`, rounded up."""
     return as_dim((size + step - 1) // step)
 
 

@@ -21,6 +21,7 @@ from hidet_core.ir.semantics import PRIMITIVES
 
 
 def children(expr: Expr) -> tuple[Expr, ...]:
+    """The expressions directly inside `expr`."""
     if isinstance(expr, Call):
         return expr.args
     if isinstance(expr, Load):
@@ -88,6 +89,7 @@ def substitute(expr: Expr, values: Mapping[Var, ExprLike] | Mapping[Symbol, Expr
 
 
 def replace_loads(expr: Expr, reader: Callable[[Load], Expr | None]) -> Expr:
+    """`expr` with each load replaced by what `reader` gives for it, unless that is None."""
     return rewrite(expr, lambda node: reader(node) if isinstance(node, Load) else None)
 
 
@@ -103,6 +105,7 @@ def always_evaluated(expr: Expr) -> set[Expr]:
 
 
 def loads(*roots: Expr) -> list[Load]:
+    """Every load in these expressions."""
     return [node for node in walk(*roots) if isinstance(node, Load)]
 
 
@@ -117,6 +120,7 @@ def symbols_in(values: Iterable[ExprLike]) -> list[Symbol]:
 
 @lru_cache(maxsize=1 << 16)
 def variables(expr: Expr) -> frozenset[Var]:
+    """The variables that occur in `expr`."""
     return frozenset(node for node in walk(expr) if isinstance(node, Var))
 
 

@@ -27,10 +27,12 @@ class TensorPattern:
 
     @staticmethod
     def tensor(is_const: bool = False, is_symbolic: bool = False) -> TensorPattern:
+        """A leaf of a pattern, which matches any tensor that the flags admit."""
         return TensorPattern(is_const, is_symbolic)
 
     @staticmethod
     def tensors(num: int, is_const: bool = False, is_symbolic: bool = False) -> list[TensorPattern]:
+        """`num` separate leaves."""
         return [TensorPattern(is_const, is_symbolic) for _ in range(num)]
 
     def op(self) -> OperatorPattern | None:

@@ -47,6 +47,7 @@ class Hook(Generic[T]):
         return registry().contributions(self)
 
     def records(self) -> list[T]:
+        """Every plugin's records, in the order in which they are tried."""
         return [contribution.record for contribution in self.contributions()]
 
     def find(self, purpose: str, name: str | None = None) -> Contribution[T]:

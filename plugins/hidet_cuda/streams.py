@@ -31,6 +31,7 @@ class Stream:
 
     @property
     def device(self) -> Device:
+        """The GPU that it belongs to."""
         return self._gpu.device
 
     def __enter__(self) -> Self:

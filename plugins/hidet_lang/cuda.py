@@ -181,6 +181,7 @@ def cp_async_wait_group(allow_on_fly_groups: int) -> None:
 
 
 def cp_async_wait_all() -> None:
+    """Wait for all of this thread's `cp_async` copies, committed or not."""
     cp_async_commit_group()
     cp_async_wait_group(0)
 
@@ -217,10 +218,12 @@ class MmaConfig:
 
     @staticmethod
     def m16n8k16_f16_f32() -> MmaConfig:
+        """The operands are float16."""
         return MmaConfig(float16)
 
     @staticmethod
     def m16n8k16_bf16_f32() -> MmaConfig:
+        """The operands are bfloat16."""
         return MmaConfig(bfloat16)
 
     @staticmethod
@@ -235,30 +238,37 @@ class MmaConfig:
 
     @property
     def k(self) -> int:
+        """The length of the sum: 16, or 8 for TF32."""
         return 8 * self._packed
 
     @property
     def a_elements(self) -> int:
+        """The elements of A that one lane holds."""
         return 4 * self._packed
 
     @property
     def b_elements(self) -> int:
+        """The elements of B that one lane holds."""
         return 2 * self._packed
 
     @property
     def c_elements(self) -> int:
+        """The accumulators that one lane holds."""
         return 4
 
     @property
     def a_load_map(self) -> TaskMapping:
+        """The (row, k) of each element of A that a lane holds."""
         return repeat(1, 2, attrs="uu").repeat(2, 1, attrs="uu").spatial(8, 4).repeat(1, self._packed, attrs="uu")
 
     @property
     def b_load_map(self) -> TaskMapping:
+        """The (k, column) of each element of B that a lane holds."""
         return repeat(2, 1, attrs="uu").spatial(1, 8).spatial(4, 1).repeat(self._packed, 1, attrs="uu")
 
     @property
     def c_store_map(self) -> TaskMapping:
+        """The (row, column) of each accumulator that a lane holds."""
         return repeat(2, 1, attrs="uu").spatial(8, 4).repeat(1, 2, attrs="uu")
 
 

@@ -127,6 +127,7 @@ def across(op: str, vector: Expr) -> Expr:
 
 
 def has_effect(value: object) -> bool:
+    """Whether `value` is a vector store or a prefetch, which must run even though nothing reads it."""
     return isinstance(value, Call) and value.op in ("vstore", "prefetch")
 
 

@@ -43,10 +43,12 @@ class DataLayout:
 
     @property
     def shape(self) -> Shape:
+        """The shape that it is indexed by."""
         return tuple(map(volume, zip(*(level.shape for level in self._levels), strict=True)))
 
     @property
     def size(self) -> Dim:
+        """The number of elements of memory that it takes."""
         return volume(level.size for level in self._levels)
 
     def __mul__(self, inner: DataLayout) -> DataLayout:
@@ -57,12 +59,15 @@ class DataLayout:
         return DataLayout(self._levels + inner._levels)
 
     def row_major(self, *shape: Dim) -> DataLayout:
+        """`self * row_major(*shape)`."""
         return self * row_major(*shape)
 
     def column_major(self, *shape: Dim) -> DataLayout:
+        """`self * column_major(*shape)`."""
         return self * column_major(*shape)
 
     def local(self, *shape: Dim) -> DataLayout:
+        """`self * local_layout(*shape)`."""
         return self * local_layout(*shape)
 
     def __call__(self, *indices: Dim) -> Dim:

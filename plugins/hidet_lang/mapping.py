@@ -35,10 +35,12 @@ class TaskMapping:
 
     @property
     def task_shape(self) -> Shape:
+        """The shape of all the points."""
         return tuple(map(volume, zip(*(level.shape for level in self._levels), strict=True)))
 
     @property
     def num_workers(self) -> Dim:
+        """The number of workers that share the points."""
         return volume(size for level in self._levels if level.attrs is None for size in level.shape)
 
     def __mul__(self, inner: TaskMapping) -> TaskMapping:
@@ -49,9 +51,11 @@ class TaskMapping:
         return TaskMapping(self._levels + inner._levels)
 
     def spatial(self, *shape: Dim) -> TaskMapping:
+        """`self * spatial(*shape)`."""
         return self * spatial(*shape)
 
     def repeat(self, *shape: Dim, attrs: str | None = None) -> TaskMapping:
+        """`self * repeat(*shape)`."""
         return self * repeat(*shape, attrs=attrs)
 
     def on(self, worker: Dim) -> Loops:

@@ -105,6 +105,7 @@ class For(Statement):
 
     @property
     def extent(self) -> Expr:
+        """The number of iterations."""
         assert self.var.extent is not None
         return self.var.extent
 
@@ -152,12 +153,14 @@ def expressions(statement: Statement) -> tuple[Expr, ...]:
 
 
 def blocks(statement: Statement) -> tuple[Block, ...]:
+    """The blocks directly inside a statement."""
     if isinstance(statement, If):
         return statement.body, statement.otherwise
     return (statement.body,) if isinstance(statement, For | While) else ()
 
 
 def all_statements(block: Block) -> Iterator[Statement]:
+    """The statements of `block` and of every nested block, in source order."""
     for statement in block:
         yield statement
         for inner in blocks(statement):
@@ -181,6 +184,7 @@ def map_expressions(statement: Statement, change: Callable[[Expr], Expr]) -> Sta
 
 
 def map_blocks(statement: Statement, change: Callable[[Block], Block]) -> Statement:
+    """The statement with `change` applied to each block directly inside it."""
     if isinstance(statement, If):
         return evolve(statement, body=change(statement.body), otherwise=change(statement.otherwise))
     return evolve(statement, body=change(statement.body)) if isinstance(statement, For | While) else statement
@@ -197,4 +201,5 @@ def transform(block: Block, rule: Callable[[Statement], Sequence[Statement] | No
 
 
 def reassigned(block: Block) -> set[Var]:
+    """The variables that are assigned anywhere in `block`, apart from their declarations."""
     return {statement.var for statement in all_statements(block) if isinstance(statement, Assign)}

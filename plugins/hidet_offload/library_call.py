@@ -50,6 +50,7 @@ class Operand:
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
 
@@ -73,13 +74,16 @@ class Invocation:
 
     @property
     def is_native(self) -> bool:
+        """Whether it is a ctypes function."""
         return isinstance(self.function, ctypes._CFuncPtr)  # type: ignore[attr-defined]
 
     @property
     def has_status(self) -> bool:
+        """Whether it is a ctypes function that reports failure by its result."""
         return self.is_native and self.function.restype is not None  # type: ignore[attr-defined]
 
     def error(self, step: Step, status: int) -> HidetError:
+        """The exception for a nonzero `status` from the function."""
         return PluginError(f"{describe(step)} failed: {getattr(self.function, '__name__', 'it')} returned {status}")
 
     def make(self, step: Step, buffers: Sequence[int], stream: int) -> None:

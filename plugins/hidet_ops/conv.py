@@ -134,6 +134,7 @@ def conv_transpose(
 def conv1d(
     data: Tensor, weight: Tensor, stride: Sizes = 1, dilations: Sizes = 1, groups: int = 1, padding: Sizes = 0
 ) -> Tensor:
+    """`conv` of a tensor with 1 spatial axis."""
     return conv(of_rank(data, 3, "conv1d"), weight, stride, dilations, groups, padding)
 
 
@@ -145,6 +146,7 @@ def conv2d(
     groups: int = 1,
     padding: Sizes = (0, 0),
 ) -> Tensor:
+    """`conv` of a tensor with 2 spatial axes."""
     return conv(of_rank(data, 4, "conv2d"), weight, stride, dilations, groups, padding)
 
 
@@ -156,22 +158,26 @@ def conv3d(
     groups: int = 1,
     padding: Sizes = (0, 0, 0),
 ) -> Tensor:
+    """`conv` of a tensor with 3 spatial axes."""
     return conv(of_rank(data, 5, "conv3d"), weight, stride, dilations, groups, padding)
 
 
 def conv1d_transpose(
     data: Tensor, weight: Tensor, stride: Sizes, padding: Sizes, groups: int = 1, output_padding: Sizes = 0
 ) -> Tensor:
+    """`conv_transpose` of a tensor with 1 spatial axis."""
     return conv_transpose(of_rank(data, 3, "conv1d_transpose"), weight, stride, padding, groups, output_padding)
 
 
 def conv2d_transpose(
     data: Tensor, weight: Tensor, stride: Sizes, padding: Sizes, groups: int = 1, output_padding: Sizes = 0
 ) -> Tensor:
+    """`conv_transpose` of a tensor with 2 spatial axes."""
     return conv_transpose(of_rank(data, 4, "conv2d_transpose"), weight, stride, padding, groups, output_padding)
 
 
 def conv3d_transpose(
     data: Tensor, weight: Tensor, stride: Sizes, padding: Sizes, groups: int = 1, output_padding: Sizes = 0
 ) -> Tensor:
+    """`conv_transpose` of a tensor with 3 spatial axes."""
     return conv_transpose(of_rank(data, 5, "conv3d_transpose"), weight, stride, padding, groups, output_padding)

@@ -79,7 +79,8 @@ class BinaryFunction(Protocol):
 
 def _describe(function: Any, op_class: type) -> None:
     function.__name__ = function.__qualname__ = _snake_name(op_class)
-    function.__module__, function.__doc__ = op_class.__module__, op_class.__doc__
+    function.__module__ = op_class.__module__
+    function.__doc__ = op_class.__doc__ or f"`{function.__name__}`, element by element."
 
 
 def unary(op_class: type[UnaryOp]) -> UnaryFunction:

@@ -24,6 +24,7 @@ _LIBM = {"abs": "fabs", "round": "rint"}
 
 
 def is_half(dtype: DataType) -> bool:
+    """Whether it is float16 or bfloat16, or a vector of those."""
     return dtype.is_float() and dtype.scalar.nbytes == 2
 
 
@@ -39,17 +40,21 @@ class Scalars:
         return "bool" if dtype.is_boolean() else f"{dtype.name}_t"
 
     def memory_type(self, dtype: DataType) -> str:
+        """The C type in which an element is stored."""
         return "uint16_t" if is_half(dtype) else "uint8_t" if dtype.is_boolean() else self.value_type(dtype)
 
     def from_memory(self, dtype: DataType, element: str) -> str:
+        """C that turns a stored element into a value."""
         if is_half(dtype):
             return f"hidet_widen_{dtype.short_name}({element})"
         return f"({element} != 0)" if dtype.is_boolean() else element
 
     def to_memory(self, dtype: DataType, value: str) -> str:
+        """C that turns a value into a stored element."""
         return f"hidet_narrow_{dtype.short_name}({value})" if is_half(dtype) else value
 
     def constant(self, node: Const) -> str:
+        """A C literal."""
         value, dtype = node.value, node.dtype
         if dtype.is_boolean():
             return "true" if value else "false"
@@ -72,6 +77,7 @@ class Scalars:
         return text if dtype.nbytes >= 4 else f"(({self.value_type(dtype)}){text})"
 
     def conversion(self, source: DataType, dtype: DataType, x: str) -> str:
+        """C that converts the value `x` from `source` to `dtype`."""
         if source.is_float() and dtype.is_integer():
             x = f"hidet_wrap({x})" if dtype is uint64 else f"(int64_t){x}"
         if source is float64 and dtype is float16:
@@ -80,10 +86,12 @@ class Scalars:
         return self.rounded(dtype, converted) if is_half(dtype) else converted
 
     def reinterpretation(self, source: DataType, dtype: DataType, x: str) -> str:
+        """C that reads the bits of `x` as `dtype`."""
         both = f"union {{ {self.memory_type(source)} from; {self.memory_type(dtype)} to; }}"
         return self.from_memory(dtype, f"(({both}){{{self.to_memory(source, x)}}}).to")
 
     def operation(self, op: str, operand: DataType, result: DataType, args: list[str]) -> str:
+        """C that applies the primitive `op` to `args`."""
         a, b = args[0], args[-1]
         if op in INFIX or (op == "div" and operand.is_float()):
             text = f"({a} {INFIX.get(op, '/')} {b})"

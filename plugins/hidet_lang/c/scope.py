@@ -25,12 +25,14 @@ class Names:
         self._names: dict[object, str] = {}
 
     def of(self, thing: object, hint: str) -> str:
+        """The identifier of `thing`. Only a `hint` of lower-case letters and underscores appears in it."""
         if thing not in self._names:
             plain = re.fullmatch("[a-z][a-z_]*", hint)
             self._names[thing] = f"{hint if plain else 'v'}_{len(self._names)}"
         return self._names[thing]
 
     def fresh(self, hint: str) -> str:
+        """A new identifier."""
         return self.of(object(), hint)
 
 
@@ -67,6 +69,7 @@ class Body:
 
 
 def braced(head: str, lines: list[str]) -> list[str]:
+    """`head`, and `lines` indented between braces."""
     return [f"{head} {{".lstrip(), *(f"    {line}" for line in lines), "}"]
 
 

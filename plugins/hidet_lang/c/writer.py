@@ -27,17 +27,20 @@ class CWriter(ExpressionWriter):
     """Writes one function into `body`. A back end extends `statement` with allocations, calls and parallel loops."""
 
     def declaration(self, thing: Any) -> str:
+        """The C type and name of a variable, or of a pointer to a tensor."""
         if isinstance(thing, TensorNode):
             return f"{self.element_type(thing.dtype)} *{self.name(thing)}"
         return f"{self.type_of(thing)} {self.name(thing)}"
 
     def block(self, block: Block, *defined: object) -> list[str]:
+        """The lines of `block`, in a scope of its own in which `defined` are already declared."""
         with self.body.detached() as lines:
             self.body.scopes[-1].defined.update(defined)
             self.statements(block)
         return lines
 
     def statements(self, block: Block) -> None:
+        """Write each statement of `block` into the current scope."""
         for statement in block:
             self.begin(expressions(statement))
             self.statement(statement)
@@ -47,6 +50,7 @@ class CWriter(ExpressionWriter):
         return None
 
     def statement(self, statement: Statement) -> None:
+        """Write one statement."""
         body = self.body
         match statement:
             case Declare(var, value):

@@ -70,9 +70,11 @@ class SparseTensor:
         return SparseTensor(features, coordinates, stride=self.stride, batch_dims=batch_dims)
 
     def cuda(self) -> SparseTensor:
+        """This tensor on the GPU."""
         return self.to("cuda")
 
     def cpu(self) -> SparseTensor:
+        """This tensor on the host."""
         return self.to("cpu")
 
     def __repr__(self) -> str:
