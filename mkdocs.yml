@@ -7,7 +7,7 @@ theme:
   font: false
   features: [content.code.copy, navigation.sections, navigation.footer]
 
-markdown_extensions: [pymdownx.highlight, pymdownx.superfences, tables, {toc: {permalink: true}}]
+markdown_extensions: [attr_list, pymdownx.highlight, pymdownx.superfences, tables, {toc: {permalink: true}}]
 
 # It generates the pages under reference/ from docstrings and from the commands' help.
 hooks: [tests/support/docs_site.py]

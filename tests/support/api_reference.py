@@ -81,7 +81,7 @@ class _Shown(str):
     __repr__ = str.__str__
 
 
-def _arguments(function, skip=0):
+def arguments_of(function, skip=0):
     try:
         parameters = list(inspect.signature(function).parameters.values())[skip:]
     except (TypeError, ValueError):
@@ -122,7 +122,7 @@ def _members(module, owner, kind):
             found[name] = Entry(module, f"{owner}.{name}", "", member)
         elif inspect.isfunction(member) or isinstance(member, staticmethod | classmethod):
             method = getattr(kind, name)
-            found[name] = Entry(module, f"{owner}.{name}", _arguments(method, inspect.isfunction(member)), method)
+            found[name] = Entry(module, f"{owner}.{name}", arguments_of(method, inspect.isfunction(member)), method)
     return [found[name] for name in sorted(found)]
 
 
@@ -140,7 +140,7 @@ def _entries_of(name, seen):
         seen[id(thing)] = thing
         # An enumeration's signature depends on Python's version.
         is_bare = export in _MADE_BY_US or (inspect.isclass(thing) and issubclass(thing, BaseException | Enum))
-        yield Entry(name, export, "" if is_bare else _arguments(thing), thing)
+        yield Entry(name, export, "" if is_bare else arguments_of(thing), thing)
         kind = ScriptModule if export == "script_module" else thing  # only that function makes one
         if inspect.isclass(kind):
             yield from _members(name, export, kind)
@@ -155,7 +155,7 @@ def _plugin_options():
     for name in sorted(record.name for record in OPTIONS.records()):
         table, dot, key = name.rpartition(".")
         setter = attrgetter(name)(option)
-        yield Entry("hidet.option", name, _arguments(setter), setter)
+        yield Entry("hidet.option", name, arguments_of(setter), setter)
         yield Entry("hidet.option", f"{table}{dot}get_{key}", "()")
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import io
+import pkgutil
 import re
 from collections import defaultdict
 from functools import cache
@@ -11,7 +12,7 @@ from pathlib import Path
 from mkdocs.structure.files import File
 
 from hidet.cli import main
-from tests.support.api_reference import entries
+from tests.support.api_reference import arguments_of, entries
 from tests.support.processes import ROOT
 
 
@@ -26,17 +27,36 @@ def _options():
     return "# Command options\n" + "".join(f"\n## `hidet {name}`\n\n```text\n{_help(name)}```\n" for name in commands)
 
 
-def _section(entry):
+def _section(entry, text=None):
     heading = "###" if "." in entry.name else "##"
     signature = f"```python\n{entry.name}{entry.arguments}\n```\n\n" if entry.arguments else ""
-    return f"{heading} `{entry.name}`\n\n{signature}{inspect.getdoc(entry.thing) or ''}\n"
+    text = inspect.cleandoc(inspect.getdoc(entry.thing) or "" if text is None else text)
+    return f"{heading} `{entry.name}` {{#{entry.name}}}\n\n{signature}{text}\n"
+
+
+def _resolved(entry):
+    """What a name that the snapshot lists bare stands for, if it is a class or a function."""
+    is_global = "." not in entry.name and entry.module != "hooks"
+    thing = getattr(pkgutil.resolve_name(entry.module), entry.name, None) if is_global else None
+    return thing if inspect.isclass(thing) or inspect.isroutine(thing) else None
 
 
 def _module_page(module, members):
-    sections = [_section(entry) for entry in members if entry.thing is not None]
-    others = ", ".join(f"`{entry.name}`" for entry in members if entry.thing is None)
+    homes = {id(entry.thing): entry for each in _modules().values() for entry in each if entry.thing is not None}
+    sections, others = [], []
+    for entry in members:
+        if entry.thing is not None:
+            sections.append(_section(entry))
+        elif (thing := _resolved(entry)) is None:
+            others.append(f"`{entry.name}`")
+        elif home := homes.get(id(thing)):
+            others.append(f"[`{entry.name}`]({home.module}.md#{home.name})")
+        elif inspect.isclass(thing) and thing.__module__.startswith("hidet"):  # an operator's class or task
+            sections.append(_section(entry._replace(arguments=arguments_of(thing)), thing.__doc__ or ""))
+        else:
+            others.append(f"`{entry.name}`")
     if others:
-        sections.append(f"## Other names\n\nThese are constants, attributes or names from other modules: {others}.\n")
+        sections.append(f"## Other names\n\nConstants, attributes and names from other modules: {', '.join(others)}.\n")
     return "\n".join([f"# {module}\n", *sections])
 
 
