@@ -62,7 +62,7 @@ def bytes_per_token(folder: Path) -> int:
     """The size in float32 of the matrices that a step multiplies by. The caches and the rest are not counted."""
     with recording():
         model, token = load_decoder(folder), symbol([1], "int64")
-        caches: list[Tensor] = [symbol([2, model.key_heads, 1, model.depth]) for _ in range(model.layers)]
+        caches: list[Tensor] = [symbol([2, model.kv_heads, 1, model.head_dim]) for _ in range(model.layers)]
         graph = trace_from(model.logits(model.hidden(token, token, list(caches))), [token, *caches])
     return sum(size for op in graph.nodes if isinstance(op, MatmulOp) and isinstance(size := op.inputs[1].nbytes, int))
 

@@ -31,7 +31,7 @@ def perplexity(model: Decoder, precision: str, windows: NDArray[np.int64]) -> fl
     """Each window starts with empty caches."""
     window, length = hidet.symbol(windows.shape[1:], "int64"), windows.shape[1] - 1
     with recording():
-        caches = [ops.full([2, model.key_heads, length, model.depth], 0.0) for _ in range(model.layers)]
+        caches = [ops.full([2, model.kv_heads, length, model.head_dim], 0.0) for _ in range(model.layers)]
         logits = model.logits(model.hidden(window[:-1], ops.arange(length, dtype="int64"), caches))
         likelihoods = ops.gather_elements(ops.logsoftmax(logits, 1), window[1:].unsqueeze(1), 1)
     with context_for(precision):

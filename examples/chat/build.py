@@ -37,7 +37,7 @@ def _compile_step(model: Decoder, capacity: int, tokens: Tensor | None) -> Compi
     The state and the caches are updated in place, so a caller passes the same tensors to every step.
     """
     state = hidet.symbol([2], "int64")
-    caches = [hidet.symbol([2, model.key_heads, capacity, model.depth]) for _ in range(model.layers)]
+    caches = [hidet.symbol([2, model.kv_heads, capacity, model.head_dim]) for _ in range(model.layers)]
     with recording():
         fed, updated = state[:1] if tokens is None else tokens, list(caches)
         positions = state[1:] + ops.arange(fed.shape[0], dtype="int64")

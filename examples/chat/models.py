@@ -1,7 +1,7 @@
 """Two families of decoders, written with `hidet.ops` from the weights of a Hugging Face checkpoint.
 
-Each layer has one cache, [2, key heads, capacity, depth], for its keys and its values. A step writes the rows of its
-own tokens, and attends under a boolean mask over the whole capacity, so no shape depends on how full the cache is.
+Each layer has one KV cache, [2, KV heads, capacity, head_dim],. A step writes the rows of its own tokens,
+and tells attention how many rows are valid, so no shape depends on how full the cache is.
 The layers have separate caches so that they can share their kernels: an offset into a common one would be a constant
 of each layer's code.
 """
@@ -25,8 +25,8 @@ class Decoder(ABC):
 
     layers: int
     heads: int
-    key_heads: int
-    depth: int
+    kv_heads: int
+    head_dim: int
     positions: int
     table: Tensor
 
@@ -56,18 +56,16 @@ class Decoder(ABC):
                 raise UnsupportedError(f"{name}={self.config[name]!r} is not supported; expected {value!r}")
 
     def split_heads(self, x: Tensor) -> Tensor:
-        return ops.transpose(x.reshape([x.shape[0], -1, self.depth]), [1, 0, 2])
+        return ops.transpose(x.reshape([x.shape[0], -1, self.head_dim]), [1, 0, 2])
 
     def attend(self, q: Tensor, keys_and_values: Tensor, positions: Tensor, caches: list[Tensor], layer: int) -> Tensor:
-        """From `q` [heads, n, depth] and [2 * key heads, n, depth], the attended values [n, heads * depth]."""
-        count, capacity = positions.shape[0], caches[layer].shape[2]
-        rows = keys_and_values.reshape([2, self.key_heads, count, self.depth])
+        """From `q` [heads, n, head_dim] and [2 * KV heads, n, head_dim], the attended values [n, heads * head_dim]."""
+        count = positions.shape[0]
+        rows = keys_and_values.reshape([2, self.kv_heads, count, self.head_dim])
         cache = caches[layer] = ops.scatter_points(caches[layer], [positions], rows, axis=2)
-        keys, values = cache[0].unsqueeze(1), cache[1].unsqueeze(1)
-        visible = ops.arange(capacity) <= positions.unsqueeze(1)
-        groups = q.reshape([self.key_heads, self.heads // self.key_heads, count, self.depth]) * self.depth**-0.5
-        y = ops.attention(groups, keys.transpose(-1, -2), values, visible)
-        return ops.transpose(y, [2, 0, 1, 3]).reshape([count, self.heads * self.depth])
+        q, keys, length = q * self.head_dim**-0.5, cache[0].transpose(1, 2), positions[-1] + 1
+        y = ops.attention(q, keys, cache[1], is_causal=True, key_lengths=length, enable_gqa=True)
+        return y.transpose(0, 1).reshape([count, self.heads * self.head_dim])
 
 
 class Gpt2(Decoder):
@@ -75,8 +73,8 @@ class Gpt2(Decoder):
         super().__init__(config, {name.removeprefix("transformer."): w for name, w in weights.items()})
         self.require(activation_function="gelu_new", scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
         self.layers, self.positions, self.table = config["n_layer"], config["n_positions"], self.weight("wte.weight")
-        self.heads = self.key_heads = config["n_head"]
-        self.depth = config["n_embd"] // self.heads
+        self.heads = self.kv_heads = config["n_head"]
+        self.head_dim = config["n_embd"] // self.heads
 
     def hidden(self, tokens: Tensor, positions: Tensor, caches: list[Tensor]) -> Tensor:
         x = ops.take(self.table, tokens) + ops.take(self.weight("wpe.weight"), positions)
@@ -107,23 +105,21 @@ class Llama(Decoder):
         self.require(hidden_act="silu", attention_bias=False, mlp_bias=False)
         self.layers, self.positions = config["num_hidden_layers"], config["max_position_embeddings"]
         self.heads = config["num_attention_heads"]
-        self.key_heads = config.get("num_key_value_heads") or self.heads
-        self.depth = config.get("head_dim") or config["hidden_size"] // self.heads
+        self.kv_heads = config.get("num_key_value_heads") or self.heads
+        self.head_dim = config.get("head_dim") or config["hidden_size"] // self.heads
         self.table = self.weight("embed_tokens.weight")
 
     def hidden(self, tokens: Tensor, positions: Tensor, caches: list[Tensor]) -> Tensor:
-        x, count, turning = ops.take(self.table, tokens), tokens.shape[0], self.heads + self.key_heads
-        # A head's two halves turn into each other: [a, b] * cos + [b, a] * [-sin, sin].
-        angles = positions.astype("float32").reshape([count, 1, 1]) * self._frequencies()
-        cos, sin = ops.cos(angles), ops.sin(angles) * hidet.asarray([[-1.0], [1.0]])
+        x, rotated_heads = ops.take(self.table, tokens), self.heads + self.kv_heads
+        angles = positions.astype("float32").unsqueeze(1) * self._frequencies()
+        cos, sin = ops.cos(angles), ops.sin(angles)
         for layer in range(self.layers):
             at = f"layers.{layer}"
             projections = (f"{at}.self_attn.{part}_proj" for part in "qkv")
             heads = self.split_heads(self._linear(self._norm(x, f"{at}.input_layernorm"), *projections))
-            halves = heads[:turning].reshape([turning, count, 2, self.depth // 2])
-            turned = (halves * cos + halves[:, :, ::-1] * sin).reshape([turning, count, self.depth])
-            keys_and_values = ops.concat([turned[self.heads :], heads[turning:]], 0)
-            attended = self.attend(turned[: self.heads], keys_and_values, positions, caches, layer)
+            rotated = ops.rotary_embedding(heads[:rotated_heads], cos, sin)
+            keys_and_values = ops.concat([rotated[self.heads :], heads[rotated_heads:]], 0)
+            attended = self.attend(rotated[: self.heads], keys_and_values, positions, caches, layer)
             x = x + self._linear(attended, f"{at}.self_attn.o_proj")
             normal = self._norm(x, f"{at}.post_attention_layernorm")
             gate, up = ops.split(self._linear(normal, f"{at}.mlp.gate_proj", f"{at}.mlp.up_proj"), 2, 1)
@@ -136,7 +132,7 @@ class Llama(Decoder):
     def _frequencies(self) -> Tensor:
         rope = self.config.get("rope_parameters") or self.config.get("rope_scaling") or {}
         base = rope.get("rope_theta", self.config.get("rope_theta", 10000.0))
-        frequencies = float(base) ** -(np.arange(0, self.depth, 2) / self.depth)
+        frequencies = float(base) ** -(np.arange(0, self.head_dim, 2) / self.head_dim)
         match rope.get("rope_type", rope.get("type", "default")):
             case "default":
                 pass
@@ -149,11 +145,10 @@ class Llama(Decoder):
         return hidet.asarray(frequencies.astype(np.float32))
 
     def _norm(self, x: Tensor, name: str) -> Tensor:
-        scale = ops.rsqrt(ops.mean(x * x, -1, keep_dim=True) + self.config["rms_norm_eps"])
-        return x * scale * self.weight(f"{name}.weight")
+        return ops.rms_norm(x, epsilon=self.config["rms_norm_eps"]) * self.weight(f"{name}.weight")
 
     def _linear(self, x: Tensor, *names: str) -> Tensor:
-        """Several layers that read `x` are one product, with their outputs side by side."""
+        """Several layers that read `x` are one GEMM, with their outputs side by side."""
         return x @ ops.transpose(ops.concat([self.weight(f"{name}.weight") for name in names], 0))
 
 

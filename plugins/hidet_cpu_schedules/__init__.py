@@ -10,10 +10,9 @@ def register_pass() -> list[GraphPass]:
     from hidet_cpu_schedules.bottleneck.operator import JOIN_BOTTLENECKS
     from hidet_cpu_schedules.layout import CHANNELS_LAST
     from hidet_cpu_schedules.precision import WIDE_ACTIVATIONS
-    from hidet_cpu_schedules.projections import MERGE_PROJECTIONS
     from hidet_cpu_schedules.tied import SHARE_TABLES
 
-    return [WIDE_ACTIVATIONS, MERGE_PROJECTIONS, SHARE_TABLES, CHANNELS_LAST, JOIN_BOTTLENECKS]
+    return [WIDE_ACTIVATIONS, SHARE_TABLES, CHANNELS_LAST, JOIN_BOTTLENECKS]
 
 
 @hookimpl
@@ -36,8 +35,7 @@ def register_schedule() -> list[Schedule]:
     specific = [each.SCHEDULE for each in (matmul, conv, winograd, depthwise, bottleneck, attention)]
     return [
         *specific,
-        rows.SOFTMAX,
-        rows.NORMALIZE,
+        rows.SCHEDULE,
         rows.RANGE,
         pooling.SCHEDULE,
         transpose.SCHEDULE,

@@ -3,14 +3,14 @@
     parallel over heads, and chunks of their queries          heads that share keys are one head with more queries
         copy the chunk's queries
         for each block of keys:
-            pack the block's keys (turned) and values         through any prologue: slices, transposes, factors
+            pack the block's keys (transposed) and values     through any prologue: slices, transposes, factors
             for each tile of queries:
                 scores = queries @ keys, masked
                 raise the running maxima, and shrink the running totals and results to match
                 results += exp(scores - maxima) @ values
         store results / totals
 
-The keys after the last one that a causal or boolean mask leaves to a tile are never read.
+The keys after the last one that a causal mask, a boolean mask or `key_lengths` leaves to a tile are never read.
 """
 
 # mypy: disable-error-code="valid-type"
@@ -41,9 +41,9 @@ from hidet_lang import (
     workspace,
 )
 from hidet_lang.types import f32, i64
-from hidet_ops.attention import AttentionTask
+from hidet_ops.attention import AttentionOp, AttentionTask
 
-# A vector's worth of keys is turned on the stack, and the loops along a head are unrolled.
+# A vector's worth of keys is transposed on the stack, and the loops along a head are unrolled.
 _LONGEST_HEAD = 2048
 
 
@@ -52,8 +52,8 @@ class FusedAttentionTask(AttentionTask):
 
 
 class FusedAttentionOp(Operator):
-    def __init__(self, *inputs: Tensor, is_causal: bool, zero_rows: Any) -> None:
-        task = FusedAttentionTask([input_like(x, "x") for x in inputs], is_causal, zero_rows, key_rows=True)
+    def __init__(self, *inputs: Tensor, is_causal: bool, zero_rows: Any, limited: bool = False) -> None:
+        task = FusedAttentionTask([input_like(x, "x") for x in inputs], is_causal, zero_rows, True, limited)
         super().__init__(inputs, task.attrs, task)
 
 
@@ -61,13 +61,14 @@ class FuseAttention(ResolveRule):
     phase = "algorithm"
     backend = "cpu"
 
-    def resolve(self, op: Operator) -> list[Tensor] | None:
-        (q, k, v, *mask), (y,) = op.inputs, op.outputs
+    def resolve(self, op: AttentionOp) -> list[Tensor] | None:
+        (q, k, v, *_), (y,) = op.inputs, op.outputs
         sized = all(isinstance(size, int) and 0 < size <= _LONGEST_HEAD for size in (q.shape[-1], v.shape[-1]))
         stretched = q.shape[-2] == 1 != y.shape[-2] or k.shape[-1] == 1 != v.shape[-2]  # by the mask
         if not self.get_config("use_attention", True) or y.dtype.nbytes > f32.nbytes or not sized or stretched:
             return None
-        return FusedAttentionOp(q, k.transpose(-1, -2), v, *mask, **op.attrs).outputs
+        inputs, limited = op.fused_inputs()
+        return FusedAttentionOp(*inputs, **op.attrs, limited=limited).outputs
 
 
 @inline
@@ -78,7 +79,7 @@ def _largest_lane(vector: Expr, distance: int) -> Expr:
 
 
 @cache
-def _softener(lanes: int, pitch: int, width: int) -> Script:
+def _online_softmax(lanes: int, pitch: int, width: int) -> Script:
     """One step of the online softmax, for `height` rows of `count` vectors of scores, which become weights.
 
     A row's state is its results (`width` of them), then a vector of partial totals, then its maximum in every lane.
@@ -87,7 +88,7 @@ def _softener(lanes: int, pitch: int, width: int) -> Script:
     totals, peaks, state_pitch = width, width + lanes, width + 2 * lanes
 
     @script
-    def soften(scores: ~f32, height: i64, count: i64, states: ~f32, shifts: ~f32) -> None:
+    def online_softmax(scores: ~f32, height: i64, count: i64, states: ~f32, shifts: ~f32) -> None:
         attrs.func_kind = "cpu_internal"
         for i in range(height):
             before = vload(~states[i * state_pitch + peaks], lanes)
@@ -110,15 +111,15 @@ def _softener(lanes: int, pitch: int, width: int) -> Script:
                 total += weights
             vstore(~states[i * state_pitch + totals], total)
 
-    return soften
+    return online_softmax
 
 
 def _implement(task: FusedAttentionTask, target: Target, key_share: int = 8, query_share: int = 4) -> Script:
-    """A block of keys and values, and a chunk of queries and results, take these shares of the second-level cache."""
-    (q, k, v, *masks), (y,), lanes = task.inputs, task.outputs, target.lanes(f32)
+    """A block of keys and values, and a chunk of queries and results, take these shares of the L2 cache."""
+    (q, k, v, *_), (y,), masks, lanes = task.inputs, task.outputs, task.masks, target.lanes(f32)
     causal, zero_rows, length = task.attrs["is_causal"], task.attrs["zero_rows"], k.shape[-2]
-    depth, columns = q.shape[-1], y.shape[-1]
-    assert isinstance(depth, int) and isinstance(columns, int)
+    head_dim, columns = q.shape[-1], y.shape[-1]
+    assert isinstance(head_dim, int) and isinstance(columns, int)
 
     # The innermost batch axes along which neither k nor v changes are just more queries.
     split = max(
@@ -130,9 +131,9 @@ def _implement(task: FusedAttentionTask, target: Target, key_share: int = 8, que
     key_tile = register_tile(target)
     value_tile = evolve(register_tile(target, columns), rows=key_tile.rows)
     most, tiles, key_width, value_width = key_tile.rows, ceil_div(rows, key_tile.rows), key_tile.width, value_tile.width
-    padded_depth, value_panels = -(-depth // lanes) * lanes, -(-columns // value_width)
+    padded_head_dim, value_panels = -(-head_dim // lanes) * lanes, -(-columns // value_width)
     padded_columns = value_panels * value_width
-    row_bytes = (padded_depth + padded_columns) * f32.nbytes
+    row_bytes = (padded_head_dim + padded_columns) * f32.nbytes
     block = key_width * max(
         1, min(target.caches[1] // key_share // row_bytes, target.caches[0] // 4 // most // 4) // key_width
     )
@@ -142,7 +143,7 @@ def _implement(task: FusedAttentionTask, target: Target, key_share: int = 8, que
     heights = tile_heights(rows, most)
     wide, narrow = ({h: microkernel(h, key_tile, vectors=n, pitch=pitch) for h in heights} for n in (0, 1))
     weighing = {h: microkernel(h, value_tile, pitch=state_pitch) for h in heights}
-    whole_panels = provable(length % key_width == 0) and not causal
+    whole_panels = provable(length % key_width == 0) and not causal and not task.limits
 
     def read(x: TensorNode, *indices: Dim) -> Expr:
         return x[broadcast_indices(indices, x.shape)]  # type: ignore[arg-type]
@@ -150,15 +151,10 @@ def _implement(task: FusedAttentionTask, target: Target, key_share: int = 8, que
     def of_key(x: TensorNode, head: tuple[Expr, ...], key: Expr, column: Expr) -> Expr:
         return read(x, *head, *[0] * (len(queries) - 1), key, column)
 
-    def masked(score: Expr, query: tuple[Expr, ...], key: Expr) -> Expr:
-        for entry in (read(mask, *query, key) for mask in masks):
-            score = select(entry, score, -math.inf) if entry.dtype.is_boolean() else score + cast(entry, f32)
-        return score
-
     @inline
     def keys_seen(query: tuple[Expr, ...]) -> Expr:
         """No key from this one on takes part."""
-        end = cast(min(length, query[-1] + 1) if causal else length, i64)
+        end = cast(task.keys_seen(query, length), i64)
         for mask in [mask for mask in masks if mask.dtype.is_boolean()]:
             while end > 0:
                 start, seen = (end - 1) // key_width * key_width, False
@@ -171,14 +167,14 @@ def _implement(task: FusedAttentionTask, target: Target, key_share: int = 8, que
 
     @inline
     def pack_block(head: tuple[Expr, ...], start: Expr, count: Expr, keys: TensorNode, values: TensorNode) -> None:
-        strip = register_tensor(f32, [lanes, padded_depth])
+        strip = register_tensor(f32, [lanes, padded_head_dim])
         for group in grid(ceil_div(count, lanes)):
             first = group * lanes
-            for i, d in grid(lanes, depth, attrs=".v"):  # the last key stands in for those that are not there
+            for i, d in grid(lanes, head_dim, attrs=".v"):  # the last key stands in for those that are not there
                 strip[i, d] = of_key(k, head, start + min(first + i, count - 1), d)
-            for d in range(0, padded_depth, lanes):
-                turned = ~keys[first // key_width, d, first % key_width]
-                tile_transposer(lanes)(~strip[0, d], padded_depth, turned, key_width)
+            for d in range(0, padded_head_dim, lanes):
+                transposed = ~keys[first // key_width, d, first % key_width]
+                tile_transposer(lanes)(~strip[0, d], padded_head_dim, transposed, key_width)
         for i in grid(count):
             for panel, column in enumerate(range(0, columns, value_width)):
                 for j in grid(min(value_width, columns - column), attrs="v"):
@@ -190,14 +186,14 @@ def _implement(task: FusedAttentionTask, target: Target, key_share: int = 8, que
     def attention() -> None:
         chunks = balanced_blocks(ceil_div(tiles, chunk_tiles), tiles, volume(heads))
         for *head, chunk in grid(*heads, chunks, attrs="p" * (split + 1)):
-            kept = workspace(f32, [minimum(chunk_tiles, tiles) * most, depth])
+            kept = workspace(f32, [minimum(chunk_tiles, tiles) * most, head_dim])
             states = workspace(f32, [minimum(chunk_tiles, tiles) * most, state_pitch])
-            keys = workspace(f32, [block // key_width, padded_depth, key_width])
+            keys = workspace(f32, [block // key_width, padded_head_dim, key_width])
             values = workspace(f32, [value_panels, block, value_width])
             scores, shifts = register_tensor(f32, [most, pitch]), register_tensor(f32, [most, lanes])
             ends, starts = register_tensor(i64, [chunk_tiles * most]), register_tensor(i64, [2, most])
             for i in range(most):
-                starts[0, i], starts[1, i] = i * depth, i * pitch
+                starts[0, i], starts[1, i] = i * head_dim, i * pitch
             first_tile, its_tiles = share(chunk, chunks, tiles)
             top = first_tile * rows // tiles
             its_rows = (first_tile + its_tiles) * rows // tiles - top
@@ -205,7 +201,7 @@ def _implement(task: FusedAttentionTask, target: Target, key_share: int = 8, que
             last = 0
             for i in range(its_rows):
                 query = (*head, *unravel(top + i, queries))
-                for d in grid(depth, attrs="v"):
+                for d in grid(head_dim, attrs="v"):
                     kept[i, d] = read(q, *query, d)
                 for j in list(range(0, state_pitch, lanes)):
                     vstore(~states[i, j], cast(-math.inf if j == state_pitch - lanes else 0.0, f32.vector(lanes)))
@@ -223,7 +219,7 @@ def _implement(task: FusedAttentionTask, target: Target, key_share: int = 8, que
                     if count > 0:
                         vectors = (count + lanes - 1) // lanes
                         panels = vectors // key_tile.vectors
-                        left = ~kept[first - top, 0], ~starts[0, 0], starts, 1, depth
+                        left = ~kept[first - top, 0], ~starts[0, 0], starts, 1, head_dim
                         for panel in range(panels):
                             right, out = ~keys[panel, 0, 0], ~scores[0, panel * key_width]
                             multiply_tile(height, wide, *left, right, out, False, right, 0, right)
@@ -236,10 +232,10 @@ def _implement(task: FusedAttentionTask, target: Target, key_share: int = 8, que
                             if masks:
                                 query = (*head, *unravel(first + i, queries))
                                 for j in grid(seen, attrs="v"):
-                                    scores[i, j] = masked(scores[i, j], query, start + j)
+                                    scores[i, j] = task.masked(scores[i, j], (*query, start + j))
                             for j in range((vectors * lanes - seen + lanes - 1) // lanes):
                                 vstore(~scores[i, seen + j * lanes], cast(-math.inf, f32.vector(lanes)))
-                        _softener(lanes, pitch, padded_columns)(
+                        _online_softmax(lanes, pitch, padded_columns)(
                             scores, height, vectors, ~states[first - top, 0], shifts
                         )
                         for panel in range(value_panels):

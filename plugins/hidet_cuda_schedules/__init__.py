@@ -23,4 +23,4 @@ def register_resolve_rule() -> list[tuple[type[Operator], ResolveRule]]:
 def register_schedule() -> list[Schedule]:
     from hidet_cuda_schedules import attention, dispatch, rows
 
-    return [dispatch.SCHEDULE, attention.SCHEDULE, rows.SOFTMAX, rows.NORMALIZE]
+    return [dispatch.SCHEDULE, attention.SCHEDULE, rows.SCHEDULE]

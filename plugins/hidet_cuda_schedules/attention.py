@@ -8,11 +8,12 @@
             total += sum(p);  out += p @ v
     out / total goes through shared memory to the epilogue
 
-With a causal mask, the tiles above the diagonal are skipped, and the longest blocks start first.
+Tiles above a causal mask's diagonal, or beyond `key_lengths`, are skipped. The longest blocks start first.
 """
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import hidet_ops as ops
@@ -22,13 +23,22 @@ from hidet_core import (
     ResolveRule,
     Schedule,
     Target,
-    Task,
     Tensor,
     TensorNode,
     input_like,
 )
-from hidet_core.ir import Dim, Expr, broadcast_indices, ceil_div, float32, logical_and, select, volume
-from hidet_cuda_schedules.matmul import swap_last_two
+from hidet_core.ir import (
+    Dim,
+    Expr,
+    broadcast_indices,
+    ceil_div,
+    float32,
+    int64,
+    logical_and,
+    primitives,
+    select,
+    volume,
+)
 from hidet_cuda_schedules.operands import is_free
 from hidet_cuda_schedules.product import has_ampere_instructions, uses_tensor_cores
 from hidet_cuda_schedules.tensor_cores import SIDE, fetch_columns, fetch_rows, multiply_pair, spill, zeros
@@ -58,9 +68,11 @@ class FlashAttentionTask(AttentionTask):
 
 
 class FlashAttentionOp(Operator):
-    def __init__(self, *inputs: Tensor, is_causal: bool, zero_rows: Any, free: tuple[int, ...]) -> None:
-        nodes: list[TensorNode] = [input_like(x, name) for x, name in zip(inputs, "qkvm", strict=False)]
-        task = FlashAttentionTask(nodes, is_causal, zero_rows, key_rows=True)
+    def __init__(
+        self, *inputs: Tensor, is_causal: bool, zero_rows: Any, free: tuple[int, ...], limited: bool = False
+    ) -> None:
+        nodes: list[TensorNode] = [input_like(x, name) for x, name in zip(inputs, "qkvml", strict=False)]
+        task = FlashAttentionTask(nodes, is_causal, zero_rows, key_rows=True, limited=limited)
         task.attrs["free"] = free
         super().__init__(inputs, task.attrs, task)
 
@@ -69,8 +81,8 @@ class UseFlashAttention(ResolveRule):
     phase = "algorithm"
     backend = "cuda"
 
-    def resolve(self, op: Operator) -> list[Tensor] | None:
-        (q, k, v, *masks), (y,), configs = op.inputs, op.outputs, PassContext.current().configs
+    def resolve(self, op: AttentionOp) -> list[Tensor] | None:
+        (q, k, v, *_), (y,), configs = op.inputs, op.outputs, PassContext.current().configs
         has_cores = has_ampere_instructions(configs["target"]) and uses_tensor_cores(y.dtype, configs)
         if not configs.get("use_attention", True) or y.dtype.nbytes != 2 or not has_cores:
             return None
@@ -78,9 +90,9 @@ class UseFlashAttention(ResolveRule):
         stretched = q.shape[-2] != y.shape[-2] or (k.shape[-1] == 1 and v.shape[-2] != 1)  # by the mask
         if not fits or stretched or 0 in (y.size, k.size) or {q.dtype, k.dtype, v.dtype} != {y.dtype}:
             return None
-        inputs = [q, swap_last_two(k), v, *masks]
+        inputs, limited = op.fused_inputs()
         free = tuple(i for i, x in enumerate(inputs) if i == 0 or is_free(x))  # the queries are read only once
-        (result,) = FlashAttentionOp(*inputs, **op.attrs, free=free).outputs
+        (result,) = FlashAttentionOp(*inputs, **op.attrs, free=free, limited=limited).outputs
         return [result if result.shape == y.shape else ops.reshape(result, y.shape)]
 
 
@@ -95,39 +107,58 @@ def _tiles(x: TensorNode, slots: int, rows: int) -> Tiles:
     return Tiles(shared_tensor(x.dtype, [slots, rows, width]))
 
 
-def _fill(tiles: Tiles, slot: Dim, threads: int, x: TensorNode, batch: Sequence[Expr], first: Any) -> None:
+def _fill(
+    tiles: Tiles, slot: Dim, threads: int, x: TensorNode, batch: Sequence[Expr], first: Any, end: Dim | None = None
+) -> None:
+    """Rows from `end` on, by default those that `x` does not have, are zeros."""
+
     def inside(i: Expr, j: Expr) -> Expr:
-        return logical_and(below(first + i, x.shape[-2], tiles.shape[0]), below(j, x.shape[-1], tiles.shape[1]))
+        rows = x.shape[-2] if end is None else end
+        return logical_and(below(first + i, rows, tiles.shape[0]), below(j, x.shape[-1], tiles.shape[1]))
 
     tiles.fill(slot, threads, inside, lambda i, j: _element(x, batch, first + i, j))
 
 
+def _query(batch: Sequence[Expr], first: Expr, queries: Dim, strip: Expr, half: Expr) -> tuple[Expr, ...]:
+    """The indices of one of a lane's rows. The last query stands in for those that are not there."""
+    return *batch, primitives.min(first + strip * SIDE + half * 8, queries - 1)
+
+
 @inline
-def _mask(scores: TensorNode, task: Task, batch: Sequence[Expr], first_query: Expr, first_key: Expr) -> None:
+def _mask(scores: TensorNode, task: AttentionTask, batch: Sequence[Expr], first_query: Expr, first_key: Expr) -> None:
     """`first_query` is the warp's."""
-    (q, k, _, *masks), lane = task.inputs, threadIdx.x % WARP
+    (q, k, *_), lane = task.inputs, threadIdx.x % WARP
     strips, boxes = scores.shape[:2]
     keys, near = k.shape[-2], first_key + lane % _QUAD * 2
-    for mask in masks:
+    query = partial(_query, batch, first_query + lane // _QUAD, q.shape[-2])
+    if task.masks:
         for i, half, j, e in grid(strips, 2, boxes, 2, attrs="uuuv"):
-            query, key = min(first_query + i * SIDE + half * 8 + lane // _QUAD, q.shape[-2] - 1), near + j * 8 + e
-            if below(key, keys, _KEYS):
-                entry, score = _element(mask, batch, query, key), scores[i, j, half * 2 + e]
-                is_flag = mask.dtype.is_boolean()
-                scores[i, j, half * 2 + e] = (
-                    select(entry, score, -math.inf) if is_flag else score + cast(entry, float32)
+            if below(near + j * 8 + e, keys, _KEYS):
+                scores[i, j, half * 2 + e] = task.masked(
+                    scores[i, j, half * 2 + e], (*query(i, half), near + j * 8 + e)
                 )
     crosses_diagonal = task.attrs["is_causal"] and first_key + _KEYS - 1 > first_query
-    if crosses_diagonal or not below(first_key + _KEYS - 1, keys, _KEYS):
+    if bool(task.limits) or crosses_diagonal or not below(first_key + _KEYS - 1, keys, _KEYS):
         for i, half in grid(strips, 2, attrs="uu"):
-            query = first_query + i * SIDE + half * 8 + lane // _QUAD
-            seen = max(0, min(_KEYS, (min(keys, query + 1) if task.attrs["is_causal"] else keys) - near))
+            seen = max(0, min(_KEYS, task.keys_seen(query(i, half), keys) - near))
             for j, e in grid(boxes, 2, attrs="uu"):
                 scores[i, j, half * 2 + e] = select(j * 8 + e < seen, scores[i, j, half * 2 + e], -math.inf)
 
 
 @inline
-def _soften(scores: TensorNode, out: TensorNode, peaks: TensorNode, totals: TensorNode) -> None:
+def _keys_needed(task: AttentionTask, batch: Sequence[Expr], first: Expr, height: int) -> Dim:
+    """The most keys that any of a block's queries sees."""
+    queries, keys = (x.shape[-2] for x in task.inputs[:2])
+    if not task.limits:
+        return task.keys_seen((*batch, first + height - 1), keys)
+    most = cast(0, int64)
+    for i in grid(min(height, queries - first)):
+        most = primitives.max(most, task.keys_seen((*batch, first + i), keys))
+    return most
+
+
+@inline
+def _online_softmax(scores: TensorNode, out: TensorNode, peaks: TensorNode, totals: TensorNode) -> None:
     """One step of the online softmax. Each lane's `totals` are its own until the end."""
     for i, half in grid(peaks.shape, attrs="uu"):
         largest = peaks[i, half]
@@ -172,13 +203,14 @@ def _implement(task: FlashAttentionTask, target: Target, warps: int = 4, strips:
         attrs.cuda.block_dim = threads
         *batch, number = coordinates(blockIdx.x, [*batches, blocks])
         first, own = (blocks - 1 - number) * height, threadIdx.x // WARP * strips * SIDE
-        count = ceil_div(min(keys, first + height) if task.attrs["is_causal"] else keys, _KEYS)
+        needed = _keys_needed(task, batch, first, height)
+        count, end = ceil_div(needed, _KEYS), needed if task.limits else None
 
         q_tile, k_tiles, v_tiles = _tiles(q, 1, height), _tiles(k, 2, _KEYS), _tiles(v, 2, _KEYS)
         _fill(q_tile, 0, threads, q, batch, first)
         if count > 0:
-            _fill(k_tiles, 0, threads, k, batch, 0)
-            _fill(v_tiles, 0, threads, v, batch, 0)
+            _fill(k_tiles, 0, threads, k, batch, 0, end)
+            _fill(v_tiles, 0, threads, v, batch, 0, end)
         cp_async_commit_group()
         out, (peaks, totals) = zeros(strips, 2 * value_pairs), [register_tensor(float32, [strips, 2]) for _ in "ab"]
         for place in grid(strips, 2, attrs="uu"):
@@ -191,8 +223,8 @@ def _implement(task: FlashAttentionTask, target: Target, warps: int = 4, strips:
 
         for tile in range(count):  # type: ignore[arg-type]
             if tile + 1 < count:
-                _fill(k_tiles, (tile + 1) % 2, threads, k, batch, (tile + 1) * _KEYS)
-                _fill(v_tiles, (tile + 1) % 2, threads, v, batch, (tile + 1) * _KEYS)
+                _fill(k_tiles, (tile + 1) % 2, threads, k, batch, (tile + 1) * _KEYS, end)
+                _fill(v_tiles, (tile + 1) % 2, threads, v, batch, (tile + 1) * _KEYS, end)
             cp_async_commit_group()
             scores = zeros(strips, _KEYS // 8)
             for step, pair in grid(head_steps, _KEYS // SIDE, attrs="uu"):
@@ -200,7 +232,7 @@ def _implement(task: FlashAttentionTask, target: Target, warps: int = 4, strips:
                 for i in grid(strips, attrs="u"):
                     multiply_pair(~left[i, step, 0], right, (), scores, i, pair)
             _mask(scores, task, batch, first + own, tile * _KEYS)
-            _soften(scores, out, peaks, totals)
+            _online_softmax(scores, out, peaks, totals)
             for step in grid(_KEYS // SIDE, attrs="u"):
                 weights = register_tensor(dtype, [strips, 8])
                 for i, e in grid(strips, 8, attrs="uu"):

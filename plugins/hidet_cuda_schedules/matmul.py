@@ -53,10 +53,6 @@ class TiledMatmulOp(Operator):
         super().__init__([a, b], attributes, task)
 
 
-def swap_last_two(x: Tensor) -> Tensor:
-    return x.transpose(-2, -1)
-
-
 class TileMatmul(ResolveRule):
     phase = "packing"
     backend = "cuda"
@@ -69,7 +65,7 @@ class TileMatmul(ResolveRule):
             return None
         shape = c.shape if a.ndim > 1 else (*c.shape[:-1], 1, c.shape[-1])
         transposed = b.is_const or runs_along(b, -2)
-        operands = a if a.ndim > 1 else ops.unsqueeze(a, 0), swap_last_two(b) if transposed else b
+        operands = a if a.ndim > 1 else ops.unsqueeze(a, 0), b.transpose(-2, -1) if transposed else b
         free = tuple(i for i, x in enumerate(operands) if is_free(x))
         settings = Settings.of(c.dtype, PassContext.current().configs)
         (product,) = TiledMatmulOp(*operands, shape, transposed, settings, free).outputs

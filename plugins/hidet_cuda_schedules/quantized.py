@@ -9,7 +9,6 @@ from typing import Any
 import hidet_ops as ops
 from hidet_core import Operator, PassContext, ResolveRule, Tensor, compute, input_like, reduce
 from hidet_core.ir import Expr, cast, float32, unravel, volume
-from hidet_cuda_schedules.matmul import swap_last_two
 from hidet_cuda_schedules.operands import is_free
 from hidet_cuda_schedules.product import Product, ProductTask, Settings, is_tiled
 from hidet_ops.quant import QuantizedMatmulOp
@@ -56,7 +55,7 @@ class KeepLevelsNarrow(ResolveRule):
         if not is_tiled(op) or 0 in (a.size, levels.size):
             return None
         grouped = scales.shape[0] != 1
-        weights = map(swap_last_two, [levels, scales] if grouped else [levels])
+        weights = [x.transpose(0, 1) for x in ([levels, scales] if grouped else [levels])]
         settings = Settings.of(a.dtype, PassContext.current().configs)
         (sums,) = LevelsMatmulOp(a, *weights, settings=settings, free=(0,) if is_free(a) else ()).outputs
         return [(sums if grouped else sums * ops.squeeze(scales, 0)).astype(a.dtype)]

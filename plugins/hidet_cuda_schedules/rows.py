@@ -8,28 +8,25 @@ Where the length is symbolic there is a kernel of each kind, and the run chooses
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 from hidet_core import Schedule, Target, TensorNode
-from hidet_core.ir import Expr, accumulator_type, ceil_div, combine, identity, primitives, unravel, volume
+from hidet_core.ir import Expr, accumulator_type, ceil_div, unravel, volume
 from hidet_cuda_schedules.tiles import below, lanes_dividing
 from hidet_lang import Script, attrs, cast, grid, inline, register_tensor, script
 from hidet_lang.cuda import WARP, block_reduce, blockIdx, threadIdx
-from hidet_ops.activation import SoftmaxTask
-from hidet_ops.normalize import NormalizeTask
-
-Function: TypeAlias = Callable[[Expr], Any]
+from hidet_ops.rows import RowFunction, RowTask
 
 _BLOCK, _MOST_THREADS = 128, 512
 _BYTES_PER_THREAD = 128
 _SHORT = 512
 
 
-class _Row:
-    """One thread's share of a row. With a `capacity`, the longest that the row can be, it is kept in registers."""
+class _SharedRow:
+    """One thread's share of a `Row`. With a `capacity`, the longest that the row can be, it is kept in registers."""
 
-    def __init__(self, x: TensorNode, split: int, threads: int, capacity: int | None) -> None:
-        self._outer, self._inner, self._threads = x.shape[:split], x.shape[split:], threads
+    def __init__(self, x: TensorNode, y: TensorNode, split: int, threads: int, capacity: int | None) -> None:
+        self._outer, self._inner, self._y, self._threads = x.shape[:split], x.shape[split:], y, threads
         self.length, self._wide = volume(self._inner), accumulator_type(x.dtype)
         self._lanes = lanes_dividing(self.length, x.dtype)
         self._steps = ceil_div(capacity or self.length, threads * self._lanes)
@@ -59,7 +56,7 @@ class _Row:
         for step, j in self._points():
             kept[step, j] = value(step, j) if self._exists(step, j) else 0
 
-    def map(self, function: Function) -> None:
+    def map(self, function: RowFunction) -> None:
         """From now on, each element is `function` of what it was."""
         before, kept = self._value, self._kept
         self._value = lambda step, j: function(before(step, j))
@@ -68,33 +65,35 @@ class _Row:
             self._value = lambda step, j: kept[step, j]
 
     @inline
-    def reduce(self, kind: str, term: Function = lambda value: value) -> Expr:
-        total = cast(identity(kind, self._wide), self._wide)
+    def max(self) -> Expr:
+        peak = cast(-math.inf, self._wide)
         for step, j in self._points():
             if self._exists(step, j):
-                total = combine(kind, total, term(self._value(step, j)))
-        return block_reduce(kind, total, self._threads)
+                peak = max(peak, self._value(step, j))
+        return block_reduce("max", peak, self._threads)
 
     @inline
-    def moments(self, centre: Expr) -> tuple[Expr, Expr]:
-        """The means of `row - centre` and of its squares, in one pass."""
-        total, squares = cast(0, self._wide), cast(0, self._wide)
+    def sums(self, *terms: RowFunction) -> list[Expr]:
+        first, second = cast(0, self._wide), cast(0, self._wide)
         for step, j in self._points():
             if self._exists(step, j):
-                deviation = self._value(step, j) - centre
-                total += deviation
-                squares += deviation * deviation
-        error = block_reduce("sum", total, self._threads) / self.length
-        return error, block_reduce("sum", squares, self._threads) / self.length
+                first += terms[0](self._value(step, j))
+                if len(terms) > 1:
+                    second += terms[1](self._value(step, j))
+        return [block_reduce("sum", total, self._threads) for total in [first, second][: len(terms)]]
+
+    def let(self, value: Expr) -> Expr:
+        return value  # it is arithmetic on registers, which the compiler moves out of loops
 
     @inline
-    def store(self, y: TensorNode, function: Function) -> None:
+    def store(self, function: RowFunction) -> None:
         for step, j in self._points():
             if self._exists(step, j):
-                y[self._indices(step, j)] = function(self._value(step, j))
+                self._y[self._indices(step, j)] = function(self._value(step, j))
 
 
-def _over_rows(x: TensorNode, split: int, body: Callable[[_Row], None]) -> Script:
+def _implement(task: RowTask, target: Target) -> Script:
+    (x,), (y,), split = task.inputs, task.outputs, -task.row_axes
     count, length = volume(x.shape[:split]), volume(x.shape[split:])
     per_thread = _BYTES_PER_THREAD // accumulator_type(x.dtype).nbytes
 
@@ -104,7 +103,7 @@ def _over_rows(x: TensorNode, split: int, body: Callable[[_Row], None]) -> Scrip
             attrs.func_kind = "cuda_kernel"
             attrs.cuda.grid_dim = ceil_div(count, max(1, _BLOCK // threads))
             attrs.cuda.block_dim = max(_BLOCK, threads)
-            body(_Row(x, split, threads, capacity))
+            task.compute_row(_SharedRow(x, y, split, threads, capacity))
 
         return rows
 
@@ -125,38 +124,6 @@ def _over_rows(x: TensorNode, split: int, body: Callable[[_Row], None]) -> Scrip
     return launch
 
 
-def _softmax(task: SoftmaxTask, target: Target) -> Script:
-    (x,), (y,) = task.inputs, task.outputs
-
-    @inline
-    def softmax(row: _Row) -> None:
-        peak = row.reduce("max")
-        if task.attrs["log"]:
-            shift = primitives.log(row.reduce("sum", lambda value: primitives.exp(value - peak)))
-            row.store(y, lambda value: value - peak - shift)
-        else:
-            row.map(lambda value: primitives.exp(value - peak))
-            scale = 1 / row.reduce("sum")
-            row.store(y, lambda value: value * scale)
-
-    return _over_rows(x, x.ndim - 1, softmax)
-
-
-def _normalize(task: NormalizeTask, target: Target) -> Script:
-    (x,), (y,) = task.inputs, task.outputs
-
-    @inline
-    def normalize(row: _Row) -> None:
-        estimate = row.reduce("sum") / row.length
-        mean, scale = task.mean_and_scale(estimate, *row.moments(estimate))
-        row.store(y, lambda value: (value - mean) * scale)
-
-    return _over_rows(x, x.ndim - task.attrs["num_last_dims"], normalize)
-
-
-def _is_contiguous(task: SoftmaxTask, target: Target) -> bool:
-    return bool(task.inputs[0].ndim == task.attrs["axis"] + 1)
-
-
-SOFTMAX = Schedule("softmax", "cuda", _softmax, task=SoftmaxTask, applies=_is_contiguous, prologues=lambda task: [0])
-NORMALIZE = Schedule("normalize", "cuda", _normalize, task=NormalizeTask, prologues=lambda task: [0])
+SCHEDULE = Schedule(
+    "rows", "cuda", _implement, task=RowTask, applies=lambda task, target: task.row_axes > 0, prologues=lambda task: [0]
+)

@@ -70,7 +70,7 @@ from hidet_ops.arithmetic import (
     trunc,
     where,
 )
-from hidet_ops.attention import attention
+from hidet_ops.attention import attention, rotary_embedding
 from hidet_ops.compare import (
     equal,
     greater,
@@ -100,7 +100,7 @@ from hidet_ops.create import arange, assume, from_values, full
 from hidet_ops.einsum import einsum
 from hidet_ops.image import resize2d
 from hidet_ops.matmul import matmul
-from hidet_ops.normalize import batch_norm_infer, group_norm, instance_norm, layer_norm
+from hidet_ops.normalize import batch_norm_infer, group_norm, instance_norm, layer_norm, rms_norm
 from hidet_ops.pool import (
     adaptive_avg_pool,
     adaptive_avg_pool1d,
@@ -268,6 +268,8 @@ __all__ = [
     "reshape",
     "resize2d",
     "restride",
+    "rms_norm",
+    "rotary_embedding",
     "round",
     "rsqrt",
     "scatter",

@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from hidet_core import HidetTypeError, Operator, Task, Tensor, TensorNode, compute, reduce
+from hidet_core import HidetTypeError, Operator, Tensor, TensorNode, compute, reduce
 from hidet_core.ir import Dim, Expr, GridCompute, cast, primitives, select
 from hidet_ops._arguments import axis_of, float_input, replaced, scalar
-from hidet_ops._precision import widen, widened
 from hidet_ops.arithmetic import clamp
 from hidet_ops.elementwise import BinaryOp, ElementwiseOp, Operand, UnaryOp, as_tensors, unary
+from hidet_ops.precision import rounded_once, widen
+from hidet_ops.rows import Row, RowTask
 
 __all__ = [
     "GeluOp",
@@ -58,19 +59,19 @@ class Relu6Op(UnaryOp):
 
 
 class SigmoidOp(UnaryOp):
-    formula = staticmethod(widened(lambda x: 1.0 / (1.0 + primitives.exp(-x))))
+    formula = staticmethod(rounded_once(lambda x: 1.0 / (1.0 + primitives.exp(-x))))
 
 
 class SiluOp(UnaryOp):
-    formula = staticmethod(widened(lambda x: x / (1.0 + primitives.exp(-x))))
+    formula = staticmethod(rounded_once(lambda x: x / (1.0 + primitives.exp(-x))))
 
 
 class HardsigmoidOp(UnaryOp):
-    formula = staticmethod(widened(lambda x: _relu6(x + 3.0) / 6.0))
+    formula = staticmethod(rounded_once(lambda x: _relu6(x + 3.0) / 6.0))
 
 
 class HardswishOp(UnaryOp):
-    formula = staticmethod(widened(lambda x: x * (_relu6(x + 3.0) / 6.0)))
+    formula = staticmethod(rounded_once(lambda x: x * (_relu6(x + 3.0) / 6.0)))
 
 
 class PreluOp(BinaryOp):
@@ -78,14 +79,14 @@ class PreluOp(BinaryOp):
 
 
 class LeakyReluOp(ElementwiseOp):
-    formula = staticmethod(widened(lambda x, alpha: select(x < 0, x * alpha, x)))
+    formula = staticmethod(rounded_once(lambda x, alpha: select(x < 0, x * alpha, x)))
 
     def __init__(self, x: Tensor, alpha: float) -> None:
         super().__init__(x, alpha=scalar(alpha, "alpha"))
 
 
 class GeluOp(ElementwiseOp):
-    formula = staticmethod(widened(_gelu))
+    formula = staticmethod(rounded_once(_gelu))
 
     def __init__(self, x: Tensor, approximate: bool = False) -> None:
         if isinstance(approximate, str):
@@ -141,12 +142,28 @@ def define_softmax(x: TensorNode, axis: int, log: bool = False) -> GridCompute:
     return compute("y", x.shape, lambda *i: cast(shifted[i] - primitives.log1p(ties(i) - 1 + rest(i)), x.dtype))
 
 
-class SoftmaxTask(Task):
+class SoftmaxTask(RowTask):
     """The softmax along `attrs["axis"]`, or its logarithm if `attrs["log"]`."""
 
     def __init__(self, x: TensorNode, axis: int, log: bool) -> None:
         name = "logsoftmax" if log else "softmax"
         super().__init__(name, [x], [define_softmax(x, axis, log)], attributes={"axis": axis, "log": log})
+        self.row_axes = int(axis == x.ndim - 1)
+
+    def compute_row(self, row: Row) -> None:
+        """The passes of `define_softmax`."""
+        peak = row.max()
+        if self.attrs["log"]:
+            ties, rest = row.sums(
+                lambda x: select(x - peak == 0, cast(1, x.dtype), 0),
+                lambda x: select(x - peak == 0, 0, primitives.exp(x - peak)),
+            )
+            shift = row.let(primitives.log1p(ties - 1 + rest))
+            row.store(lambda x: x - peak - shift)
+        else:
+            row.map(lambda x: primitives.exp(x - peak))
+            scale = row.let(1 / row.sums(lambda x: x)[0])
+            row.store(lambda x: x * scale)
 
 
 class _SoftmaxOp(Operator):

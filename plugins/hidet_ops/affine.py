@@ -13,12 +13,12 @@ from collections.abc import Sequence
 from hidet_core import HidetTypeError, Operator, Task, Tensor, TensorNode, input_like, known_values
 from hidet_core.ir import Const, Dim, Expr, cast, float32, int8, int32, int64, primitives, select, uint8, volume
 from hidet_ops._arguments import Sizes, float_input
-from hidet_ops._precision import widen
 from hidet_ops.arithmetic import where
 from hidet_ops.conv import conv
 from hidet_ops.create import full
 from hidet_ops.elementwise import ElementwiseOp
 from hidet_ops.matmul import matmul
+from hidet_ops.precision import widen
 from hidet_ops.reduce import Reduction
 from hidet_ops.reduce import sum as total
 from hidet_ops.transform import broadcast, pad

@@ -6,8 +6,8 @@ from typing import Any
 
 from hidet_core import Guards, HidetTypeError, Tensor, input_like, known_values
 from hidet_core.ir import Const, Expr, Failure, cast, fail, if_then_else, primitives, select
-from hidet_ops._precision import widened
 from hidet_ops.elementwise import BinaryOp, ElementwiseOp, Operand, UnaryOp, as_tensors, binary, unary
+from hidet_ops.precision import rounded_once
 
 __all__ = [
     "AbsOp",
@@ -255,7 +255,7 @@ class SqrtOp(UnaryOp):
 
 
 class RsqrtOp(UnaryOp):
-    formula = staticmethod(widened(primitives.rsqrt))
+    formula = staticmethod(rounded_once(primitives.rsqrt))
 
 
 class ExpOp(UnaryOp):

@@ -1,29 +1,34 @@
 """Normalisation, without the affine part: a multiply and an add that follow are fused into the same kernel."""
 
+from typing import ClassVar
+
 from hidet_core import Guards, HidetValueError, Operator, Task, Tensor, TensorNode, compute, input_like
 from hidet_core.ir import Dim, Expr, as_dim, cast, primitives, select, volume
 from hidet_ops._arguments import axis_of, float_input, integer, real
-from hidet_ops._precision import widen
 from hidet_ops.create import assume
+from hidet_ops.precision import widen
 from hidet_ops.reduce import Reduction
+from hidet_ops.rows import Row, RowTask
 from hidet_ops.transform import reshape
 
 __all__ = [
     "BatchNormInferOp",
     "LayerNormOp",
     "NormalizeTask",
+    "RmsNormOp",
     "batch_norm_infer",
     "group_norm",
     "instance_norm",
     "layer_norm",
+    "rms_norm",
 ]
 
 
-class NormalizeTask(Task):
+class NormalizeTask(RowTask):
     """`(x - mean) / sqrt(variance + attrs["epsilon"])` over the last `attrs["num_last_dims"]` axes."""
 
     def __init__(self, x: TensorNode, num_last_dims: int, epsilon: float) -> None:
-        over = Reduction(x.shape, range(x.ndim - num_last_dims, x.ndim))
+        over, self.row_axes = Reduction(x.shape, range(x.ndim - num_last_dims, x.ndim)), num_last_dims
         mean, scale = over.moments(x, lambda variance: primitives.rsqrt(variance + epsilon))
 
         def element(*i: Expr) -> Expr:
@@ -32,28 +37,58 @@ class NormalizeTask(Task):
         attributes = {"num_last_dims": num_last_dims, "epsilon": epsilon}
         super().__init__("layer_norm", [x], [compute("y", x.shape, element)], attributes=attributes)
 
-    def mean_and_scale(self, estimate: Expr, error: Expr, squares: Expr) -> tuple[Expr, Expr]:
-        """For schedules, the corrected two-pass algorithm. The result is `(x - mean) * scale`.
-
-        `estimate` is a plain mean, `error` the mean of `x - estimate`, and `squares` that of `(x - estimate)^2`. The
-        correction removes the rounding errors of the first sum, so constant data gives exactly zero.
-        """
+    def compute_row(self, row: Row) -> None:
+        """The corrected two-pass algorithm. It removes the first sum's rounding errors, so constant data gives zero."""
+        estimate = row.let(row.sums(lambda x: x)[0] / row.length)
+        totals = row.sums(lambda x: x - estimate, lambda x: (x - estimate) * (x - estimate))
+        error, squares = (row.let(total / row.length) for total in totals)
         variance = select(error * error < squares, squares - error * error, 0)
-        return estimate + error, primitives.rsqrt(variance + self.attrs["epsilon"])
+        mean, scale = row.let(estimate + error), row.let(primitives.rsqrt(variance + self.attrs["epsilon"]))
+        row.store(lambda x: (x - mean) * scale)
 
 
-class LayerNormOp(Operator):
+class _RmsNormTask(RowTask):
+    def __init__(self, x: TensorNode, num_last_dims: int, epsilon: float) -> None:
+        over, self.row_axes = Reduction(x.shape, range(x.ndim - num_last_dims, x.ndim)), num_last_dims
+        scale = over.define(
+            "scale", lambda i: widen(x[i]) * widen(x[i]), "avg", lambda s: primitives.rsqrt(s + epsilon)
+        )
+        y = compute("y", x.shape, lambda *i: cast(widen(x[i]) * scale[over.project(i)], x.dtype))
+        super().__init__("rms_norm", [x], [y], attributes={"num_last_dims": num_last_dims, "epsilon": epsilon})
+
+    def compute_row(self, row: Row) -> None:
+        scale = row.let(primitives.rsqrt(row.sums(lambda x: x * x)[0] / row.length + self.attrs["epsilon"]))
+        row.store(lambda x: x * scale)
+
+
+class _NormOp(Operator):
+    kind: ClassVar[str]
+    definition: ClassVar[type[NormalizeTask | _RmsNormTask]]
+
     def __init__(self, x: Tensor, num_last_dims: int = 1, epsilon: float = 1e-5) -> None:
-        node, count = float_input(x, "layer_norm"), integer(num_last_dims, "num_last_dims")
+        node, count = float_input(x, self.kind), integer(num_last_dims, "num_last_dims")
         if not 1 <= count <= node.ndim:
             raise HidetValueError(f"num_last_dims must be from 1 to {node.ndim} for {x.signature()}, not {count}")
-        task = NormalizeTask(node, count, real(epsilon, "epsilon"))
+        task = self.definition(node, count, real(epsilon, "epsilon"))
         super().__init__([x], task.attrs, task)
+
+
+class LayerNormOp(_NormOp):
+    kind, definition = "layer_norm", NormalizeTask
+
+
+class RmsNormOp(_NormOp):
+    kind, definition = "rms_norm", _RmsNormTask
 
 
 def layer_norm(x: Tensor, num_last_dims: int = 1, epsilon: float = 1e-5) -> Tensor:
     """`x` with mean 0 and variance 1 over its last `num_last_dims` axes."""
     return LayerNormOp(x, num_last_dims, epsilon).outputs[0]
+
+
+def rms_norm(x: Tensor, num_last_dims: int = 1, epsilon: float = 1e-5) -> Tensor:
+    """`x / sqrt(mean(x * x) + epsilon)` over the last `num_last_dims` axes, computed in at least float32."""
+    return RmsNormOp(x, num_last_dims, epsilon).outputs[0]
 
 
 def _channels(x: Tensor, name: str) -> Dim:

@@ -23,8 +23,8 @@ from hidet_core.ir import (
     volume,
 )
 from hidet_ops._arguments import Sizes, float_input, of_rank, per_axis
-from hidet_ops._precision import widen
 from hidet_ops._window import Window, read_tap, spatial_rank, window_attributes, windows_over
+from hidet_ops.precision import widen
 
 __all__ = [
     "AdaptiveAvgPoolOp",

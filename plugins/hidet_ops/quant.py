@@ -17,7 +17,7 @@ from hidet_core import (
 )
 from hidet_core.ir import DTypeLike, Expr, cast, float32, int8, int16, int32, primitives, select
 from hidet_ops._arguments import Axes, float_input
-from hidet_ops._precision import widen
+from hidet_ops.precision import widen
 from hidet_ops.reduce import Reduction
 from hidet_ops.transform import CastOp
 

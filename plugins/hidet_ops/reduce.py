@@ -30,7 +30,7 @@ from hidet_core.ir import (
     volume,
 )
 from hidet_ops._arguments import Axes, axes_of, axis_of, integer
-from hidet_ops._precision import float_type, widen
+from hidet_ops.precision import float_type, widen
 
 __all__ = [
     "ArgMaxOp",

@@ -9,9 +9,9 @@ from hidet_core import Guards, HidetValueError, Operator, Task, Tensor, TensorNo
 from hidet_core.ir import Dim, Expr, as_expr, cast, int64, logical_and, primitives, ravel, select
 from hidet_ops._arguments import Sizes, float_input, integer, of_rank, one_of, per_axis, real
 from hidet_ops._indexing import clamped
-from hidet_ops._precision import widen
 from hidet_ops._window import spatial_rank, window_attributes, windows_over
 from hidet_ops.image import _cubic_weights
+from hidet_ops.precision import widen
 
 __all__ = ["DeformedPatchesOp", "GridSampleOp", "MaxRoiPoolOp", "RoiAlignOp"]
 

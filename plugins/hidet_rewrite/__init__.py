@@ -5,12 +5,14 @@ from hidet_core import GraphPass, SubgraphRewriteRule, hookimpl
 
 @hookimpl
 def register_pass() -> list[GraphPass]:
-    from hidet_rewrite import constants, precision, subexpressions  # noqa: PLC0415 - a saved graph needs no operator
+    # A saved graph needs no operator.
+    from hidet_rewrite import constants, precision, projections, subexpressions  # noqa: PLC0415
 
     return [
         GraphPass("fold_constants", constants.fold_constants, phase="fold"),
         GraphPass("merge_subexpressions", subexpressions.merge_subexpressions, phase="fold"),
         GraphPass("apply_precision", precision.apply_precision, phase="precision"),
+        GraphPass("merge_projections", projections.merge_projections, phase="algorithm"),
     ]
 
 

@@ -1,4 +1,4 @@
-"""Put GELU, layer normalisation and log-softmax back together from the pieces in which exporters write them.
+"""Put GELU, layer norm, RMS norm and log-softmax back together from the pieces in which exporters write them.
 
 Each step has a few spellings, and there is a rule for every combination. Both orders of a sum or a product are the
 matcher's business, and a piece that a model computes twice has been merged by the phase before.
@@ -7,6 +7,7 @@ matcher's business, and a piece that a model computes twice has been merged by t
 import itertools
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import TypeAlias
 
 import hidet_ops as ops
@@ -70,13 +71,15 @@ _SCALINGS: list[Binary] = [
 ]
 
 
-def _normalized(y: Tensor, x: Tensor, epsilon: Tensor, mean: Tensor, variance: Tensor) -> Tensor | None:
+def _normalized(
+    norm: Callable[..., Tensor], y: Tensor, x: Tensor, epsilon: Tensor, mean: Tensor, variance: Tensor
+) -> Tensor | None:
     count, number = len(mean.op.attrs["dims"]), uniform_value(epsilon)
     trailing = tuple(range(x.ndim - count, x.ndim))
     for attrs in mean.op.attrs, variance.op.attrs:
         if attrs["dims"] != trailing or not attrs["keep_dim"] or attrs.get("correction"):
             return None
-    return ops.layer_norm(x, count, number.value) if count and number is not None and x.dtype.is_float() else None
+    return norm(x, count, number.value) if count and number is not None and x.dtype.is_float() else None
 
 
 def _layer_norm(variance_of: Binary, scaling: Binary) -> Rule:
@@ -85,7 +88,16 @@ def _layer_norm(variance_of: Binary, scaling: Binary) -> Rule:
         variance = variance_of(x, centred := x - mean)
         return [scaling(centred, variance + epsilon), mean, variance]
 
-    return Rule("layer_norm", source, _normalized, phase="recognize")
+    return Rule("layer_norm", source, partial(_normalized, ops.layer_norm), phase="recognize")
+
+
+def _rms_norm(mean_square: Binary, scaling: Binary) -> Rule:
+    """It is a layer norm's tail, so that comes first."""
+
+    def source(x: TensorPattern, epsilon: TensorPattern) -> list[TensorPattern]:
+        return [scaling(x, (mean := mean_square(x, x)) + epsilon), mean, mean]
+
+    return Rule("rms_norm", source, partial(_normalized, ops.rms_norm), phase="recognize")
 
 
 def _log_softmax_pieces(x: TensorPattern) -> list[TensorPattern]:
@@ -105,4 +117,5 @@ RULES = [
     *itertools.starmap(_gelu, itertools.product([ErfOp], _ERF_ARGUMENTS, _HALVED_PRODUCTS)),
     *itertools.starmap(_gelu, itertools.product([TanhOp], _TANH_ARGUMENTS, _HALVED_PRODUCTS)),
     *itertools.starmap(_layer_norm, itertools.product(_VARIANCES, _SCALINGS)),
+    *itertools.starmap(_rms_norm, itertools.product(_VARIANCES[:-1], _SCALINGS)),
 ]

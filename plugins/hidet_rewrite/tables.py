@@ -38,11 +38,11 @@ def is_weight_matrix(w: Tensor) -> bool:
     return is_matrix and known_values(w) is None and not is_derived(w)
 
 
-def _towards_scores(graph: FlowGraph) -> set[Tensor]:
-    """The tensors that reach a softmax or attention through formulas alone. An embedding passes a product first."""
+def feeding(graph: FlowGraph, *kinds: type[Operator]) -> set[Tensor]:
+    """The tensors that reach an operator of these `kinds` through injective ops alone."""
     reaching: set[Tensor] = set()
     for op in reversed(graph.nodes):
-        if isinstance(op, AttentionOp | SoftmaxOp) or (op.task and op.task.formula and op.outputs[0] in reaching):
+        if isinstance(op, kinds) or (op.task and op.task.formula and op.outputs[0] in reaching):
             reaching.update(op.inputs)
     return reaching
 
@@ -50,7 +50,7 @@ def _towards_scores(graph: FlowGraph) -> set[Tensor]:
 def mark_tables(graph: FlowGraph) -> FlowGraph:
     lookups = [op for op in graph.nodes if isinstance(op, TakeOp) and op.attrs["axis"] == 0]
     tables = {op.inputs[0] for op in lookups if is_weight_matrix(op.inputs[0]) and not op.outputs[0].is_const}
-    if not (tables := tables - _towards_scores(graph)):
+    if not (tables := tables - feeding(graph, AttentionOp, SoftmaxOp)):  # an embedding passes a GEMM first
         return graph
     new: dict[Tensor, Tensor] = {}
     for op in graph.nodes:

@@ -61,7 +61,7 @@ def test_memory_does_not_grow_with_the_sequence_and_threads_change_no_bit():
 def test_fusing_can_be_turned_off():
     assert [kernel.schedule for kernel in build().kernels] == ["attention"]
     with PassContext().set_use_attention(False):
-        assert "softmax" in [kernel.schedule for kernel in build().kernels]
+        assert "rows" in [kernel.schedule for kernel in build().kernels]
 
 
 def test_a_head_too_long_for_the_stack_is_not_fused():

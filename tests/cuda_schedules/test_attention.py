@@ -86,3 +86,51 @@ def test_the_machine_code(head, arch):
     assert {"HMMA.16816.F32", "LDSM.16.MT88.4", "STG.E.128"} <= opcodes
     assert all(".128" in opcode for opcode in opcodes if opcode.startswith(("LDG.", "LDGSTS")))
     assert not any(spilled_bytes(compiled).values())
+
+
+@pytest.mark.parametrize(("causal", "masked"), [(False, False), (True, False), (True, True)])
+def test_grouped_heads_and_a_length_for_each_sequence(check, causal, masked):
+    def fn(q, k, v, mask, lengths):
+        options = {
+            "is_causal": causal,
+            "zero_rows": "masked",
+            "key_lengths": lengths.astype("int64"),
+            "enable_gqa": True,
+        }
+        return attend(**options)(q, k, v, *[mask][:masked])
+
+    def set_lengths(*arrays):
+        arrays[-1][:] = 0, 66, 200
+
+    shapes = [[3, 4, "q", 16], [3, 2, 130, 16], [3, 2, 130, 16], ["q", 130], [3]]
+    compiled = check(fn, shapes, [{"q": 1}, {"q": 70}], ["float16"] * 4 + ["int64"], edit=set_lengths)
+    assert sum("attention" in kernel.name for kernel in compiled.kernels) == 1
+    assert not any("key_limit" in kernel.name for kernel in compiled.kernels)
+
+
+@pytest.mark.skipif(not gpu.simulated, reason="it reads the simulator's counters")
+def test_keys_beyond_the_length_are_never_read():
+    def fn(q, k, v, length):
+        return attend(key_lengths=length)(q, k, v)
+
+    compiled = compile_for_gpu(fn, [[1, 16], [256, 16], [256, 16], []], ["float16"] * 3 + ["int64"])
+    q, cache = randn(1, 16, dtype="float16"), randn(256, 16, dtype="float16")
+    short, long = (launched(compiled, q, cache, cache, np.int64(length)) for length in (60, 256))
+    assert 4 * sum(x.count for x in short if "mma" in x.text) == sum(x.count for x in long if "mma" in x.text)
+    cache[60:] = np.nan
+    assert np.isfinite(
+        compiled.run(dict(zip(compiled.input_names, [q, cache, cache, np.array(60)], strict=True)))["output_0"]
+    ).all()
+
+
+def test_the_projections_are_one_gemm_whose_slices_attention_reads_in_place(check):
+    weights, biases = ([randn(*shape, dtype="float16") / 4 for _ in "qkv"] for shape in ([32, 32], [32]))
+
+    def fn(x):
+        def head(w, bias):
+            w, bias = (hidet.asarray(each, dtype=x.dtype, device=x.device) for each in (w, bias))
+            return (x @ w + bias).reshape([-1, 2, 16]).transpose(0, 1)
+
+        return attend()(*map(head, weights, biases))
+
+    assert len(check(fn, [[20, 32]], dtype="float16", tolerance=1e-2).kernels) == 2

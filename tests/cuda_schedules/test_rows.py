@@ -8,6 +8,7 @@ ROWS = {
     "softmax": lambda x: ops.softmax(x * 4, -1),
     "logsoftmax": lambda x: ops.logsoftmax(x, -1),
     "layer_norm": lambda x: ops.relu(ops.layer_norm(x + 8)),
+    "rms_norm": lambda x: ops.rms_norm(x * 128) * 2,
 }
 
 

@@ -100,3 +100,12 @@ def test_the_tasks_that_schedules_claim():
 def test_errors(make, error, message):
     with pytest.raises(error, match=message):
         make(symbol([2, 3]))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_rms_norm_squares_in_float32(dtype):
+    x = (np.random.randn(3, 4, 50) * 300).astype(dtype)
+    (found,) = built(lambda x: ops.rms_norm(x, 2, 0.1), symbol([3, 4, "n"], dtype))(x)
+    expected = x / np.sqrt(np.mean(x.astype(float) ** 2, (1, 2), keepdims=True) + 0.1)
+    np.testing.assert_allclose(found, expected.astype(dtype), rtol=4 * np.finfo(dtype).eps, strict=True)
+    np.testing.assert_allclose(ops.rms_norm(asarray(x), 2, 0.1).numpy(), found, rtol=4 * np.finfo(dtype).eps)

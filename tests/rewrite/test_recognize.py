@@ -158,3 +158,17 @@ def test_log_softmax_along_one_axis(peak_axes, sum_axes):
     optimized = optimize(graph)
     assert (names(optimized) == ["LogSoftmax"]) == (peak_axes == sum_axes and len(sum_axes) == 1)
     assert_same_results(graph, optimized, [[1, -2, 0.5], [3, -np.inf, 3]], tolerance=1e-5)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x: x * ops.rsqrt(ops.mean(x**2, -1, True) + 1e-6),
+        lambda x: (1 / ops.sqrt(ops.mean(x * x, -1, True) + 1e-6)) * x,
+    ],
+)
+def test_rms_norm(program):
+    graph = trace(program, ["n", 5])
+    optimized = optimize(graph)
+    assert names(optimized) == ["RmsNorm"]
+    assert_same_results(graph, optimized, np.random.randn(3, 5), tolerance=1e-6)

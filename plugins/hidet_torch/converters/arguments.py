@@ -7,7 +7,7 @@ import numpy as np
 
 import hidet_ops as ops
 from hidet_core import DataType, Tensor, asarray
-from hidet_core.ir import Const, Dim, Expr, ExprLike, accumulator_type, cast, const, float64, int64, is_static
+from hidet_core.ir import Const, Dim, Expr, ExprLike, cast, const, float64, int64, is_static
 from hidet_torch.converter import TorchNode
 
 # Each key lists overloads of ATen, and its value converts them all.
@@ -32,11 +32,6 @@ def typed(node: TorchNode, value: Tensor | ExprLike, dtype: DataType) -> Tensor:
     return asarray(np.array(number(value, dtype), dtype.numpy), device=node.device)
 
 
-def widened(x: Tensor) -> Tensor:
-    """torch computes on 16-bit floats in float32, and rounds once."""
-    return x.astype(accumulator_type(x.dtype))
-
-
 def shaped(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     return x if x.shape == tuple(shape) else ops.reshape(x, shape)
 
@@ -50,11 +45,6 @@ def stretched(x: Tensor, shape: Sequence[Dim]) -> Tensor:
 def ranked(x: Tensor) -> Tensor:
     """To torch, a tensor of rank 0 has the axes 0 and -1."""
     return shaped(x, x.shape or [1])
-
-
-def along(x: Tensor, axis: int, rank: int) -> Tensor:
-    """The elements of `x` along one axis of `rank`."""
-    return shaped(x, [x.size if each == axis % rank else 1 for each in range(rank)])
 
 
 def narrowed(x: Tensor, axis: int, start: Dim, length: Dim, step: int = 1) -> Tensor:

@@ -8,8 +8,9 @@ from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dty
 import hidet_ops as ops
 from hidet_core import Tensor, UnsupportedError
 from hidet_core.ir import accumulator_type, float64
+from hidet_ops.precision import widened
 from hidet_torch.converter import TorchNode
-from hidet_torch.converters.arguments import TRAINING, Table, typed, widened
+from hidet_torch.converters.arguments import TRAINING, Table, typed
 from hidet_torch.nodes import dtype_of, example
 
 

@@ -6,17 +6,10 @@ from typing import Any
 import hidet_ops as ops
 from hidet_core import Guards, Tensor, UnsupportedError
 from hidet_core.ir import ExprLike, identity, volume
+from hidet_ops.axes import along
+from hidet_ops.precision import widened
 from hidet_torch.converter import TorchNode
-from hidet_torch.converters.arguments import (
-    Table,
-    along,
-    narrowed,
-    ranked,
-    shaped,
-    stretched,
-    typed,
-    widened,
-)
+from hidet_torch.converters.arguments import Table, narrowed, ranked, shaped, stretched, typed
 
 _REDUCTIONS = {
     "add": "sum",

@@ -8,9 +8,10 @@ import numpy as np
 
 import hidet_ops as ops
 from hidet_core import Tensor, UnsupportedError, asarray
-from hidet_core.ir import Expr, accumulator_type, as_dim, cast, float64, primitives
+from hidet_core.ir import Expr, accumulator_type, cast, float64, primitives
+from hidet_ops.precision import widened
 from hidet_torch.converter import TorchNode
-from hidet_torch.converters.arguments import TRAINING, Table, shaped, stretched, typed, widened
+from hidet_torch.converters.arguments import TRAINING, Table, stretched, typed
 
 
 def _plus_bias(product: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
@@ -28,7 +29,7 @@ def _plus_bias(product: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Ten
 def _attention(
     node: TorchNode, q: Tensor, k: Tensor, v: Tensor, dropout: float, causal: bool, mask: Tensor | None, scale: Any
 ) -> Tensor:
-    """On [batch, heads, tokens, head_dim]. Under GQA, each group of heads is an axis along which K and V broadcast."""
+    """On [batch, heads, tokens, head_dim]."""
     if dropout != 0:
         raise UnsupportedError(TRAINING)
     if scale is None:
@@ -36,17 +37,8 @@ def _attention(
         scale = primitives.rsqrt(cast(head_dim, float64)) if isinstance(head_dim, Expr) else 1 / math.sqrt(head_dim)
     if scale != 1:
         q = (widened(q) * typed(node, scale, accumulator_type(q.dtype))).astype(q.dtype)
-    heads, groups = q.shape[1], k.shape[1]
-    if groups not in (1, heads):
-
-        def grouped(x: Tensor) -> Tensor:
-            split = (groups, as_dim(heads // groups)) if x.shape[1] == heads else (x.shape[1], 1)
-            return x.reshape([x.shape[0], *split, *x.shape[2:]])
-
-        q, k, v = map(grouped, (q, k, v))
-        mask = None if mask is None else grouped(shaped(mask, [*[1] * (4 - mask.ndim), *mask.shape]))
-    y = ops.attention(q, k.transpose(-2, -1), v, mask, causal, zero_rows="masked")
-    return stretched(y, node.shape) if y.ndim == 4 else y.reshape(node.shape)
+    y = ops.attention(q, k.transpose(-2, -1), v, mask, causal, zero_rows="masked", enable_gqa=True)
+    return stretched(y, node.shape)
 
 
 def _flash_attention(node: TorchNode, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:

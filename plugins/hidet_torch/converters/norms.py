@@ -7,8 +7,10 @@ from typing import Any
 import hidet_ops as ops
 from hidet_core import Tensor, UnsupportedError
 from hidet_core.ir import Dim, as_dim
+from hidet_ops.axes import along
+from hidet_ops.precision import widened
 from hidet_torch.converter import TorchNode
-from hidet_torch.converters.arguments import TRAINING, Table, along, ranked, widened
+from hidet_torch.converters.arguments import TRAINING, Table, ranked
 
 
 def _affine(y: Tensor, weight: Tensor | None, bias: Tensor | None, per_channel: bool = False) -> Tensor:

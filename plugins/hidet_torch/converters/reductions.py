@@ -6,8 +6,9 @@ from typing import Any, TypeAlias
 import hidet_ops as ops
 from hidet_core import Tensor, UnsupportedError
 from hidet_core.ir import Dim, as_dim, cast, float32, float64, primitives, provable, volume
+from hidet_ops.precision import widened
 from hidet_torch.converter import TorchNode
-from hidet_torch.converters.arguments import Table, narrowed, ranked, shaped, typed, widened
+from hidet_torch.converters.arguments import Table, narrowed, ranked, shaped, typed
 
 _Reduction: TypeAlias = Callable[[Tensor, Sequence[int], bool], Tensor]
 

@@ -7,8 +7,10 @@ from typing import Any
 import hidet_ops as ops
 from hidet_core import Tensor
 from hidet_core.ir import Dim, volume
+from hidet_ops.axes import along
+from hidet_ops.precision import widened
 from hidet_torch.converter import TorchNode
-from hidet_torch.converters.arguments import Table, along, shaped, widened
+from hidet_torch.converters.arguments import Table, shaped
 
 
 def _convolution(node: TorchNode, x: Tensor, weight: Tensor, bias: Tensor | None, *window: Any) -> Tensor:

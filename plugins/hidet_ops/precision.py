@@ -3,8 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-from hidet_core import DataType
-from hidet_core.ir import Expr, cast, float32, promote
+from hidet_core import DataType, Tensor
+from hidet_core.ir import Expr, accumulator_type, cast, float32, promote
+
+__all__ = ["widened"]
+
+
+def widened(x: Tensor, integers: DataType | None = None) -> Tensor:
+    """`x`, in float32 if it is a 16-bit float. Integers are cast to `integers`, if that is given."""
+    return x.astype(accumulator_type(x.dtype) if x.dtype.is_float() else integers or x.dtype)
 
 
 def float_type(dtype: DataType) -> DataType:
@@ -17,6 +24,6 @@ def widen(x: Expr) -> Expr:
     return cast(x, promote(x.dtype, float32))
 
 
-def widened(formula: Callable[..., Any]) -> Callable[..., Expr]:
+def rounded_once(formula: Callable[..., Any]) -> Callable[..., Expr]:
     """`formula` of one element, computed in at least float32."""
     return lambda x, **attributes: cast(formula(widen(x), **attributes), float_type(x.dtype))
