@@ -48,7 +48,7 @@ static void write_output(int position, const hidet_tensor *tensor) {
     char path[32];
     snprintf(path, sizeof path, "output%d.bin", position);
     FILE *file = fopen(path, "wb");
-    require(file && fwrite(tensor->data, 1, tensor->bytes, file) == tensor->bytes && !fclose(file),
+    require(file && (!tensor->bytes || fwrite(tensor->data, tensor->bytes, 1, file) == 1) && !fclose(file),
             "cannot write ", path);
     printf("%s [", model_output(position)->name);
     for (int axis = 0; axis < tensor->rank; axis++) printf("%s%" PRId64, axis ? ", " : "", tensor->shape[axis]);
@@ -68,10 +68,10 @@ int main(int argc, char **argv) {
     hidet_tensor inputs[model_num_inputs], outputs[model_num_outputs];
     for (int i = 0; i < model_num_inputs; i++) inputs[i] = read_input(model_input(i), argv[2 + 2 * i], argv[3 + 2 * i]);
 
-    /* The outputs' sizes follow from the inputs' shapes, and their memory is the caller's. */
+    /* The caller allocates the outputs whose sizes follow from the inputs' shapes. The run allocates the others. */
     check(model_shapes(inputs, outputs));
     for (int i = 0; i < model_num_outputs; i++)
-        if (model_output(i)->donor < 0) outputs[i].data = allocate(outputs[i].bytes);
+        outputs[i].data = model_output(i)->donor < 0 && outputs[i].bytes ? allocate(outputs[i].bytes) : NULL;
     check(model_run(model, inputs, outputs));
 
     for (int i = 0; i < model_num_outputs; i++) {

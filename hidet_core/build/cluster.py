@@ -7,7 +7,7 @@ from functools import cached_property
 from attrs import evolve, frozen
 
 from hidet_core.build.bijection import output_indices
-from hidet_core.build.lowering import Group
+from hidet_core.build.groups import Group
 from hidet_core.graph.literals import is_literal, known_values
 from hidet_core.graph.operator import Operator, input_like
 from hidet_core.ir.compute import GridCompute, TensorNode, compute, new_axes

@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from hidet_core.build.cluster import AnchorCluster, Cluster, FormulaCluster, Nodes, is_trivial, task_of
-from hidet_core.build.lowering import Control, Part, View
+from hidet_core.build.groups import Control, Part, View
 from hidet_core.build.schedule import find_schedule
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.operator import ControlOp, Operator

@@ -14,9 +14,9 @@ from attrs import evolve, frozen
 
 from hidet_core.build.backend import Backend, KernelCode, find_backend
 from hidet_core.build.fuse import fuse
-from hidet_core.build.lowering import Group, Kernel, lower
+from hidet_core.build.groups import Group
+from hidet_core.build.lowering import Kernel, lower
 from hidet_core.build.prepare import Split, origins, split_weights
-from hidet_core.build.program_lowering import lower_program
 from hidet_core.build.progress import progress
 from hidet_core.build.schedule import describe, find_schedule
 from hidet_core.build.tuner import DefaultBuild, TuningRequest, TypicalSizes, find_tuner
@@ -99,12 +99,7 @@ def _compile(
             advance(1)
             return kernels(fusion)
 
-        plans = [
-            lower_program(graph, fused, kernel_for, donated)
-            if has_control(graph)
-            else lower(graph, fused[graph], kernel_for, donated)
-            for graph, donated in graphs
-        ]
+        plans = [lower(graph, fused, kernel_for, donated) for graph, donated in graphs]
     with progress("compiling", len(kernels.distinct), "kernels") as advance:
         return plans, backend.compile([code for _, code in kernels.generated], target, advance)
 

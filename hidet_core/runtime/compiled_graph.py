@@ -34,7 +34,7 @@ from hidet_core.tensor.creation import asarray
 from hidet_core.tensor.device import Device, as_device
 from hidet_core.tensor.tensor import Tensor
 
-GRAPH_FILE = Kind("compiled graph", 1, "load_compiled_graph")
+GRAPH_FILE = Kind("compiled graph", 2, "load_compiled_graph")
 
 
 class CompiledGraph:

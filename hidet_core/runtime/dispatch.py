@@ -1,4 +1,4 @@
-"""Which of its rivals each step runs, for the sizes at hand."""
+"""Which of its alternative kernels each step runs, for the sizes at hand."""
 
 import os
 import threading
@@ -6,22 +6,22 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from hidet_core.errors import HidetError
-from hidet_core.runtime.plan import Bucket, Choices, Launcher, Library, Plan
+from hidet_core.runtime.plan import Bucket, Choices, Plan
 from hidet_core.runtime.selection import runs_per_round, select_kernels
 from hidet_core.tensor.tensor import Tensor
 
 # Runs the call in hand with these choices and no effect on its inputs. It gives the outputs, and each step's seconds.
-Rehearsal: TypeAlias = Callable[[Choices], tuple[list[Tensor], list[float]]]
+DryRun: TypeAlias = Callable[[Choices], tuple[list[Tensor], list[float]]]
 
-_ROUNDS, _MOST_ENTRANTS, _LONGEST_RACE_SECONDS = 7, 3, 2.0
+_ROUNDS, _MOST_CANDIDATES, _LONGEST_BENCHMARK_SECONDS = 7, 3, 2.0
 
-# The process runs one race at a time, since two would spoil each other's times.
-_racing = threading.Lock()
+# The process runs one benchmark at a time, since two would spoil each other's times.
+_benchmarking = threading.Lock()
 
 
 def _unlock_in_child() -> None:
-    global _racing
-    _racing = threading.Lock()
+    global _benchmarking
+    _benchmarking = threading.Lock()
 
 
 os.register_at_fork(after_in_child=_unlock_in_child)
@@ -32,46 +32,42 @@ def _bits(tensors: Sequence[Tensor]) -> list[bytes]:
 
 
 class Dispatch:
-    """The plan's table has the buckets that were tuned. Any other is settled on first sight, and kept in `learned`.
+    """The plan's table has the buckets that were tuned. Any other is benchmarked on first sight, and kept in `learned`.
 
-    Only rivals that give the default's very bits take part in that, so that no result depends on a race.
+    Only alternatives whose output is bit-identical to the default's take part, so no result depends on a timing.
+    A plan with host calls has effects, so it may not be dry-run, and keeps to its table.
     """
 
-    def __init__(self, plan: Plan, library: Library, learned: dict[Bucket, Choices]) -> None:
-        self._plan, self._library, self._learned = plan, library, learned
-        self._entrants = [
-            [number for number, rival in enumerate(step.alternatives, 1) if rival.exact][:_MOST_ENTRANTS]
+    def __init__(self, plan: Plan, learned: dict[Bucket, Choices], may_dry_run: bool) -> None:
+        self._plan, self._learned = plan, learned
+        self._candidates = [
+            [number for number, each in enumerate(step.alternatives, 1) if each.exact][:_MOST_CANDIDATES]
             for step in plan.steps
+            if may_dry_run
         ]
-        self._launchers: dict[Choices, Launcher] = {}
 
-    def launcher(self, choices: Choices) -> Launcher:
-        if choices not in self._launchers:
-            self._launchers[choices] = self._library.launcher(self._plan.choose(choices))
-        return self._launchers[choices]
-
-    def choose(self, bucket: Bucket, rehearse: Rehearsal) -> Choices | None:
-        """None if it cannot be settled now: another thread is racing, or the call fails. Nobody waits for a race."""
+    def choose(self, bucket: Bucket, dry_run: DryRun) -> Choices | None:
+        """None if it cannot be settled now: another thread is benchmarking, or the call fails. Nobody waits."""
         if (known := self._plan.table.get(bucket) or self._learned.get(bucket)) is not None:
             return known
-        if not any(self._entrants):
+        if not any(self._candidates):
             return self._plan.defaults
-        if not (lock := _racing).acquire(blocking=False):
+        if not (lock := _benchmarking).acquire(blocking=False):
             return None
         try:
             if bucket not in self._learned:
-                self._learned[bucket] = self._race(rehearse)
+                self._learned[bucket] = self._benchmark(dry_run)
             return self._learned[bucket]
         except HidetError:  # if the inputs are at fault, the call itself will say so
             return None
         finally:
             lock.release()
 
-    def _race(self, rehearse: Rehearsal) -> Choices:
+    def _benchmark(self, dry_run: DryRun) -> Choices:
         default = self._plan.defaults
-        expected, seconds = rehearse(default)
-        if sum(seconds) * runs_per_round(self._entrants) * (_ROUNDS + 1) > _LONGEST_RACE_SECONDS:
+        expected, seconds = dry_run(default)
+        if sum(seconds) * runs_per_round(self._candidates) * (_ROUNDS + 1) > _LONGEST_BENCHMARK_SECONDS:
             return default
-        winners = select_kernels(self._plan, self._entrants, lambda choices: rehearse(choices)[1], _ROUNDS)
-        # The rivals were found to be exact at other sizes than these.
-        return winners if winners == default or _bits(rehearse(winners)[0]) == _bits(expected) else default
+        winners = select_kernels(self._plan, self._candidates, lambda choices: dry_run(choices)[1], _ROUNDS)
+        # The alternatives were found to be exact at other sizes than these.
+        return winners if winners == default or _bits(dry_run(winners)[0]) == _bits(expected) else default

@@ -1,9 +1,10 @@
 """Sizes, signatures and plans as JSON."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container, Mapping
+from functools import partial
 from typing import Any, get_args
 
-from attrs import asdict, fields
+from attrs import Attribute, fields, has
 
 from hidet_core.errors import UnsupportedError
 from hidet_core.ir.dtypes import data_type
@@ -12,10 +13,15 @@ from hidet_core.ir.guards import Guard
 from hidet_core.ir.shapes import as_dim
 from hidet_core.ir.traverse import walk
 from hidet_core.runtime import program
-from hidet_core.runtime.plan import Alternative, ExternalCall, ExternalOperand, Plan, Step
+from hidet_core.runtime.plan import THREADS, Alternative, ExternalCall, ExternalOperand, Plan, Step
 from hidet_core.runtime.signature import Signature, TensorSpec
 
 _INSTRUCTIONS = {kind.__name__.lower(): kind for kind in get_args(program.Instruction)}
+
+
+def _key(field: "Attribute[Any]") -> str:
+    """A field's name in saved files."""
+    return "rivals" if field.name == "alternatives" else field.name
 
 
 class Encoder:
@@ -50,35 +56,26 @@ class Encoder:
     def guard(self, guard: Guard) -> dict[str, Any]:
         return {"condition": self.expression(guard.condition), "reason": guard.reason, "sources": guard.sources}
 
-    def step(self, step: Step) -> dict[str, Any]:
-        return {
-            "kind": "library" if step.call else "kernel",
-            **{key: getattr(step, key) for key in ("name", "provider", "sources", "kernel", "buffers", "sizes")},
-            "inputs": list(map(self.spec, step.inputs)),
-            "outputs": list(map(self.spec, step.outputs)),
-            "flops": self.size(step.flops),
-            "schedule": step.schedule,
-            "knobs": dict(step.knobs),
-            "rivals": [asdict(rival) for rival in step.alternatives],
-            **({"in_place": True} if step.in_place else {}),
-            **({"call": asdict(step.call)} if step.call else {}),
-        }
-
-    def instruction(self, instruction: program.Instruction) -> dict[str, Any]:
-        def encoded(value: Any) -> Any:
-            match value:
-                case tuple():
-                    return list(map(encoded, value))
-                case Expr():
-                    return {"row": self.expression(value)}
-                case Guard():
-                    return self.guard(value)
-                case TensorSpec():
-                    return self.spec(value)
-            return self.instruction(value) if isinstance(value, program.Instruction) else value
-
-        operands = {field.name: encoded(getattr(instruction, field.name)) for field in fields(type(instruction))}
-        return {"kind": type(instruction).__name__.lower(), **operands}
+    def _part(self, value: Any) -> Any:
+        """A step or an instruction, or one of their fields."""
+        match value:
+            case tuple():
+                return list(map(self._part, value))
+            case Expr():
+                return self.size(value)
+            case Guard():
+                return self.guard(value)
+            case TensorSpec():
+                return self.spec(value)
+            case Mapping():
+                return dict(value)
+            case _ if not has(type(value)):
+                return value
+        parts = {_key(field): getattr(value, field.name) for field in fields(type(value))}
+        record = {key: self._part(part) for key, part in parts.items() if part is not None}
+        if isinstance(value, Step):
+            return {"kind": "library" if value.call else "kernel", **record}
+        return {"kind": type(value).__name__.lower(), **record} if isinstance(value, program.Instruction) else record
 
     def plan(self, plan: Plan) -> dict[str, Any]:
         return {
@@ -87,8 +84,8 @@ class Encoder:
             "guards": list(map(self.guard, plan.signature.guards)),
             "symbols": [symbol.name for symbol in plan.symbols],
             "slots": [list(map(self.size, slot)) for slot in plan.slots],
-            "steps": list(map(self.step, plan.steps)),
-            **({"program": list(map(self.instruction, plan.program.body))} if plan.program else {}),
+            "steps": self._part(plan.steps),
+            **({} if plan.program.is_straight_line else {"program": self._part(plan.program.body)}),
             "donated": sorted(plan.donated.items()),
             "dispatch": [
                 {
@@ -105,15 +102,6 @@ def _check_kind(record: dict[str, Any], known: Container[str], what: str) -> Non
         raise UnsupportedError(
             f"the saved plan has {what} of the kind {record['kind']!r}, which this hidet-core does not know; upgrade it"
         )
-
-
-def _external_call(record: dict[str, Any]) -> ExternalCall:
-    inputs, outputs = (
-        tuple(ExternalOperand(x["buffer"], tuple(x["order"]), x["constant"]) for x in record[key])
-        for key in ("inputs", "outputs")
-    )
-    operators = tuple((name, attrs) for name, attrs in record["operators"])
-    return ExternalCall(record["library"], operators, record["main"], inputs, outputs)
 
 
 class Decoder:
@@ -142,63 +130,49 @@ class Decoder:
     def guard(self, record: dict[str, Any]) -> Guard:
         return Guard(self._rows[record["condition"]], record["reason"], tuple(record["sources"]))
 
-    def rival(self, record: dict[str, Any], positions: list[int]) -> Alternative:
-        buffers, sizes = tuple(record["buffers"]), tuple(positions[size] for size in record["sizes"])
-        return Alternative(
-            record["provider"], record["schedule"], record["knobs"], record["kernel"], buffers, sizes, record["exact"]
-        )
+    def _record(self, kind: Any, record: dict[str, Any], **readers: Callable[[Any], Any]) -> Any:
+        """An attrs class from its fields. Lists become tuples, and `readers` decode the fields they name."""
 
-    def step(self, record: dict[str, Any], positions: list[int]) -> Step:
-        """`positions` has the place in the new plan of each of the saved plan's symbols."""
-        _check_kind(record, ["kernel", "library"], "a step")
-        return Step(
-            record["name"],
-            record["provider"],
-            tuple(record["sources"]),
-            record["kernel"],
-            tuple(record["buffers"]),
-            tuple(positions[size] for size in record["sizes"]),
-            tuple(map(self.spec, record["inputs"])),
-            tuple(map(self.spec, record["outputs"])),
-            self.size(record["flops"]),
-            record.get("schedule", ""),
-            record.get("knobs", {}),
-            tuple(self.rival(rival, positions) for rival in record.get("rivals", ())),
-            record.get("in_place", False),
-            _external_call(record["call"]) if record["kind"] == "library" else None,
-        )
-
-    def instruction(self, record: dict[str, Any]) -> program.Instruction:
         def decoded(name: str, value: Any) -> Any:
             if isinstance(value, list):
                 return tuple(decoded(name, item) for item in value)
-            if not isinstance(value, dict) or name == "attributes":
-                return value
-            if "row" in value:
-                return self._rows[value["row"]]
-            return {"guard": self.guard, "inputs": self.spec, "outputs": self.spec}.get(name, self.instruction)(value)
+            if name in readers:
+                return readers[name](value)
+            return self._rows[value["row"]] if isinstance(value, dict) else value
 
+        return kind(**{x.name: decoded(x.name, record[_key(x)]) for x in fields(kind) if _key(x) in record})
+
+    def _step(self, record: dict[str, Any], positions: list[int]) -> Any:
+        """`positions` has the place in the new plan of each of the saved plan's symbols."""
+        _check_kind(record, ["kernel", "library"], "a step")
+        read = partial(self._record, knobs=dict, sizes=positions.__getitem__)
+        operand = partial(read, ExternalOperand)
+        call = partial(read, ExternalCall, operators=lambda part: part, inputs=operand, outputs=operand)
+        alternative = partial(read, Alternative)
+        return read(Step, record, inputs=self.spec, outputs=self.spec, alternatives=alternative, call=call)
+
+    def _instruction(self, record: dict[str, Any]) -> Any:
         _check_kind(record, _INSTRUCTIONS, "an instruction")
+        blocks = dict.fromkeys(("then", "otherwise", "body"), self._instruction)
         kind = _INSTRUCTIONS[record["kind"]]
-        operands = {field.name: decoded(field.name, record[field.name]) for field in fields(kind)}
-        instruction: program.Instruction = kind(**operands)
-        return instruction
+        return self._record(
+            kind, record, guard=self.guard, inputs=self.spec, outputs=self.spec, attributes=dict, **blocks
+        )
 
     def plan(self, record: dict[str, Any]) -> Plan:
         inputs, outputs = (tuple(map(self.spec, record[key])) for key in ("inputs", "outputs"))
         signature = Signature(inputs, outputs, tuple(map(self.guard, record["guards"])))
-        names = [symbol.name for symbol in Plan(signature, (), (), {}).symbols]
-        control = None
-        if "program" in record:
-            assigned = tuple(Symbol(name) for name in record["symbols"] if name not in names)
-            control = program.Program(assigned, tuple(map(self.instruction, record["program"])))
-            names += [symbol.name for symbol in assigned]
-        positions = [names.index(name) for name in record["symbols"]]
+        given = [THREADS.name, *(symbol.name for symbol in signature.symbols)]
+        assigned = [name for name in record["symbols"] if name not in given]
+        positions = list(map([*given, *assigned].index, record["symbols"]))
         slots = tuple(tuple(map(self.size, slot)) for slot in record["slots"])
-        steps = tuple(self.step(step, positions) for step in record["steps"])
+        steps = tuple(self._step(step, positions) for step in record["steps"])
+        code = program.Program.of_launches(len(steps), tuple(map(Symbol, assigned)))
+        if "program" in record:
+            code = program.Program(code.symbols, tuple(map(self._instruction, record["program"])))
         rows = record.get("dispatch", ())
-        table = {tuple(row["bucket"][name] for name in names[1:]): tuple(row["choices"]) for row in rows}
+        table = {tuple(row["bucket"][name] for name in given[1:]): tuple(row["choices"]) for row in rows}
         for choices in table.values():
             if not all(0 <= choice <= len(step.alternatives) for step, choice in zip(steps, choices, strict=True)):
-                raise ValueError("its dispatch table chooses a rival that is not there")
-        return Plan(signature, slots, steps, dict(record["donated"]), table, control)
+                raise ValueError("its dispatch table chooses an alternative that is not there")
+        return Plan(signature, slots, steps, dict(record["donated"]), table, code)

@@ -1,75 +1,97 @@
-"""Running a plan: bind the sizes, find memory, and make the one native call."""
+"""Running a plan: bind the sizes, find memory, and run its program, which on a CPU is one native call."""
 
+import itertools
 import math
+import os
 from collections.abc import Callable, Sequence
-from ctypes import Array, addressof, c_char, c_double, c_int64, c_void_p
+from ctypes import Array, addressof, c_char, c_double
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from attrs import frozen
 from numpy.typing import NDArray
 
-from hidet_core.errors import HidetValueError
+from hidet_core.errors import HidetError, HidetMemoryError, HidetValueError, blame
 from hidet_core.ir.evaluate import size_evaluator
-from hidet_core.ir.expr import Shape
+from hidet_core.ir.expr import Dim, Shape
+from hidet_core.ir.shapes import is_static
+from hidet_core.ir.traverse import symbols_in
+from hidet_core.plugin.cores import usable_cores
+from hidet_core.runtime import program
 from hidet_core.runtime.dispatch import Dispatch
-from hidet_core.runtime.host import borrow
-from hidet_core.runtime.plan import THREADS, Choices, Launcher, Plan, bucket_of
+from hidet_core.runtime.frames import ADDRESS_SPACE, Admission, Frame, fits
+from hidet_core.runtime.host import borrow, find_host_function
+from hidet_core.runtime.piecewise import piecewise
+from hidet_core.runtime.plan import THREADS, Bucket, Choices, Library, Plan, bucket_of
+from hidet_core.runtime.program import DRAWS, ENTROPY, Instruction, Machine, Stop
+from hidet_core.runtime.signature import TensorSpec, name_sources
 from hidet_core.tensor.device import HOST, Device
-from hidet_core.tensor.storage import ALIGNMENT, Memory, Storage
+from hidet_core.tensor.storage import ALIGNMENT, Storage, memory_of
 from hidet_core.tensor.tensor import Tensor
 
 # From an output's position and shape to the address of new memory for it.
-Allocate = Callable[[int, Shape], int]
+Allocate: TypeAlias = Callable[[int, Shape], int]
+# Copies a data-dependent output, given by its position, out of the block in which it was computed.
+_Collect: TypeAlias = Callable[[int, Tensor], object]
 
 _REMEMBERED_SHAPES = 256
-_ADDRESS_SPACE = 1 << 62
+_SMALL_WORKSPACE = 1 << 20
+_DRAWS_PER_RUN = 1 << 28
 _first_byte: Callable[[Any], c_char] = c_char.from_buffer  # before Python 3.12, an array is not typed as a buffer
 
 
 @frozen(eq=False)
 class _Layout:
-    """All that follows from the input shapes and the thread count. `arrays` are the `outputs` as NumPy makes them."""
+    """All that follows from the input shapes and the thread count.
 
-    sizes: "Array[c_int64]"
+    `outputs` has the shape and bytes of each, where a data-dependent one counts as a scalar; `arrays` are the same as
+    NumPy makes them. `offsets` has the place of each slot in the workspace, by its buffer.
+    """
+
+    sizes: list[Any]
+    input_bytes: list[int]
     outputs: list[tuple[Shape, int]]
     arrays: list[tuple[str, Any, np.dtype[Any]]]
-    offsets: list[int]
+    offsets: dict[int, int]
     workspace_bytes: int
-    launch: Launcher
-
-
-class _Frame:
-    """The workspace and the address table of one call in flight. Frames are reused, and never shared."""
-
-    def __init__(self, addresses: list[int]) -> None:
-        self.addresses = (c_void_p * len(addresses))(*addresses)
-        self.workspace: Storage | None = None
-        self.layout: _Layout | None = None
+    choices: Choices
 
 
 class Executor:
-    """A plan with its code and its weights. Any number of threads may call `run` at once.
+    """A plan with its code and its weights. Any number of threads may run it at once.
 
-    `launch` runs the steps as they are. If they have rivals, `dispatch` picks among those for each new shape.
+    A library that has `interpreter(plan)` runs the program itself, and otherwise the core does. `learned` receives the
+    choices among the steps' alternatives that are made for new shapes.
     """
 
     def __init__(
         self,
         plan: Plan,
-        launch: Launcher,
+        library: Library,
         weights: Sequence[Tensor],
-        memory: Memory,
         device: Device,
-        dispatch: Dispatch | None = None,
+        learned: dict[Bucket, Choices] | None = None,
     ) -> None:
         self.plan, self.weights, self.device = plan, [weight.resident() for weight in weights], device
-        self._launch, self._memory, self._dispatch = launch, memory, dispatch
+        signature, self._memory, self._symbols = plan.signature, memory_of(device), plan.symbols
+        calls = [each for each in program.instructions(plan.program.body) if isinstance(each, program.HostCall)]
+        self._functions = {call.name: find_host_function(call.name).function for call in calls}
+        self._new_machine: Callable[[int], Machine] = (
+            library.interpreter(plan) if hasattr(library, "interpreter") else piecewise(plan, library, device)
+        )
+        self._dispatch = Dispatch(plan, {} if learned is None else learned, may_dry_run=not calls)
+        self._first_output, self._first_weight = len(signature.inputs), len(signature.inputs + signature.outputs)
+        self._data_dependent, self._blocks = signature.data_dependent_outputs, plan.program.blocks
+        self._positions = {symbol: position for position, symbol in enumerate(self._symbols)}
+        self._seed = (self._positions[DRAWS], self._positions[ENTROPY]) if DRAWS in self._positions else None
+        self._runs = itertools.count()
+        # A plain dictionary: an LRU cache would add a tenth to the shortest call, and need a lock.
         self._layouts: dict[tuple[object, ...], _Layout] = {}
-        self._idle: list[_Frame] = []
-        is_plain = device == HOST and not plan.donated and plan.program is None
-        self._named_inputs = [(spec.name, spec.dtype.numpy) for spec in plan.signature.inputs] if is_plain else None
+        self._idle: list[Frame] = []
+        self._admission, self._most_callers = Admission(self._idle), 0
+        is_plain = device == HOST and not plan.donated
+        self._named_inputs = [(spec.name, spec.dtype.numpy) for spec in signature.inputs] if is_plain else None
 
     def run(
         self,
@@ -77,51 +99,45 @@ class Executor:
         threads: int,
         *,
         seconds: "Array[c_double] | None" = None,
-        lasting: bool = False,
         choices: Choices | None = None,
     ) -> list[Tensor]:
-        """The outputs, in new memory unless donated. `lasting` outputs will be some other plan's weights.
+        """The outputs, in new memory unless donated.
 
-        `choices` overrule the dispatch table.
+        `seconds` receives each step's time, summed over its launches. `choices` overrule the dispatch table; such a
+        run is a trial, and always has the same random seed.
         """
         plan = self.plan
         plan.signature.check_types(inputs)
         key = (threads, choices, *[tensor.shape for tensor in inputs])
         storages = [self._storage(tensor, position) for position, tensor in enumerate(inputs)]
         layout = self._layouts.get(key) or self._lay_out(key, inputs, threads, choices)
-        if lasting:
-            storages += self._memory.allocate_together([nbytes for _, nbytes in layout.outputs], self.device)
-        else:
-            donated, allocate = self._donated(storages) if plan.donated else {}, self._memory.allocate
-            for position, (_, nbytes) in enumerate(layout.outputs):
-                storages.append(donated[position] if position in donated else allocate(nbytes, self.device))
-
-        self._launch_on([storage.address for storage in storages], layout, seconds)
-        results = zip(plan.signature.outputs, layout.outputs, storages[len(inputs) :], strict=True)
-        return [Tensor(shape, spec.dtype, self.device, storage) for spec, (shape, _), storage in results]
+        addresses = [storage.address for storage in storages]
+        if donated := plan.donated:
+            self._check_writable(storages)
+            self._check_overlaps(addresses, layout)
+        outputs = [
+            storages[donated[position]] if position in donated else self._memory.allocate(nbytes, self.device)
+            for position, (_, nbytes) in enumerate(layout.outputs)
+        ]
+        parts = zip(plan.signature.outputs, layout.outputs, outputs, strict=True)
+        results = [Tensor(shape, spec.dtype, self.device, storage) for spec, (shape, _), storage in parts]
+        addresses += [storage.address for storage in outputs]
+        self._call(addresses, layout, lambda i, y: results.__setitem__(i, y.copy()), seconds, choices is not None)
+        return results
 
     def run_into(self, addresses: Sequence[int], shapes: Sequence[Shape], allocate: Allocate, threads: int) -> None:
         """See `CompiledGraph.run_into`."""
-        plan, key = self.plan, (threads, "free", *shapes)
-        if (layout := self._layouts.get(key)) is None or plan.donated:
-            free, inputs = iter(shapes), []
-            for spec, address in zip(plan.signature.inputs, addresses, strict=True):
-                shape = spec.shape if all(isinstance(size, int) for size in spec.shape) else tuple(next(free))
-                storage = borrow(address, spec.dtype.nbytes * math.prod(shape), self.device)  # type: ignore[arg-type]
-                inputs.append(Tensor(shape, spec.dtype, self.device, storage))
-            if plan.program is not None:
-                for position, y in enumerate(self.run(inputs, threads)):
-                    if position not in plan.donated and y.storage is not None:
-                        target = borrow(allocate(position, y.shape), y.storage.nbytes, self.device)
-                        self._memory.copy_into(target, y.storage)
-                return
-            self._donated([self._storage(x, position) for position, x in enumerate(inputs)])
-            layout = layout or self._lay_out(key, inputs, threads, None)
+        donated, key = self.plan.donated, (threads, "free sizes", *shapes)
+        if len(addresses) != self._first_output:
+            raise HidetValueError(f"the graph takes {self._first_output} inputs, but got {len(addresses)} addresses")
+        layout = self._layouts.get(key) or self._lay_out(key, self._borrowed(addresses, shapes), threads, None)
+        if donated:
+            self._check_overlaps(addresses, layout)
         outputs = [
-            addresses[plan.donated[position]] if position in plan.donated else allocate(position, shape)
-            for position, (shape, _) in enumerate(layout.outputs)
+            0 if i in self._data_dependent else addresses[donated[i]] if i in donated else allocate(i, shape)
+            for i, (shape, _) in enumerate(layout.outputs)
         ]
-        self._launch_on([*addresses, *outputs], layout, None)
+        self._call([*addresses, *outputs], layout, lambda i, y: self._copy_to(allocate(i, y.shape), y))
 
     def run_again(self, feeds: dict[str, Any], threads: int) -> dict[str, NDArray[Any]] | None:
         """A shortcut past `Tensor`, for plain arrays of shapes that `run` has accepted. None if only `run` will do."""
@@ -142,22 +158,100 @@ class Executor:
                 held.append(_first_byte(array))
         except (KeyError, MemoryError, ValueError):  # the last for an empty array, or a type with no buffer format
             return None
-        self._launch_on([*map(addressof, held)], layout, None)
+        collect = partial(_collect_array, results, layout) if self._data_dependent else None
+        self._call([*map(addressof, held)], layout, collect)
         return results
 
-    def _launch_on(self, addresses: list[Any], layout: _Layout, seconds: "Array[c_double] | None") -> None:
-        frame = self._frame(layout)
-        frame.addresses[: len(addresses)] = addresses
-        failure = layout.launch(frame.addresses, layout.sizes, seconds)
-        self._idle.append(frame)
-        if failure is not None:
-            raise self.plan.steps[failure[0]].error(failure[1])
-
-    def rehearse(self, inputs: Sequence[Tensor], threads: int, choices: Choices) -> tuple[list[Tensor], list[float]]:
-        """The outputs and each step's seconds, from a run that leaves even donated inputs as they were."""
+    def dry_run(self, inputs: Sequence[Tensor], threads: int, choices: Choices) -> tuple[list[Tensor], list[float]]:
+        """The outputs and each step's seconds, from a run that changes no donated input and draws no random seed."""
         donated, seconds = self.plan.donated.values(), (c_double * len(self.plan.steps))()
         spared = [tensor.copy() if position in donated else tensor for position, tensor in enumerate(inputs)]
         return self.run(spared, threads, seconds=seconds, choices=choices), list(seconds)
+
+    def _call(
+        self,
+        addresses: list[Any],
+        layout: _Layout,
+        collect: _Collect | None,
+        seconds: "Array[c_double] | None" = None,
+        is_trial: bool = False,
+        is_admitted: bool = False,
+    ) -> None:
+        """Run on the addresses of the inputs and outputs. After an error or an interrupt, the frame is dropped."""
+        if self._most_callers and not is_admitted:
+            with self._admission.among(self._most_callers):
+                return self._call(addresses, layout, collect, seconds, is_trial, True)
+        try:
+            frame = self._idle.pop()
+        except IndexError:
+            frame = self._new_frame()
+        if frame.layout is not layout:
+            self._set_up(frame, layout)
+        machine = frame.machine
+        for position in self._data_dependent:
+            addresses[self._first_output + position] = machine.addresses[self._first_output + position]
+        machine.addresses[: self._first_weight] = addresses
+        if self._seed:
+            draws, entropy = self._seed
+            machine.sizes[draws] = 0 if is_trial else next(self._runs) * _DRAWS_PER_RUN
+            machine.sizes[entropy] = 0 if is_trial else int.from_bytes(os.urandom(8)) >> 2
+        if failure := machine.run(seconds, self._call_host):
+            raise self._error(*failure, machine)
+        for position in self._data_dependent:
+            assert collect is not None
+            collect(position, self._view(self.plan.signature.outputs[position], machine, self._first_output + position))
+        self._idle.append(frame)
+        return None
+
+    def _lay_out(
+        self, key: tuple[object, ...], inputs: Sequence[Tensor], threads: int, choices: Choices | None
+    ) -> _Layout:
+        plan, signature = self.plan, self.plan.signature
+        bound = signature.bind([tensor.shape for tensor in inputs])
+        value = size_evaluator({THREADS: threads} | {s: size for s, size in bound.items() if isinstance(size, int)})
+        outputs: list[tuple[Shape, int]] = []
+        arrays = []
+        for position, spec in enumerate(signature.outputs):
+            shape = () if position in self._data_dependent else tuple(map(value, spec.shape))
+            outputs.append((shape, spec.dtype.nbytes * math.prod(shape)))
+            arrays.append((spec.name, shape, spec.dtype.numpy))
+        offsets, end = {}, 0
+        for buffer, slot in enumerate(plan.slots, self._first_weight + len(self.weights)):
+            if buffer not in self._blocks:
+                offsets[buffer], end = end, end + -(-max(map(value, slot)) // ALIGNMENT) * ALIGNMENT
+        if (total := end + sum(nbytes for _, nbytes in outputs)) >= ADDRESS_SPACE:
+            raise HidetValueError(f"these input shapes need {total} bytes, more than can be addressed")
+        # Callers for whom the host has no cores wait, and hold no memory. Host functions may wait for each other.
+        if (end > _SMALL_WORKSPACE or self._blocks) and self.device == HOST and not self._functions:
+            self._most_callers = self._most_callers or max(1, usable_cores() // threads)
+
+        sizes = [threads, *map(value, signature.symbols)]
+        if choices is None:
+            choices = self._dispatch.choose(bucket_of(sizes[1:]), partial(self.dry_run, inputs, threads))
+        input_bytes = [value(tensor.nbytes) for tensor in inputs] if plan.donated else []
+        layout = _Layout(sizes, input_bytes, outputs, arrays, offsets, end, choices or plan.defaults)
+        if choices is not None:  # or the defaults serve this call, and the next one asks again
+            if len(self._layouts) >= _REMEMBERED_SHAPES:
+                self._layouts = {}
+            self._layouts[key] = layout
+        return layout
+
+    def _new_frame(self) -> Frame:
+        machine = self._new_machine(self._first_weight + len(self.weights) + len(self.plan.slots))
+        for buffer, weight in enumerate(self.weights, self._first_weight):
+            machine.addresses[buffer] = None if weight.storage is None else weight.storage.address
+        return Frame(machine)
+
+    def _set_up(self, frame: Frame, layout: _Layout) -> None:
+        if frame.workspace is None or not fits(frame.workspace, layout.workspace_bytes):
+            frame.workspace = None  # so that the two are never held at once
+            frame.workspace = self._memory.allocate(layout.workspace_bytes, self.device, lasting=True)
+        machine, base = frame.machine, frame.workspace.address
+        for buffer, offset in layout.offsets.items():
+            machine.addresses[buffer] = base + offset
+        machine.sizes[: len(layout.sizes)] = layout.sizes
+        machine.choose(layout.choices)
+        frame.layout = layout
 
     def _storage(self, tensor: Tensor, position: int) -> Storage:
         if tensor.storage is None or (tensor.device is not self.device and tensor.device != self.device):
@@ -167,64 +261,77 @@ class Executor:
         # A frontend leaves a literal's data on the host.
         return tensor.storage if tensor.storage.device is self.device else tensor.resident().storage or tensor.storage
 
-    def _donated(self, inputs: list[Storage]) -> dict[int, Storage]:
-        """The memory of each output that takes an input's."""
-        specs, givers = self.plan.signature.inputs, set(self.plan.donated.values())
-        for position in givers:
+    def _borrowed(self, addresses: Sequence[int], shapes: Sequence[Shape]) -> list[Tensor]:
+        """The inputs of `run_into`, as tensors."""
+        specs, free = self.plan.signature.inputs, iter(shapes)
+        if len(shapes) != (count := sum(not is_static(spec.shape) for spec in specs)):
+            raise HidetValueError(f"{count} of the graph's inputs have free sizes, but it got {len(shapes)} shapes")
+        return [
+            self._tensor(spec, spec.shape if is_static(spec.shape) else tuple(next(free)), address)
+            for spec, address in zip(specs, addresses, strict=True)
+        ]
+
+    def _tensor(self, spec: TensorSpec, shape: tuple[Any, ...], address: int | None) -> Tensor:
+        storage = borrow(address, spec.dtype.nbytes * math.prod(shape), self.device)
+        return Tensor(shape, spec.dtype, self.device, storage)
+
+    def _copy_to(self, address: int | None, source: Tensor) -> None:
+        assert source.storage is not None
+        self._memory.copy_into(borrow(address, source.storage.nbytes, self.device), source.storage)
+
+    def _check_writable(self, inputs: Sequence[Storage]) -> None:
+        for position in self.plan.donated.values():
             if inputs[position].device is HOST and not inputs[position].owner.flags.writeable:
-                raise HidetValueError(f"the input {specs[position].name!r} is donated, but its memory is read-only")
-        # In order of address, a block overlaps an earlier one only if it overlaps the one that ends last.
+                name = self.plan.signature.inputs[position].name
+                raise HidetValueError(f"the input {name!r} is donated, but its memory is read-only")
+
+    def _check_overlaps(self, addresses: Sequence[int], layout: _Layout) -> None:
+        """In order of address, a block overlaps an earlier one only if it overlaps the one that ends last."""
+        specs, givers = self.plan.signature.inputs, set(self.plan.donated.values())
         reach = furthest = 0
-        for start, nbytes, position in sorted([(x.address, x.nbytes, i) for i, x in enumerate(inputs) if x.nbytes]):
-            if start < reach and (position in givers or furthest in givers):
+        for start, nbytes, position in sorted(zip(addresses, layout.input_bytes, itertools.count(), strict=False)):
+            if start < reach and nbytes and (position in givers or furthest in givers):
                 giver, other = (position, furthest) if position in givers else (furthest, position)
                 raise HidetValueError(f"the donated input {specs[giver].name!r} overlaps {specs[other].name!r}")
             if start + nbytes > reach:
                 reach, furthest = start + nbytes, position
-        return {output: inputs[position] for output, position in self.plan.donated.items()}
 
-    def _lay_out(
-        self, key: tuple[object, ...], inputs: Sequence[Tensor], threads: int, choices: Choices | None
-    ) -> _Layout:
-        plan = self.plan
-        bound = plan.signature.bind([tensor.shape for tensor in inputs])
-        value = size_evaluator({THREADS: threads} | {s: size for s, size in bound.items() if isinstance(size, int)})
-        outputs, arrays = [], []
-        for spec in plan.signature.outputs:
-            shape, nbytes = tuple(map(value, spec.shape)), spec.dtype.nbytes
-            for size in shape:
-                nbytes *= size
-            outputs.append((shape, nbytes))
-            arrays.append((spec.name, shape, spec.dtype.numpy))
-        offsets = [0]
-        for slot in plan.slots:
-            offsets.append(offsets[-1] + -(-max(map(value, slot)) // ALIGNMENT) * ALIGNMENT)
-        if (total := offsets[-1] + sum(nbytes for _, nbytes in outputs)) >= _ADDRESS_SPACE:
-            raise HidetValueError(f"these input shapes need {total} bytes, more than can be addressed")
-        sizes = (c_int64 * len(plan.symbols))(*map(value, plan.symbols))
-        launch = self._launch
-        if self._dispatch is not None:
-            choices = choices or self._dispatch.choose(bucket_of(sizes[1:]), partial(self.rehearse, inputs, threads))
-            if choices is None:  # the defaults serve this call, and the next one asks again
-                return _Layout(sizes, list(outputs), arrays, offsets[:-1], offsets[-1], launch)
-            launch = self._dispatch.launcher(choices)
-        layout = _Layout(sizes, list(outputs), arrays, offsets[:-1], offsets[-1], launch)
-        if len(self._layouts) >= _REMEMBERED_SHAPES:
-            self._layouts = {}
-        self._layouts[key] = layout
-        return layout
+    def _evaluate(self, sizes: Sequence[Dim], machine: Machine) -> tuple[int, ...]:
+        value = size_evaluator({symbol: machine.sizes[self._positions[symbol]] for symbol in symbols_in(sizes)})
+        return tuple(map(value, sizes))
 
-    def _frame(self, layout: _Layout) -> _Frame:
-        signature = self.plan.signature
-        try:
-            frame = self._idle.pop()
-        except IndexError:
-            weights = [weight.storage.address for weight in self.weights if weight.storage is not None]
-            frame = _Frame([0] * (len(signature.inputs) + len(signature.outputs)) + weights + [0] * len(layout.offsets))
-        if frame.layout is not layout:
-            if frame.workspace is None or frame.workspace.nbytes < layout.workspace_bytes:
-                frame.workspace = self._memory.allocate(layout.workspace_bytes, self.device, lasting=True)
-            base = frame.workspace.address
-            frame.addresses[len(frame.addresses) - len(layout.offsets) :] = [base + offset for offset in layout.offsets]
-            frame.layout = layout
-        return frame
+    def _view(self, spec: TensorSpec, machine: Machine, buffer: int) -> Tensor:
+        return self._tensor(spec, self._evaluate(spec.shape, machine), machine.addresses[buffer])
+
+    def _call_host(self, machine: Machine, call: program.HostCall) -> None:
+        """The function gets copies, since the run's own memory is reused and freed."""
+        specs, count = call.inputs + call.outputs, len(call.inputs)
+        tensors = [self._view(spec, machine, buffer).copy() for spec, buffer in zip(specs, call.buffers, strict=True)]
+        with blame(f"the host function {call.name!r}, in {name_sources(call.sources, 'the graph')},"):
+            self._functions[call.name](tensors[:count], tensors[count:], **call.attributes)
+        for buffer, output in zip(call.buffers[count:], tensors[count:], strict=True):
+            self._copy_to(machine.addresses[buffer], output)
+
+    def _error(self, instruction: Instruction, status: int, machine: Machine) -> HidetError:
+        if isinstance(instruction, program.Launch):
+            return self.plan.steps[instruction.step].error(status)
+        culprit = instruction.guard if isinstance(instruction, program.Check) else instruction
+        where = name_sources(getattr(culprit, "sources", ()), "the graph")
+        match instruction:
+            case program.Check(guard) if status == Stop.REFUSED:
+                symbols = symbols_in([guard.condition])
+                found = " and ".join(map("{} = {}".format, symbols, self._evaluate(symbols, machine)))
+                return HidetValueError(
+                    f"the sizes do not suit {where}: {guard.reason}, which needs {guard.condition}, with {found}"
+                )
+            case program.Read(sizes):
+                least = min(self._evaluate(sizes, machine))
+                return HidetValueError(f"a size cannot be negative, but in {where} it is {least}")
+            case program.Allocate(_, nbytes) | program.Append(_, _, _, nbytes):
+                [size] = self._evaluate([nbytes], machine)
+                return HidetMemoryError(f"cannot allocate {size:,} bytes on {self.device} for {where}")
+        return HidetMemoryError(f"a size in {where} is larger than can be addressed")
+
+
+def _collect_array(results: dict[str, NDArray[Any]], layout: _Layout, position: int, output: Tensor) -> None:
+    results[layout.arrays[position][0]] = output.numpy().copy()

@@ -14,7 +14,7 @@ from hidet_core.tensor.storage import Storage
 
 @frozen
 class HostFunction:
-    """`function(inputs, outputs, **attributes)` fills the tensors `outputs`. It must keep none of them afterwards."""
+    """`function(inputs, outputs, **attributes)` fills the tensors `outputs`. All are its own, to keep if it likes."""
 
     name: str
     function: Callable[..., object]

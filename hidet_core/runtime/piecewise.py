@@ -1,64 +1,99 @@
-"""Run a program in Python, a step at a time, for a back end that launches only straight-line plans."""
+"""Run a program in Python, for a back end that launches only straight-line plans. Each run of launches is one call."""
 
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from ctypes import Array, c_double, c_int64, c_void_p
-from functools import partial
+from functools import cache, partial
+from typing import TypeAlias
 
 import numpy as np
-from attrs import evolve
 
 from hidet_core.errors import HidetMemoryError
 from hidet_core.ir.evaluate import size_evaluator
 from hidet_core.ir.expr import Dim, Symbol
 from hidet_core.runtime import program
+from hidet_core.runtime.frames import ADDRESS_SPACE, fits
 from hidet_core.runtime.host import borrow
-from hidet_core.runtime.plan import Launcher, Library, Plan
+from hidet_core.runtime.plan import Choices, Launcher, Library, Plan
 from hidet_core.runtime.program import Block, Instruction, Machine, Stop
 from hidet_core.tensor.device import Device
-from hidet_core.tensor.storage import Memory, Storage
+from hidet_core.tensor.storage import Storage, memory_of
 
-_ADDRESS_SPACE = 1 << 62
+_Failure: TypeAlias = tuple[Instruction, int] | None
+_CallHost: TypeAlias = Callable[[Machine, program.HostCall], None]
+# By the first step of each run of launches: all its steps, and their launcher.
+_Launchers: TypeAlias = dict[int, tuple[list[int], Launcher]]
+
+
+def _launch_runs(block: Block) -> list[list[int]]:
+    """The steps of each run of launches, at every depth."""
+    runs: list[list[int]] = []
+    for _, group in itertools.groupby(block, lambda each: isinstance(each, program.Launch) or each):
+        match list(group):
+            case [program.If(_, then, otherwise)]:
+                runs += _launch_runs(then) + _launch_runs(otherwise)
+            case [program.While(_, body)]:
+                runs += _launch_runs(body)
+            case others if steps := [each.step for each in others if isinstance(each, program.Launch)]:
+                runs.append(steps)
+    return runs
 
 
 class _Piecewise:
-    def __init__(self, plan: Plan, launchers: Sequence[Launcher], memory: Memory, device: Device, buffers: int) -> None:
-        assert plan.program is not None
-        self._body, self._launchers, self._memory, self._device = plan.program.body, launchers, memory, device
+    """`body` keeps only the first of each run of launches."""
+
+    def __init__(
+        self, plan: Plan, body: Block, launchers: Callable[[Choices], _Launchers], device: Device, buffers: int
+    ) -> None:
+        self._body, self._launchers_for, self._memory, self._device = body, launchers, memory_of(device), device
         self._positions = {symbol: position for position, symbol in enumerate(plan.symbols)}
         self.addresses, self.sizes = (c_void_p * buffers)(), (c_int64 * len(self._positions))()
         self._blocks: list[Storage | None] = [None] * buffers
         self._evaluator: Callable[[Dim], int] | None = None
 
-    def run(self, seconds: "Array[c_double] | None") -> Iterator[tuple[Instruction, int]]:
-        self._evaluator = None
-        return self._run(self._body, seconds)
+    def choose(self, choices: Choices) -> None:
+        self._launchers = self._launchers_for(choices)
 
-    def _run(self, block: Block, seconds: "Array[c_double] | None") -> Iterator[tuple[Instruction, int]]:
+    def run(self, seconds: "Array[c_double] | None", call_host: _CallHost) -> _Failure:
+        self._evaluator = None
+        return self._run(self._body, seconds, call_host)
+
+    def _run(self, block: Block, seconds: "Array[c_double] | None", call_host: _CallHost) -> _Failure:
+        failure: _Failure = None
         for instruction in block:
             match instruction:
+                case program.Launch(step):
+                    failure = self._launch(*self._launchers[step], seconds)
                 case program.If(condition, then, otherwise):
-                    yield from self._run(then if self._value(condition) else otherwise, seconds)
+                    failure = self._run(then if self._value(condition) else otherwise, seconds, call_host)
                 case program.While(condition, body):
-                    while self._value(condition):
-                        yield from self._run(body, seconds)
-                case _ if status := self._execute(instruction, seconds):
-                    yield instruction, status
+                    while not failure and self._value(condition):
+                        failure = self._run(body, seconds, call_host)
+                case program.HostCall():
+                    call_host(self, instruction)
+                case _ if status := self._execute(instruction):
+                    failure = instruction, status
+            if failure:
+                break
+        return failure
 
-    def _execute(self, instruction: Instruction, seconds: "Array[c_double] | None") -> int:
+    def _launch(self, steps: list[int], launcher: Launcher, seconds: "Array[c_double] | None") -> _Failure:
+        spent = None if seconds is None else (c_double * len(steps))()
+        failure = launcher(self.addresses, self.sizes, spent)
+        if seconds is not None and spent is not None:
+            for step, each in zip(steps, spent, strict=True):
+                seconds[step] += each
+        return failure and (program.Launch(steps[failure[0]]), failure[1])
+
+    def _execute(self, instruction: Instruction) -> int:
         match instruction:
-            case program.Launch(step):
-                spent = None if seconds is None else (c_double * 1)()
-                failure = self._launchers[step](self.addresses, self.sizes, spent)
-                if seconds is not None and spent is not None:
-                    seconds[step] += spent[0]
-                return failure[1] if failure else 0
             case program.Let(symbols, values):
                 return self._assign(symbols, list(map(self._value, values)))
             case program.Read(symbols, buffer):
                 found = self._download(buffer, 8 * len(symbols)).view(np.int64).tolist()
                 return self._assign(symbols, found) or (Stop.REFUSED if min(found) < 0 else 0)
-            case program.Check(guard):
-                return 0 if self._value(guard.condition) else Stop.REFUSED
+            case program.Check(guard) if not self._value(guard.condition):
+                return Stop.REFUSED
             case program.Allocate(buffer, nbytes):
                 return self._reserve(buffer, self._value(nbytes), 0)
             case program.Append(buffer, stack, index, nbytes):
@@ -69,8 +104,7 @@ class _Piecewise:
             case program.Swap(a, b):
                 self._blocks[a], self._blocks[b] = self._blocks[b], self._blocks[a]
                 self.addresses[a], self.addresses[b] = self.addresses[b], self.addresses[a]
-                return 0
-        return Stop.CALL
+        return 0
 
     def _value(self, size: Dim) -> int:
         if self._evaluator is None:
@@ -89,11 +123,11 @@ class _Piecewise:
         return self._memory.download(borrow(self.addresses[buffer], nbytes, self._device)).reshape(-1).view(np.uint8)
 
     def _reserve(self, buffer: int, nbytes: int, kept: int) -> int:
-        if not 0 <= nbytes < _ADDRESS_SPACE:
+        if not 0 <= nbytes < ADDRESS_SPACE:
             return Stop.TOO_LARGE
-        if (block := self._blocks[buffer]) is None or block.nbytes < nbytes:
+        if (block := self._blocks[buffer]) is None or not (block.nbytes >= nbytes if kept else fits(block, nbytes)):
             try:
-                if kept:  # `Memory` cannot copy into a block, so the rows go by way of the host, ever more seldom
+                if kept:  # `Memory` need not have `copy_into`, so the rows go by way of the host, ever more seldom
                     block = self._memory.upload(np.resize(self._download(buffer, kept), 2 * nbytes), self._device)
                 else:
                     block = self._memory.allocate(max(nbytes, 1), self._device, lasting=True)
@@ -103,9 +137,17 @@ class _Piecewise:
         return 0
 
 
-def piecewise(plan: Plan, library: Library, memory: Memory, device: Device) -> Callable[[int], Machine]:
+def piecewise(plan: Plan, library: Library, device: Device) -> Callable[[int], Machine]:
     """A maker of machines, given the number of buffers."""
-    assert plan.program is not None
-    alone = evolve(plan, program=evolve(plan.program, body=(program.Launch(0),)))
-    launchers = [library.launcher(evolve(alone, steps=(step,))) for step in plan.steps]
-    return partial(_Piecewise, plan, launchers, memory, device)
+    runs = {steps[0]: steps for steps in _launch_runs(plan.program.body)}
+    code = plan.program.transform(lambda x: [] if isinstance(x, program.Launch) and x.step not in runs else [x])
+
+    @cache
+    def launchers(choices: Choices) -> _Launchers:
+        chosen = plan.choose(choices).steps
+        return {
+            first: (run, library.launcher(plan.of_steps([chosen[step] for step in run]))) for first, run in runs.items()
+        }
+
+    launchers(plan.defaults)  # code that cannot be loaded is reported now
+    return partial(_Piecewise, plan, code.body, launchers, device)

@@ -1,16 +1,19 @@
 """A Plan: everything that one run does, as plain data."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from ctypes import Array, c_double, c_int64, c_void_p
+from functools import reduce
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
-from attrs import evolve, field, frozen
+from attrs import Factory, evolve, field, frozen
 
-from hidet_core.errors import HidetError
+from hidet_core.errors import HidetError, HidetValueError
+from hidet_core.ir import primitives
 from hidet_core.ir.evaluate import failure_error
 from hidet_core.ir.expr import Dim, Symbol
-from hidet_core.runtime.program import Program
+from hidet_core.ir.traverse import symbols_in
+from hidet_core.runtime.program import Allocate, If, Launch, Program, Read, While, instructions
 from hidet_core.runtime.signature import Signature, TensorSpec, name_sources
 
 # The number of threads in the run. Schedules use it to split work and to size per-thread memory.
@@ -22,7 +25,7 @@ NO_KERNEL = -1
 Knobs: TypeAlias = Mapping[str, bool | int | float | str]
 # For each of a signature's symbols, the power of two to which its value rounds up.
 Bucket: TypeAlias = tuple[int, ...]
-# For each step, 0 to run it as it is, or n to run its n-th rival.
+# For each step, 0 to run it as it is, or n to run its n-th alternative.
 Choices: TypeAlias = tuple[int, ...]
 
 
@@ -32,7 +35,7 @@ def bucket_of(sizes: Iterable[int]) -> Bucket:
 
 @frozen
 class Alternative:
-    """Another way to run a step, in that step's terms. An `exact` one has been seen to give the very same bits."""
+    """Another kernel for a step, with that step's fields. An `exact` one gave bit-identical output in every check."""
 
     provider: str
     schedule: str
@@ -80,7 +83,7 @@ class Step:
     plugin whose schedule it runs, and `sources` are the model's nodes in it. `inputs` and `outputs` describe the first
     of its buffers, and `flops` counts its arithmetic as the operator's definition would do it.
 
-    `knobs` are what the tuner chose for the `schedule`, and `rivals` are what a run may use instead at some sizes.
+    `knobs` are what the tuner chose for the `schedule`, and at some sizes a run may use one of `alternatives` instead.
     One that works `in_place` changes only a part of its output, and keeps what it finds in the rest.
     """
 
@@ -100,7 +103,7 @@ class Step:
     call: ExternalCall | None = field(default=None, repr=False)
 
     def choose(self, choice: int) -> "Step":
-        """This step or one of its rivals, with no rivals left."""
+        """This step or one of its alternatives, with none left."""
         chosen = self.alternatives[choice - 1] if choice else self
         shared = ("provider", "schedule", "knobs", "kernel", "buffers", "sizes")
         return evolve(self, alternatives=(), **{name: getattr(chosen, name) for name in shared})
@@ -114,11 +117,10 @@ class Step:
 class Plan:
     """Buffers are numbered in this order: inputs, outputs, weights, then the slots of the workspace.
 
-    A slot holds several tensors in turn and is as large as the largest, so each lists their sizes in bytes.
-    `donated` maps an output to the input whose memory it overwrites. `table` has the tuner's choices among the steps'
-    rivals. The slots suit any choice, and whoever launches the steps as they are may ignore all that.
-
-    Without a `program`, each step runs once, in order. With one, that says when they run and how large the slots are.
+    A slot holds several tensors in turn and is as large as the largest, so each lists their sizes in bytes; one whose
+    size is not known on entry lists 0, and gets a block from the `program`. That says when each step runs: by default
+    once, in order. `donated` maps an output to the input whose memory it overwrites. `table` has the tuner's choices
+    among the steps' alternatives. The slots suit any choice, and whoever launches the steps as they are may ignore it.
     """
 
     signature: Signature
@@ -126,11 +128,21 @@ class Plan:
     steps: tuple[Step, ...]
     donated: Mapping[int, int]
     table: Mapping[Bucket, Choices] = field(factory=dict)
-    program: Program | None = None
+    program: Program = Factory(lambda self: Program.of_launches(len(self.steps)), takes_self=True)
+
+    def __attrs_post_init__(self) -> None:
+        launched = {each.step for each in instructions(self.program.body) if isinstance(each, Launch)}
+        if launched != set(range(len(self.steps))):
+            raise HidetValueError(f"a plan has {len(self.steps)} steps, but its program launches {sorted(launched)}")
 
     @property
     def symbols(self) -> tuple[Symbol, ...]:
-        return THREADS, *self.signature.symbols, *(self.program.symbols if self.program else ())
+        return THREADS, *self.signature.symbols, *self.program.symbols
+
+    @property
+    def has_fixed_work(self) -> bool:
+        """Whether each step runs once, on sizes that the input shapes decide."""
+        return not any(isinstance(each, Read | If | While) for each in self.program.body)
 
     @property
     def defaults(self) -> Choices:
@@ -141,9 +153,42 @@ class Plan:
         steps = tuple(step.choose(choice) for step, choice in zip(self.steps, choices, strict=True))
         return evolve(self, steps=steps, table={})
 
+    def of_steps(self, steps: Sequence[Step]) -> "Plan":
+        """The straight-line plan of these steps, over the same buffers and symbols."""
+        return evolve(self, steps=tuple(steps), table={}, program=Program.of_launches(len(steps), self.program.symbols))
+
+    def with_alternatives(self, weights: int, offered: Sequence[Sequence[tuple[Alternative, Dim]]]) -> "Plan":
+        """The plan, which takes so many `weights`, with new alternatives for each step.
+
+        Each is `offered` with the bytes of scratch memory that it needs, and gets its `buffers` here. It borrows its
+        step's scratch slot, which grows to suit, or a last slot that all share; or, for a data-dependent size, a block.
+        """
+        first = len(self.signature.inputs) + len(self.signature.outputs) + weights
+        slots = {first + i: dict.fromkeys(slot) for i, slot in enumerate(self.slots)}
+        on_entry, blocks = {THREADS, *self.signature.symbols}, self.program.blocks
+        shared, steps, allocations = first + len(slots), [], {}
+        block = shared + 1
+        for position, (step, pairs) in enumerate(zip(self.steps, offered, strict=True)):
+            count, alternatives, late = len(step.inputs) + len(step.outputs), [], []
+            own = next((buffer for buffer in step.buffers[count:] if buffer not in blocks), shared)
+            for alternative, nbytes in pairs:
+                scratch = () if nbytes == 0 else (own,) if on_entry.issuperset(symbols_in([nbytes])) else (block,)
+                if scratch == (own,):
+                    slots.setdefault(own, {})[nbytes] = None
+                elif scratch:
+                    late.append(nbytes)
+                alternatives.append(evolve(alternative, buffers=step.buffers[:count] + scratch))
+            steps.append(evolve(step, alternatives=tuple(alternatives)))
+            if late:
+                allocations[position] = [Allocate(block, reduce(primitives.max, late), step.sources)]
+        if allocations:
+            slots |= {shared: slots.get(shared, {0: None}), block: {0: None}}
+        code = self.program.transform(lambda x: [*allocations.get(x.step, ()), x] if isinstance(x, Launch) else [x])
+        return evolve(self, slots=tuple(map(tuple, slots.values())), steps=tuple(steps), program=code)
+
 
 class Launcher(Protocol):
-    """Runs all the steps of one plan, given the address of each buffer and the value of each symbol.
+    """Runs the steps of a straight-line plan, given the address of each buffer and the value of each symbol.
 
     It returns None, or the position of the step that failed and its `Failure`. If `seconds` is given, it receives
     the duration of each step. Several threads may call at once.

@@ -1,23 +1,24 @@
-"""What a plan does besides launching each of its steps once: choose, repeat, learn sizes from data, find memory.
+"""When a plan's steps run: the instructions that launch, branch, loop, read sizes from data, and find memory.
 
-Buffers and steps are given by their positions in the plan. Every buffer but the inputs, the weights and the outputs
-of known shape has a *block* of its own, which grows on demand and is kept for the next run. `sources` are the
-model's nodes to name if the instruction fails.
+Buffers and steps are given by their positions in the plan. A buffer whose size is not known on entry has a *block* of
+its own, which is allocated on demand and kept for the next run. `sources` are the model's nodes to name if the
+instruction fails.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from ctypes import Array, c_double, c_int64, c_void_p
 from enum import IntEnum
 from typing import Any, Protocol, TypeAlias
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
 from hidet_core.ir.expr import Dim, Expr, Symbol
 from hidet_core.ir.guards import Guard
 from hidet_core.runtime.signature import TensorSpec
 
 __all__ = [
-    "NEEDS_PROGRAM",
+    "DRAWS",
+    "ENTROPY",
     "Allocate",
     "Append",
     "Block",
@@ -36,15 +37,15 @@ __all__ = [
     "instructions",
 ]
 
-# At the start of a run, a count that no earlier run of the graph has reached; and a number that nobody can foresee.
+# The random seed, which each run is given as it is given the thread count: a count that no earlier run of the graph
+# has reached, and a number that nobody can foresee.
 DRAWS, ENTROPY = Symbol("<draws>"), Symbol("<entropy>")
-
-# For messages.
-NEEDS_PROGRAM = "control flow, random numbers, host calls or sizes that its data decides"
 
 
 @frozen
 class Launch:
+    """Run the plan's step at this position."""
+
     step: int
 
 
@@ -68,12 +69,14 @@ class Read:
 
 @frozen(eq=False)
 class Check:
+    """Fail unless the guard holds."""
+
     guard: Guard
 
 
 @frozen(eq=False)
 class Allocate:
-    """Make the block of `buffer` hold `nbytes`. What it held is lost."""
+    """Make the block of `buffer` hold `nbytes`. What it held is lost, and one that is far too large is replaced."""
 
     buffer: int
     nbytes: Dim
@@ -101,6 +104,8 @@ class Swap:
 
 @frozen(eq=False)
 class If:
+    """Run one of two blocks of instructions."""
+
     condition: Expr
     then: "Block"
     otherwise: "Block"
@@ -109,6 +114,8 @@ class If:
 
 @frozen(eq=False)
 class While:
+    """Repeat `body` for as long as `condition` holds."""
+
     condition: Expr
     body: "Block"
     sources: tuple[str, ...] = ()
@@ -130,12 +137,46 @@ Instruction: TypeAlias = Launch | Let | Read | Check | Allocate | Append | Swap 
 Block: TypeAlias = tuple[Instruction, ...]
 
 
-@frozen(eq=False)
+@frozen
 class Program:
     """`symbols` are those that it assigns. They follow the signature's among the plan's."""
 
     symbols: tuple[Symbol, ...]
     body: Block
+
+    @staticmethod
+    def of_launches(count: int, symbols: tuple[Symbol, ...] = ()) -> "Program":
+        """The program that runs so many steps once each, in order."""
+        return Program(symbols, tuple(map(Launch, range(count))))
+
+    @property
+    def is_straight_line(self) -> bool:
+        """Whether it does nothing but launch each step once, in order."""
+        return self.body == tuple(map(Launch, range(len(self.body))))
+
+    @property
+    def blocks(self) -> dict[int, list[Dim]]:
+        """The buffers that have blocks, each with the sizes that `Allocate` asks of it."""
+        found: dict[int, list[Dim]] = {}
+        for each in instructions(self.body):
+            if isinstance(each, Allocate):
+                found.setdefault(each.buffer, []).append(each.nbytes)
+            elif isinstance(each, Append):
+                found.setdefault(each.stack, [])
+        return found
+
+    def transform(self, change: Callable[[Instruction], Iterable[Instruction]]) -> "Program":
+        """The program with each instruction replaced by those that `change` gives, the innermost first."""
+
+        def inside(each: Instruction) -> Instruction:
+            if isinstance(each, If):
+                return evolve(each, then=block(each.then), otherwise=block(each.otherwise))
+            return evolve(each, body=block(each.body)) if isinstance(each, While) else each
+
+        def block(body: Block) -> Block:
+            return tuple(new for each in body for new in change(inside(each)))
+
+        return evolve(self, body=block(self.body))
 
 
 def instructions(block: Block) -> Iterator[Instruction]:
@@ -151,7 +192,6 @@ def instructions(block: Block) -> Iterator[Instruction]:
 class Stop(IntEnum):
     """Why a machine has stopped, if it is not for a kernel's `Failure`."""
 
-    CALL = 64
     REFUSED = 65  # a `Check` does not hold, or a `Read` has met a negative number
     TOO_LARGE = 66  # a size overflows, or its memory cannot be had
 
@@ -162,8 +202,10 @@ class Machine(Protocol):
     addresses: "Array[c_void_p]"
     sizes: "Array[c_int64]"
 
-    def run(self, seconds: "Array[c_double] | None") -> Iterator[tuple[Instruction, int]]:
-        """Run the program, adding each step's time to `seconds`. It pauses to give an instruction and a status.
+    def choose(self, choices: tuple[int, ...]) -> None:
+        """From now on, run these of the steps' alternatives. It is called before the first run."""
 
-        It is resumed after `Stop.CALL`, and after no other.
-        """
+    def run(
+        self, seconds: "Array[c_double] | None", call_host: "Callable[[Machine, HostCall], None]"
+    ) -> tuple[Instruction, int] | None:
+        """Run the program, adding each step's time to `seconds`. It returns None, or what failed and why."""

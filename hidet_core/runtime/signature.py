@@ -91,6 +91,12 @@ class Signature:
         """How each of `symbols` follows from the input shapes."""
         return self._solutions
 
+    @property
+    def data_dependent_outputs(self) -> list[int]:
+        """The positions of the outputs whose shapes the input shapes do not decide."""
+        known = set(self.symbols)
+        return [i for i, spec in enumerate(self.outputs) if not known.issuperset(symbols_in(spec.shape))]
+
     def require_decided(self, sizes: Sequence[Dim], others: Collection[Symbol] = ()) -> None:
         """Raise unless the input shapes decide all of `sizes`, and every size in the signature, but for `others`."""
         own = [size for spec in self.inputs + self.outputs for size in spec.shape]

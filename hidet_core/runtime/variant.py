@@ -8,15 +8,12 @@ from attrs import Factory, asdict, define, evolve
 from hidet_core.errors import UnsupportedError
 from hidet_core.runtime.archive import ArchiveReader, ArchiveWriter
 from hidet_core.runtime.binary import Binary, find_loader
-from hidet_core.runtime.dispatch import Dispatch
 from hidet_core.runtime.encoding import Decoder, Encoder
 from hidet_core.runtime.executor import Executor
 from hidet_core.runtime.plan import Bucket, Choices, Declined, Library, Plan
-from hidet_core.runtime.program_executor import ProgramExecutor
 from hidet_core.runtime.signature import TensorSpec
 from hidet_core.runtime.weights import Origin, Preparation
 from hidet_core.tensor.device import Device
-from hidet_core.tensor.storage import memory_of
 from hidet_core.tensor.tensor import Tensor
 
 
@@ -46,11 +43,7 @@ class Variant:
         return self._loaded
 
     def executor(self, weights: Sequence[Tensor], device: Device) -> Executor:
-        plan, library = self.plan, self.library()
-        if plan.program is not None:
-            return ProgramExecutor(plan, library, weights, memory_of(device), device)
-        dispatch = Dispatch(plan, library, self.learned) if any(step.alternatives for step in plan.steps) else None
-        return Executor(plan, library.launcher(plan), weights, memory_of(device), device, dispatch)
+        return Executor(self.plan, self.library(), weights, device, self.learned)
 
     def binary(self) -> Binary:
         return self.code if isinstance(self.code, Binary) else binary_of(self.code)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 
-from attrs import evolve, frozen
+from attrs import frozen
 
 from hidet_core.runtime.executor import Executor
 from hidet_core.runtime.plan import Library, Plan
@@ -25,17 +25,15 @@ class Origin:
 
 
 def _needed_for(plan: Plan, outputs: Collection[int]) -> tuple[Plan, set[int]]:
-    """The plan with only the steps that these outputs need, and all the buffers that it uses."""
+    """The plan with only the steps that these outputs need, and all the buffers that it uses. It is straight-line."""
     first = len(plan.signature.inputs)
-    if plan.program is not None:
-        return plan, set(range(first + len(plan.signature.outputs)))
     pending, steps = {first + position for position in outputs}, []
     for step in reversed(plan.steps):
         reads, writes = step.buffers[: len(step.inputs)], step.buffers[len(step.inputs) :][: len(step.outputs)]
         if not pending.isdisjoint(writes):
             steps.append(step)
             pending = pending.difference(() if step.in_place else writes).union(reads)
-    return evolve(plan, steps=tuple(reversed(steps))), {buffer for step in steps for buffer in step.buffers}
+    return plan.of_steps(steps[::-1]), {buffer for step in steps for buffer in step.buffers}
 
 
 @frozen
@@ -96,6 +94,6 @@ class Preparation:
             kept.get(i) or memory.allocate(nbytes if len(sources) + i in used else 0, device)
             for i, nbytes in enumerate(sizes)
         ]
-        executor = Executor(plan, library.launcher(plan), [x.to(device=device) for x in self.literals], memory, device)
+        executor = Executor(plan, library, [x.to(device=device) for x in self.literals], device)
         executor.run_into([x.address if x else 0 for x in inputs], [], lambda i, _: outputs[i].address, threads)
         return {i: Tensor(specs[i].shape, specs[i].dtype, device, storage) for i, storage in kept.items()}

@@ -69,7 +69,7 @@ class Memory(ABC):
         return self.upload(self.download(storage).copy(), storage.device)
 
     def copy_into(self, destination: Storage, source: Storage) -> None:
-        """Overwrite a block with another of the same size. Only `CompiledGraph.run_into` needs this."""
+        """Overwrite a block with another of the same size. Only host calls and `CompiledGraph.run_into` need this."""
         raise UnsupportedError(f"the back end for {source.device} cannot copy into a given block")
 
     def free_bytes(self, device: Device) -> int | None:

@@ -5,9 +5,10 @@ import struct
 from collections.abc import Callable, Sequence
 from ctypes import POINTER, Array, c_double, c_float, c_int32, c_int64, c_void_p
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from cachetools import LRUCache
 
 from hidet_core import Device, Plan, PluginError, Step
 from hidet_cpu.openmp import openmp_of
@@ -16,6 +17,8 @@ from hidet_offload import Invocation, LibraryCalls, Operand, Workspace
 _INTEGERS, _REALS = 16, 8
 _REMEMBERED_SHAPES = 64
 
+# The sizes that a script is for, its words, and the invocations whose arguments they point to.
+_Script: TypeAlias = "tuple[Array[c_int64], Array[c_int64], Sequence[Invocation]]"
 _Lower = ctypes.CFUNCTYPE(c_int32, POINTER(c_int64), POINTER(c_int64))
 
 
@@ -71,7 +74,7 @@ class _Site:
 
     def __init__(self, step: Step, lower: Callable[[Sequence[int], Sequence[int]], Sequence[Invocation]]) -> None:
         self._step, self._lower = step, lower
-        self._scripts: dict[tuple[int, ...], tuple[Array[c_int64], Array[c_int64], Sequence[Invocation]]] = {}
+        self._scripts = LRUCache[tuple[int, ...], _Script](_REMEMBERED_SHAPES)
         self._invocations: Sequence[Invocation] = ()
         self._error: BaseException | None = None
         self.call = _Call(_Lower(self._switch), len(step.sizes))
@@ -79,12 +82,10 @@ class _Site:
     def _switch(self, buffers: Any, given: Any) -> bool:
         step, scripts, self.call.script = self._step, self._scripts, None
         try:
-            if (found := scripts.pop(sizes := tuple(given[: len(step.sizes)]), None)) is None:
+            if (found := scripts.get(sizes := tuple(given[: len(step.sizes)]))) is None:
                 invocations = self._lower(buffers[: len(step.buffers)], sizes)
                 words = [word for invocation in invocations for word in _words(invocation, step)] + [0]
                 found = (c_int64 * len(sizes))(*sizes), (c_int64 * len(words))(*words), invocations
-                if len(scripts) >= _REMEMBERED_SHAPES:
-                    del scripts[next(iter(scripts))]
             scripts[sizes], self._invocations = found, found[2]
             self.call.sizes, self.call.script = ctypes.addressof(found[0]), ctypes.addressof(found[1])
         except BaseException as error:  # it cannot pass through C, and is raised once the run has returned
@@ -100,21 +101,21 @@ class _Site:
 
 
 class Sites:
-    """The library steps of one call in flight. `entries` has the word that stands for each step in a table."""
+    """The library steps of one call in flight."""
 
-    def __init__(self, plan: Plan, kernels: Sequence[int], calls: LibraryCalls, runtime: ctypes.CDLL) -> None:
+    def __init__(self, plan: Plan, calls: LibraryCalls, runtime: ctypes.CDLL) -> None:
         workspace = Workspace(Device("cpu"))
         self._sites = {
             position: _Site(step, partial(calls.lower, position, workspace=workspace))
             for position, step in enumerate(plan.steps)
             if step.call
         }
-        self.entries = [
-            -ctypes.addressof(self._sites[position].call) if step.call else kernels[step.kernel]
-            for position, step in enumerate(plan.steps)
-        ]
         self._openmp = next(filter(None, map(openmp_of, calls.libraries.values())), None)
         self._borrow = runtime.hidet_borrow
+
+    def entry(self, position: int) -> int:
+        """The word that stands for the step in a table."""
+        return -ctypes.addressof(self._sites[position].call)
 
     def around(self, run: Callable[..., int]) -> Callable[..., int]:
         """The runtime's function `run`, on the libraries' threads, and raising their errors."""

@@ -11,7 +11,7 @@ from hidet_cpu.library import ABI, KERNELS, RUNTIME, CpuLibrary
 from hidet_cpu.toolchain import LIBRARY, build_library, support_files
 
 _HEADERS = ("abi.h", "scalar.h", "vector.h", "vector_narrow.h", "vector_math.h")
-_RUNTIME_FILES = ("abi.h", "pool.h", "pool.c", "run.c", "call.c", "program.c")
+RUNTIME_FILES = ("abi.h", "pool.h", "pool.c", "call.c", "program.h", "program.c")
 
 # A unit costs a compiler start and its own copy of the helpers; many units keep every core busy to the end.
 _BYTES_PER_UNIT = 60_000
@@ -36,9 +36,9 @@ def compile_kernels(sources: Sequence[Source], target: Target, advance: Callable
     row = ARCHITECTURES[target.arch]
     units = {f"kernels{i}.c": unit for i, unit in enumerate(_units(sources))}
     files = support_files(*_HEADERS) | {name: _unit_text(unit, target) for name, unit in units.items()}
-    runtime = build_library("runtime", support_files(*_RUNTIME_FILES), ["-pthread"], machine=row.machine)
+    runtime = build_library("runtime", support_files(*RUNTIME_FILES), ["-pthread"], machine=row.machine)
     folder = build_library("kernels", files, row.flags, lambda name: advance(len(units[name])), row.machine)
-    texts = files | support_files(*_RUNTIME_FILES) | {"build.sh": (folder / "build.sh").read_text()}
+    texts = files | support_files(*RUNTIME_FILES) | {"build.sh": (folder / "build.sh").read_text()}
     paths: dict[str, Path] = {KERNELS: folder / LIBRARY, RUNTIME: runtime / LIBRARY}
     binary = Binary(
         backend=target.backend,
@@ -49,4 +49,4 @@ def compile_kernels(sources: Sequence[Source], target: Target, advance: Callable
         sources={name: text.encode() for name, text in texts.items()},
         details={"abi": ABI, "kernels": [source.name for source in sources]},
     )
-    return CpuLibrary(binary, paths)
+    return CpuLibrary(binary, folder)

@@ -98,7 +98,7 @@ class _Entry:
         buffers = [self._positions[node] for node in self.fusion.inputs + self.fusion.outputs]
         buffers += [len(self._specs)] * len(slots)
         step = Step(self.name, "script", (), number, tuple(buffers), tuple(positions[x] for x in code.symbols))
-        return evolve(bare, slots=slots, steps=(step,))
+        return evolve(bare, slots=slots).of_steps([step])
 
 
 def _build_for(name: str, functions: Mapping[str, Function], arch: str | None) -> dict[str, CompiledFunction]:

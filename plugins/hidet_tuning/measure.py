@@ -138,14 +138,14 @@ class _Stand:
     def rehearsal(self, trial: Trial) -> tuple[Callable[[Choices], Sequence[float]], float] | None:
         """A way to time the whole plan, on the first inputs that it accepts; and the seconds of a run."""
         for values in random_inputs(self._plan.signature.inputs, trial.sizes):
-            rehearse = partial(self._executor.rehearse, self._placed(values), trial.threads)
+            dry_run = partial(self._executor.dry_run, self._placed(values), trial.threads)
             try:
-                rehearse(self._plan.defaults)
+                dry_run(self._plan.defaults)
             except _BAD_DATA:
                 continue
             start = time.monotonic()
-            rehearse(self._plan.defaults)
-            return lambda choices, run=rehearse: run(choices)[1], time.monotonic() - start
+            dry_run(self._plan.defaults)
+            return lambda choices, run=dry_run: run(choices)[1], time.monotonic() - start
         return None
 
     def in_place(self, trial: Trial, starting: Starting) -> Result:

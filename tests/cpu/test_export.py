@@ -1,6 +1,7 @@
+import copy
 import ctypes
-import itertools
 import platform
+import re
 import shutil
 import subprocess
 from ctypes import byref, c_char_p, c_int, c_int64, c_size_t, c_void_p
@@ -15,7 +16,7 @@ from hidet_core import HidetError, asarray, option, parameter, recording, symbol
 from hidet_core.ir import Symbol, cast, float32, int64, primitives
 from hidet_cpu import export_c
 from hidet_cpu.architectures import ARCHITECTURES
-from hidet_cpu.export.tables import _TESTS
+from hidet_cpu.export.tables import tables
 from tests.support.exported import EXAMPLE, link, run_example, start_example
 from tests.support.onnx_models import assert_same_outputs, ints, make_model, randn, run_reference
 from tests.support.registry import scratch_registry  # noqa: F401
@@ -77,7 +78,9 @@ def test_the_example_gives_the_bits_that_python_gives_at_every_size(compiled, fo
 def test_only_its_own_functions_are_exported(folder):
     listed = subprocess.run(["nm", "-D", "--defined-only", folder / "libmodel.so"], capture_output=True, text=True)
     names = {line.split()[-1] for line in listed.stdout.splitlines()}
-    assert names == {f"model_{name}" for name in ("input", "output", "open", "close", "shapes", "run", "error")}
+    assert names == {
+        f"model_{name}" for name in ("input", "output", "open", "open_mapped", "close", "shapes", "run", "error")
+    }
 
 
 def test_names_are_data_and_never_source(folder, library):
@@ -147,8 +150,50 @@ def test_bad_weights_are_refused(folder, library, tmp_path, damage, message):
     assert message in library.model_error().decode() and not handle
 
 
-def test_the_weights_are_mapped(folder, library):
-    assert str(folder / "model.weights") in Path("/proc/self/maps").read_text()
+def test_the_weights_are_read_unless_mapping_is_asked_for(compiled, folder, library, tmp_path):
+    path, given = Path(shutil.copy(folder / "model.weights", tmp_path)), feeds()
+    expected = compiled.run(given)["pairs"]
+
+    def check(handle):
+        outputs = [np.empty_like(expected), randn(2)]
+        assert library.model_run(handle, tensors(*given.values()), tensors(*outputs)) == 0
+        np.testing.assert_array_equal(outputs[0], expected)
+
+    handle = c_void_p()
+    assert library.model_open_mapped(bytes(path), 1, byref(handle)) == 0
+    assert str(path) in Path("/proc/self/maps").read_text()
+    check(handle)
+    library.model_close(handle)
+
+    assert library.model_open(bytes(path), 1, byref(handle)) == 0
+    for content in bytes(path.stat().st_size), b"":
+        path.write_bytes(content)
+        check(handle)
+    library.model_close(handle)
+
+
+def test_branches_loops_random_numbers_and_data_dependent_outputs(tmp_path):
+    x, trips = symbol(["n"]), symbol([], "int64")
+
+    def step(index, value):
+        with recording(["pick"]):
+            row = ops.topk(value, ops.size_from(trips))[0]
+        return [*ops.cond(ops.sum(value, 0) < 10, lambda: value * 2, lambda: value + 1), row]
+
+    count = cast(primitives.log2(ops.size_from(trips) + 1), int64)  # the interpreter has no instruction for it
+    outputs = [*ops.loop(step, [x], trips), ops.full([count], 1.0), ops.rand_like(x, seed=3), ops.rand_like(x)]
+    graph = hidet_core.compile(trace_from(outputs, [x, trips]))
+    export_c(graph, tmp_path)
+    program, noises = link(EXAMPLE, tmp_path, "model"), []
+    for size, times in (9, 7), (9, 0), (400_000, 3):
+        given = {"input_0": randn(size), "input_1": np.array(times)}
+        found, expected = run_example(program, given), copy.deepcopy(graph).run(given)
+        noises.append(found.pop("output_4")[:9].tobytes())
+        del expected["output_4"]
+        assert_same_outputs(found, expected, rtol=0, atol=0)
+    assert len(set(noises)) == 3
+    for times, message in (10, "the sizes do not suit 'pick'"), (-1, "a size cannot be negative"):
+        assert message in start_example(program, {"x": randn(9), "trips": np.array(times)}).stderr
 
 
 def test_two_models_share_a_program_its_threads_and_its_children(tmp_path):
@@ -163,7 +208,7 @@ def test_two_models_share_a_program_its_threads_and_its_children(tmp_path):
 
 
 def test_the_tuners_choices_are_honoured(offer, oracle, tmp_path):  # noqa: F811
-    """The rival that wins from 65 to 128 elements gives itself away by its factor."""
+    """The alternative that wins from 65 to 128 elements gives itself away by its factor."""
     offer(rival := {"spin": 0, "factor": 2.5, "scratch": True})
     oracle.in_place = lambda knobs, sizes: 1 if knobs == (rival if sizes["n"] == 128 else {}) else SLOW
     export_c(hidet_core.compile(trace_from(double(symbol(["n"]))), space=1), tmp_path)
@@ -187,10 +232,9 @@ def test_what_cannot_be_exported_says_why(compiled, tmp_path):
             export_c(graph, tmp_path / "bare.hidet", name)
 
 
-def test_a_library_can_tell_each_architecture_from_those_below_it():
-    for better, worse in itertools.permutations(ARCHITECTURES.values(), 2):
-        if extra := better.features - worse.features:
-            assert extra & _TESTS.keys(), f"nothing tests for {sorted(extra)}"
+def test_a_library_tests_every_feature_that_its_code_may_use(compiled):
+    text = tables(compiled.graph_execution, compiled.binary, [0] * len(compiled.weights))
+    assert set(re.findall(r'\) return "(\w+)";', text)) == ARCHITECTURES[compiled.arch].features
 
 
 def needing(packages, *programs):

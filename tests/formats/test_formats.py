@@ -10,13 +10,19 @@ import pytest
 import hidet
 from hidet import runtime
 from hidet_core.runtime.compiled_graph import GRAPH_FILE
-from hidet_cpu import architectures
+from hidet_cpu import architectures, export_c
 from hidet_lang.runtime.app import APP_FILE
-from tests.formats.make import ARCH, KINDS, WEIGHT, file_of
+from tests.formats.make import ARCH, FOLDER, KINDS, WEIGHT, file_of
 from tests.support.archives import edit_manifest, members
+from tests.support.exported import EXAMPLE, link, run_example
 from tests.support.processes import ROOT, Sandbox
 
 X = np.float32([[1, 2, 3], [3, 0, 1]])
+# The first two runs of `x + rand_like(x, seed=7)` on zeros, by the release that saved random-v1.hidet.
+SEEDED = [
+    [0.1957383155822754, 0.7357850074768066, 0.9287106394767761],
+    [0.32460808753967285, 0.5382553339004517, 0.1726732850074768],
+]
 
 
 def in_folder(name, load):
@@ -167,10 +173,40 @@ def test_a_step_or_an_instruction_that_a_later_release_adds_is_refused(known, tm
         runtime.load_compiled_app(path)
 
 
-@pytest.mark.skipif(
+runs_here = pytest.mark.skipif(
     bool(architectures.lacking(["linux", "x86_64", *architectures.ARCHITECTURES[ARCH].features])),
     reason="the saved code is for another machine",
 )
+
+
+@runs_here
+def test_version_1_programs_run_on_their_own_runtime_and_can_be_interrupted(tmp_path):
+    source = f"""
+        import signal, numpy as np, hidet
+        graph = hidet.load_compiled_graph({str(FOLDER / "control-flow-v1.hidet")!r})
+        noise = hidet.load_compiled_graph({str(FOLDER / "random-v1.hidet")!r})
+        x = np.float32([1, 0, 3])
+        assert [y.tolist() for y in graph(x, np.array(3))] == [[5, 1, 13], [4, 8, 16], [[0, 2]]]
+        assert graph(x, np.array(1000))[0].tolist() == [1002, 998, 1010]
+        (first, free), (second, other) = noise(x * 0), noise(x * 0)
+        assert [first.tolist(), second.tolist()] == {SEEDED} and free.tolist() != other.tolist()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        try:
+            graph(np.ones(100_000, np.float32), np.array(2**60))
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    assert Sandbox(tmp_path).script(source).stdout == "interrupted\n"
+
+
+@runs_here
+def test_a_version_1_program_is_exported_as_c(tmp_path):
+    export_c(runtime.load_compiled_graph(FOLDER / "random-v1.hidet"), tmp_path)
+    assert run_example(link(EXAMPLE, tmp_path, "model"), {"x": X[0] * 0})["output_0"].tolist() == SEEDED[0]
+
+
+@runs_here
 def test_new_code_runs_in_a_process_that_has_the_oldest_runtime(tmp_path):
     source = f"""
         import hidet

@@ -48,7 +48,7 @@ _SQUEEZE = """
 
 def test_a_known_condition_leaves_no_branch():
     compiled = hidet_core.compile(make_model("float[1,3] x", _SQUEEZE, zero=ints(0), flag=np.array(True)))
-    assert compiled.graph_execution.program is None and compiled.outputs[0].shape == (3,)
+    assert compiled.graph_execution.program.is_straight_line and compiled.outputs[0].shape == (3,)
 
 
 def test_an_input_that_decides_a_rank_gets_a_build_for_each_value(tmp_path):

@@ -2,11 +2,15 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
+import threading
+from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
 from attrs import Factory, define
 
 ROOT = Path(__file__).parents[2]
@@ -54,3 +58,17 @@ class Sandbox:
 
     def hidet(self, *arguments, **options):
         return self.run("-m", "hidet", *arguments, **options)
+
+
+@contextmanager
+def interrupted_soon():
+    """The block must end in the KeyboardInterrupt of a SIGINT that comes while it runs."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    timer = threading.Timer(0.2, signal.raise_signal, [signal.SIGINT])
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            timer.start()
+            yield
+    finally:
+        timer.cancel()
+        signal.signal(signal.SIGINT, before)

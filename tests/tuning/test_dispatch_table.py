@@ -19,13 +19,13 @@ EXACT, INEXACT = {"spin": 1, "scratch": True}, {"spin": 0, "factor": 2.5}
 @pytest.fixture
 def rehearsals(monkeypatch):
     """The choices that races at run time have tried. Under its clock, any rival is quicker than the default."""
-    tried, real = [], Executor.rehearse
+    tried, real = [], Executor.dry_run
 
-    def rehearse(self, inputs, threads, choices):
+    def dry_run(self, inputs, threads, choices):
         tried.append(choices)
         return real(self, inputs, threads, choices)[0], [1e-6 if choice else 1e-3 for choice in choices]
 
-    monkeypatch.setattr(Executor, "rehearse", rehearse)
+    monkeypatch.setattr(Executor, "dry_run", dry_run)
     return tried
 
 
@@ -68,16 +68,16 @@ def test_a_rival_that_proves_inexact_at_a_new_size_is_not_used(offer, oracle, re
     offer({"spin": 0, "step": 2})  # the oracle takes it for exact
     compiled = compile(trace_from(double(symbol(["n"]))), space=1, typical_sizes={"n": 16})
     x = np.random.randn(33).astype(np.float32)
-    real = Executor.rehearse
+    real = Executor.dry_run
 
-    def rehearse(self, inputs, threads, choices):
+    def dry_run(self, inputs, threads, choices):
         outputs, seconds = real(self, inputs, threads, choices)
         if any(choices):
             outputs[0].numpy()[-1] = np.nan  # what it leaves unwritten might by chance be right
         return outputs, seconds
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Executor, "rehearse", rehearse)
+        patch.setattr(Executor, "dry_run", dry_run)
         assert compiled(x).tolist() == (2 * x).tolist()
     assert (1,) in rehearsals and compiled._variant.learned == {(64,): (0,)}
 
@@ -89,14 +89,14 @@ def test_a_race_leaves_a_donated_input_to_the_call(tuned, rehearsals):
 
 
 def test_other_threads_do_not_wait_for_a_race(tuned, rehearsals, monkeypatch):
-    compiled, racing, finish, real = tuned(), threading.Event(), threading.Event(), Executor.rehearse
+    compiled, racing, finish, real = tuned(), threading.Event(), threading.Event(), Executor.dry_run
 
     def held(*arguments):
         racing.set()
         assert finish.wait(60)
         return real(*arguments)
 
-    monkeypatch.setattr(Executor, "rehearse", held)
+    monkeypatch.setattr(Executor, "dry_run", held)
     with ThreadPoolExecutor(1) as other:
         first = other.submit(factor, compiled, 40)
         assert racing.wait(60)
@@ -107,7 +107,7 @@ def test_other_threads_do_not_wait_for_a_race(tuned, rehearsals, monkeypatch):
 
 
 def test_a_child_forked_during_a_race_runs_its_own(tuned, rehearsals, monkeypatch):
-    compiled, racing, finish, real = tuned(), threading.Event(), threading.Event(), Executor.rehearse
+    compiled, racing, finish, real = tuned(), threading.Event(), threading.Event(), Executor.dry_run
     parent = os.getpid()
 
     def held(*arguments):
@@ -116,7 +116,7 @@ def test_a_child_forked_during_a_race_runs_its_own(tuned, rehearsals, monkeypatc
             assert finish.wait(60)
         return real(*arguments)
 
-    monkeypatch.setattr(Executor, "rehearse", held)
+    monkeypatch.setattr(Executor, "dry_run", held)
     with ThreadPoolExecutor(1) as other:
         other.submit(factor, compiled, 40)
         assert racing.wait(60)
@@ -143,5 +143,5 @@ def test_a_call_that_fails_settles_nothing(offer, oracle, rehearsals):
 def test_a_table_that_names_no_rival_is_damage(tuned, tmp_path):
     tuned().save(path := tmp_path / "model.hidet")
     edit_manifest(path, lambda manifest: manifest["content"]["variants"][0]["plan"]["dispatch"][0].update(choices=[9]))
-    with pytest.raises(HidetValueError, match="chooses a rival that is not there"):
+    with pytest.raises(HidetValueError, match="chooses an alternative that is not there"):
         load_compiled_graph(path)

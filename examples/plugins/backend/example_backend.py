@@ -47,6 +47,9 @@ class PlainMemory(Memory):
     def download(self, storage: Storage) -> NDArray[Any]:
         return np.frombuffer(ctypes.string_at(storage.address, storage.nbytes), np.uint8).copy()
 
+    def copy_into(self, destination: Storage, source: Storage) -> None:
+        ctypes.memmove(destination.address, source.address, source.nbytes)
+
 
 def _view(node: TensorNode, address: int | None, sizes: Mapping[Symbol, int]) -> NDArray[Any]:
     shape = list(map(size_evaluator(sizes), node.shape))

@@ -86,7 +86,7 @@ def _kernels(compiled: CompiledGraph, feeds: Arrays, threads: int, repeat: int) 
             "nodes": step.sources,
             "output_shapes": [list(map(value, spec.shape)) for spec in step.outputs],
             "ms": ms,
-            "flops": (flops := None if compiled.graph_execution.program else int(value(step.flops))),
+            "flops": (flops := int(value(step.flops)) if compiled.graph_execution.has_fixed_work else None),
             "gflops": _gflops(flops, ms),
         }
         for position, (step, ms) in enumerate(zip(compiled.kernels, compiled.time_kernels(feeds, repeat), strict=True))

@@ -87,7 +87,7 @@ def _report(subject: _Subject, arguments: Namespace) -> dict[str, Any]:
             "inputs": nbytes(signature.inputs),
             "outputs": nbytes(tuple(y for i, y in enumerate(signature.outputs) if i not in plan.donated)),
             "workspace": None
-            if plan.program
+            if plan.program.blocks
             else sum(-(-max(map(value, slot)) // ALIGNMENT) * ALIGNMENT for slot in plan.slots),
         },
         "kernels": [
@@ -98,7 +98,7 @@ def _report(subject: _Subject, arguments: Namespace) -> dict[str, Any]:
                 "knobs": dict(step.knobs),
                 "nodes": step.sources,
                 "output_shapes": [list(map(shown, spec.shape)) for spec in step.outputs],
-                "flops": None if plan.program else value(step.flops),
+                "flops": value(step.flops) if plan.has_fixed_work else None,
             }
             for step in plan.choose(plan.table.get(bucket_of(map(value, signature.symbols)), plan.defaults)).steps
         ],

@@ -1,6 +1,6 @@
 """A compiled graph as a shared library, a header and a file of weights, for programs without Python.
 
-The graph's own kernels and runtime are compiled again, with support/export.c in the place of the Python executor.
+Its kernels and the interpreter are compiled again, with support/export.c in the place of the Python executor.
 """
 
 import hashlib
@@ -26,8 +26,9 @@ from hidet_cpu.export.tables import tables
 from hidet_cpu.export.weights import VERSION, offsets, write_weights
 from hidet_cpu.library import ABI
 from hidet_cpu.toolchain import LIBRARY, build_library, support_files
+from hidet_cpu.units import RUNTIME_FILES
 
-_FUNCTIONS = ("input", "output", "open", "close", "shapes", "run", "error")
+_FUNCTIONS = ("input", "output", "open", "open_mapped", "close", "shapes", "run", "error")
 _MAX_RANK = 12
 
 
@@ -41,20 +42,18 @@ def _check(compiled: CompiledGraph, name: str) -> None:
     binary, plan = compiled.binary, compiled.graph_execution
     if binary.backend != "cpu":
         raise UnsupportedError(f"only a graph for the CPU can be exported, and this is for {binary.backend}")
-    if plan.program is not None:
-        raise UnsupportedError(f"a graph with {program.NEEDS_PROGRAM} cannot be exported as C; save it instead")
+    for each in program.instructions(plan.program.body):
+        if isinstance(each, program.HostCall):
+            raise UnsupportedError(f"a graph that calls the Python function {each.name!r} cannot be exported as C")
     if call := next((step.call for step in plan.steps if step.call), None):
         raise UnsupportedError(f"a graph that calls {call.library} cannot be exported as C; build it without libraries")
-    if binary.details["abi"] != ABI or binary.arch not in ARCHITECTURES:
-        raise UnsupportedError("the graph was saved by another version of hidet-core; export from the model")
+    if binary.details["abi"] > ABI or binary.arch not in ARCHITECTURES:
+        raise UnsupportedError("the graph was saved by a newer version of hidet-core; export from the model")
     if not binary.sources:
         raise HidetValueError("the graph was saved without its source, which exporting compiles; export from the model")
-    ports = compiled.inputs + compiled.outputs
-    read = {buffer for step in plan.steps for buffer in step.buffers[: len(step.inputs)]}
-    written = {buffer for step in plan.steps for buffer in step.buffers[len(step.inputs) :]}
-    if not compiled.weights and any(buffer >= len(ports) for buffer in read - written):
+    if compiled.variant.weights is None:
         raise HidetValueError("the graph has no weights to export; bind its parameters, or call set_weights")
-    for spec in ports:
+    for spec in compiled.inputs + compiled.outputs:
         if len(spec.shape) > _MAX_RANK:
             raise UnsupportedError(
                 f"{spec.name!r} has rank {len(spec.shape)}, and the C interface stops at {_MAX_RANK}"
@@ -82,7 +81,8 @@ def export(compiled: CompiledGraph, folder: Path, name: str) -> list[Path]:
     _check(compiled, name)
     binary, plan, row = compiled.binary, compiled.graph_execution, ARCHITECTURES[compiled.arch]
     *starts, length = offsets(compiled.weights)
-    files = {file: data.decode() for file, data in binary.sources.items() if file.endswith((".c", ".h"))}
+    files = {file: data.decode() for file, data in binary.sources.items() if re.fullmatch(r"kernels\d+\.c|.*\.h", file)}
+    files |= support_files(*RUNTIME_FILES, "machine.h")  # today's, which run the kernels of every earlier version
     files["tables.h"] = tables(plan, binary, starts)
     layout = hashlib.sha256(repr(sorted(files.items())).encode()).digest()
     files["tables.h"] += (
@@ -94,20 +94,20 @@ def export(compiled: CompiledGraph, folder: Path, name: str) -> list[Path]:
     files["exports.map"] = f"{{ global: {' '.join(f'{name}_{each};' for each in _FUNCTIONS)} local: *; }};\n"
     # The pool's threads never end, so their code must outlive a dlclose.
     link = f"-Wl,--version-script=exports.map,-soname,lib{name}.so,-z,nodelete,-z,defs"
-    portable = ("export.c", "pool.c", "run.c", "call.c")
+    portable = ("export.c", *RUNTIME_FILES)
     built = build_library("exports", files, row.flags, machine=row.machine, portable=portable, link_flags=[link])
 
     paths = [folder / file for file in (f"lib{name}.so", f"{name}.h", f"{name}.weights")]
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        # By rename, and only when all three are whole: a running program maps the old ones.
+        # By rename, and only when all three are whole: a running program may map the old ones.
         with tempfile.TemporaryDirectory(prefix=".hidet-", dir=folder) as scratch:
-            library, header, weights = drafts = [Path(scratch, path.name) for path in paths]
+            library, header, weights = temporaries = [Path(scratch, path.name) for path in paths]
             shutil.copy(built / LIBRARY, library)
             header.write_text(files["export.h"])
             write_weights(weights, compiled.weights, layout)
-            for draft, path in zip(drafts, paths, strict=True):
-                os.replace(draft, path)
+            for temporary, path in zip(temporaries, paths, strict=True):
+                os.replace(temporary, path)
     except OSError as error:
         raise HidetValueError(f"cannot export to {folder}: {error.strerror or error}") from None
     return paths

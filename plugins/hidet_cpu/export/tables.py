@@ -6,26 +6,13 @@ Names from the model are needed for messages. They are written as numbers, so no
 from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 
-from hidet_core import Binary, Plan, TensorSpec
+from hidet_core import THREADS, Binary, Plan, TensorSpec, program
 from hidet_core.ir import Dim, Failure, as_expr, primitives
-from hidet_cpu.export.sizes import Sizes
+from hidet_cpu.assembler import Assembly
+from hidet_cpu.export.sizes import EntrySizes, Statements
+from hidet_cpu.features import c_test
 from hidet_lang.ir import braced
 
-# The features that every supported compiler can test for, as it spells them. The others of a level come with these.
-_BUILT_IN = {
-    **{name: name for name in ("popcnt", "ssse3", "avx", "avx2", "fma", "bmi2")},
-    **{name: name for name in ("avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")},
-    "sse4_1": "sse4.1",
-    "sse4_2": "sse4.2",
-    "bmi1": "bmi",
-    "avx512_vnni": "avx512vnni",
-}
-# For each feature, C that is true where the processor has it.
-_TESTS = {
-    **{name: f'__builtin_cpu_supports("{spelling}")' for name, spelling in _BUILT_IN.items()},
-    "avx_vnni": "has_avx_vnni()",
-    "asimddp": "getauxval(AT_HWCAP) & HWCAP_ASIMDDP",
-}
 _NODES_NAMED = 3
 
 
@@ -45,10 +32,10 @@ def _where(sources: Sequence[str], default: str) -> str:
     return ", ".join(map(repr, sources[:_NODES_NAMED])) or default
 
 
-def _port(spec: TensorSpec, donor: int, sizes: Sizes) -> str:
+def _port(spec: TensorSpec, donor: int, is_data_dependent: bool, sizes: Iterable[int]) -> str:
     shape = _braces(size if isinstance(size, int) else -1 for size in spec.shape)
     fields = _string(spec.name), f"HIDET_{spec.dtype.name.upper()}", spec.dtype.nbytes, len(spec.shape), shape, donor
-    return _braces([_braces(fields), _braces(map(sizes.position, spec.shape))])
+    return _braces([_braces(fields), int(is_data_dependent), _braces(sizes)])
 
 
 def _largest(sizes: Sequence[Dim]) -> Dim:
@@ -56,64 +43,95 @@ def _largest(sizes: Sequence[Dim]) -> Dim:
 
 
 def _lacking(binary: Binary) -> str:
-    tests = [f'if (!({_TESTS[name]})) return "{name}";' for name in binary.requires if name in _TESTS]
-    start = ["__builtin_cpu_init();"] if _BUILT_IN.keys() & binary.requires else []
-    return "\n".join(braced("static const char *lacking(void)", [*start, *tests, "return NULL;"]))
+    tests = [f'if (!{c_test(name)}) return "{name}";' for name in binary.requires[2:]]
+    return "\n".join(braced("static const char *lacking(void)", [*tests, "return NULL;"]))
 
 
-def _steps(plan: Plan, kernels: Sequence[str]) -> Iterator[str]:
-    """A table for run.c for each of the tuner's sets of choices; and `steps_for`, which picks one by the sizes.
+def _programs(plan: Plan, assembly: Assembly, kernels: Sequence[str]) -> Iterator[str]:
+    """A table for program.c for each of the tuner's sets of choices; and `program_for`, which picks one by the sizes.
 
     A bucket is the power of two to which each size rounds up. Sizes that were never tuned get the default kernels.
     """
-    names = {choices: f"steps{i}" for i, choices in enumerate(dict.fromkeys([plan.defaults, *plan.table.values()]))}
+    names = {choices: f"program{i}" for i, choices in enumerate(dict.fromkeys([plan.defaults, *plan.table.values()]))}
     for choices, name in names.items():
-        rows = [
-            [f"(intptr_t){kernels[step.kernel]}", len(step.buffers), len(step.sizes), *step.buffers, *step.sizes]
-            for step in plan.choose(choices).steps
-        ]
-        yield _array("int64_t", name, (", ".join(map(str, words)) for words in rows))
+        yield _array("int64_t", name, assembly.table(choices, lambda _, step: f"(intptr_t){kernels[step.kernel]}"))
     lines = []
     for bucket, choices in plan.table.items():
         tests = [f"sizes[{i}] > {top // 2 if top else -1} && sizes[{i}] <= {top}" for i, top in enumerate(bucket, 1)]
         lines.append(f"if ({' && '.join(tests) or 'true'}) return {names[choices]};")
-    yield "\n".join(braced("static const int64_t *steps_for(const int64_t *sizes)", [*lines, "return steps0;"]))
+    yield "\n".join(braced("static const int64_t *program_for(const int64_t *sizes)", [*lines, "return program0;"]))
+
+
+def _deferred(plan: Plan, assembly: Assembly) -> str:
+    lines, registers = ["bool wrapped = false;"], [f"r[{i}]" for i in range(len(plan.symbols))]
+    for position, (register, size) in assembly.deferred.items():
+        statements = Statements(dict(zip(plan.symbols, registers, strict=True)))
+        result = statements.name(size)
+        lines += braced(f"if (position == {position})", [*statements.lines, f"r[{register}] = {result};"])
+    return "\n".join(braced("static bool deferred(int64_t position, int64_t *r)", [*lines, "return wrapped;"]))
+
+
+def _culprit(plan: Plan, instruction: program.Instruction) -> str:
+    """What a message names, if the instruction fails."""
+    match instruction:
+        case program.Launch(step):
+            return _where(plan.steps[step].sources, f"the kernel {plan.steps[step].name}")
+        case program.Check(guard):
+            return f"{_where(guard.sources, 'the graph')}: {guard.reason}"
+        case program.Read():
+            return f"{_where(instruction.sources, 'the graph')}: a size cannot be negative"
+    return _where(getattr(instruction, "sources", ()), "the graph")
 
 
 def tables(plan: Plan, binary: Binary, weight_offsets: Sequence[int]) -> str:
-    signature, sizes, kernels = plan.signature, Sizes(plan), binary.details["kernels"]
-    ports = [_port(spec, -1, sizes) for spec in signature.inputs]
-    ports += [_port(spec, plan.donated.get(i, -1), sizes) for i, spec in enumerate(signature.outputs)]
+    signature, sizes, kernels = plan.signature, EntrySizes(plan.signature), binary.details["kernels"]
+    data_dependent, blocks = signature.data_dependent_outputs, plan.program.blocks
+    assembly = Assembly(plan, [size for i in data_dependent for size in signature.outputs[i].shape])
+    results = iter(assembly.results)
+    ports = [_port(spec, -1, False, map(sizes.position, spec.shape)) for spec in signature.inputs]
+    for i, spec in enumerate(signature.outputs):
+        found = [next(results) if i in data_dependent else sizes.position(size) for size in spec.shape]
+        ports.append(_port(spec, plan.donated.get(i, -1), i in data_dependent, found))
     guards = {
         sizes.position(guard.condition): f"the input sizes do not suit {_where(guard.sources, 'the graph')}: "
         f"{guard.reason}, which needs {guard.condition}"
         for guard in signature.guards
     }
+    symbols, first_slot = (THREADS, *signature.symbols), len(ports) + len(weight_offsets)
+    slots = {i: sizes.position(_largest(slot)) for i, slot in enumerate(plan.slots, first_slot) if i not in blocks}
     arrays = [
         _array("port", "ports", ports),
         _array("char *const", "dtype_names", (f'"{spec.dtype.name}"' for spec in signature.inputs)),
-        _array("labelled", "symbols", (_braces([sizes.position(s), _string(s.name)]) for s in plan.symbols)),
+        _array("labelled", "symbols", (_braces([sizes.position(s), _string(s.name)]) for s in symbols)),
         _array("labelled", "guards", (_braces([value, _string(text)]) for value, text in guards.items())),
-        _array("int", "slots", (sizes.position(_largest(slot)) for slot in plan.slots)),
+        _array("slot", "slots", map(_braces, slots.items())),
         _array("size_t", "weight_offsets", weight_offsets),
-        _array("char *const", "step_names", (_string(_where(s.sources, f"the kernel {s.name}")) for s in plan.steps)),
+        _array("int64_t", "initial_registers", (f"(int64_t){word % 2**64}u" for word in assembly.registers)),
+        _array("labelled", "origins", (_braces([at, _string(_culprit(plan, x))]) for at, x in assembly.origins)),
         _array("char *const", "failures", (f'[{f.value}] = "{f.name.lower().replace("_", " ")}"' for f in Failure)),
     ]
-    counts = {
-        "VALUES": sizes.positions,
-        "SYMBOLS": plan.symbols,
-        "GUARDS": guards,
-        "SLOTS": plan.slots,
-        "WEIGHTS": weight_offsets,
-        "STEPS": plan.steps,
+    registers = {symbol: i for i, symbol in enumerate(plan.symbols)}
+    constants = {
+        "VALUES": len(sizes.positions),
+        "SYMBOLS": len(symbols),
+        "GUARDS": len(guards),
+        "SLOTS": len(slots),
+        "BLOCKS": len(blocks),
+        "WEIGHTS": len(weight_offsets),
+        "BUFFERS": first_slot + len(plan.slots),
+        "REGISTERS": len(assembly.registers),
+        "ORIGINS": len(assembly.origins),
+        "DRAWS_REGISTER": registers.get(program.DRAWS, 0),
+        "ENTROPY_REGISTER": registers.get(program.ENTROPY, 0),
     }
     parts = [
         f'#define ARCH "{binary.arch}"',
-        f"enum {_braces(f'{name} = {len(items)}' for name, items in counts.items())};",
+        f"enum {_braces(f'{name} = {value}' for name, value in constants.items())};",
         "\n".join(f"void {name}(hidet_context *, void *const *, const int64_t *);" for name in dict.fromkeys(kernels)),
         *arrays,
-        *_steps(plan, kernels),
+        *_programs(plan, assembly, kernels),
         sizes.function(),
+        _deferred(plan, assembly),
         _lacking(binary),
     ]
     return "\n\n".join(parts) + "\n"

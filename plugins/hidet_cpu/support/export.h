@@ -68,17 +68,23 @@ enum { MODEL_num_inputs = NUM_INPUTS, MODEL_num_outputs = NUM_OUTPUTS };
 const hidet_spec *MODEL_input(int position);
 const hidet_spec *MODEL_output(int position);
 
-/* Checks the weights and maps them. Each run uses `threads`; 0 means the cores that this process may use. */
+/* Reads the weights and checks them. Each run uses `threads`; 0 means the cores that this process may use. */
 hidet_status MODEL_open(const char *weights_path, int threads, MODEL_handle **opened);
+
+/* The same, but maps the file, so that processes share its pages. Until MODEL_close the file may be replaced by
+ * rename, and must not be written to. */
+hidet_status MODEL_open_mapped(const char *weights_path, int threads, MODEL_handle **opened);
 
 /* No call may be in flight. NULL is allowed. */
 void MODEL_close(MODEL_handle *opened);
 
-/* Sets the dtype, rank, shape and bytes of each output, from the dtype, rank and shape of each input. */
+/* Sets the dtype, rank, shape and bytes of each output, from the dtype, rank and shape of each input.
+ * An output whose shape the data decides gets 0 bytes, and -1 for each size that may vary. */
 hidet_status MODEL_shapes(const hidet_tensor *inputs, hidet_tensor *outputs);
 
 /* Each output needs its `data` and `bytes`, and gets its dtype, rank and shape. One with a donor needs nothing, and
- * gets the donor's memory. No other input is written to. */
+ * gets the donor's memory. No other input is written to. One whose shape the data decides needs nothing either: a
+ * run that succeeds gives it new memory, which the caller releases with free(). */
 hidet_status MODEL_run(MODEL_handle *opened, const hidet_tensor *inputs, hidet_tensor *outputs);
 
 /* Why this thread's last failed call failed. */

@@ -1,4 +1,4 @@
-/* Runs a plan that has a program: branches, loops, and sizes that its data decides. interpreter.py writes the table.
+/* Runs a plan's program: launches, branches, loops and the arithmetic of sizes. assembler.py writes the table.
  *
  * An instruction is an opcode and the four words a, b, c, d. A kernel's is followed by the positions of its buffers
  * and of its sizes. The registers `r` begin with the plan's symbols, so r[0] is the number of threads; a real number
@@ -10,15 +10,18 @@
 #include <sys/mman.h>
 
 #include "pool.h"
+#include "program.h"
 
 enum {
     END, KERNEL, JUMP, UNLESS, CHECK, READ, ALLOCATE, APPEND, SWAP, CALL,
     MOVE, SELECT, ADD, SUB, MUL, FLOORDIV, DIV, MIN, MAX, EQ, LT, LE, WRAP,
     TO_REAL, TO_INTEGER, NARROW, FADD, FSUB, FMUL, FDIV, FMIN, FMAX, FEQ, FLT, FLE,
-    FFLOOR, FCEIL, FTRUNC, FROUND, FSQRT,
+    FFLOOR, FCEIL, FTRUNC, FROUND, FSQRT, POLL,
 };
-enum { STOP_CALL = 64, STOP_REFUSED, STOP_TOO_LARGE };
-enum { WORDS = 5, CACHE_LINE = 64, HUGE_PAGE = 2 << 20 };
+enum { WORDS = HIDET_INSTRUCTION_WORDS, CACHE_LINE = 64, HUGE_PAGE = 2 << 20, SLACK_BYTES = 16 << 20 };
+
+/* A loop pauses this often, so that Python can handle signals. */
+#define POLL_SECONDS 0.1
 
 static double real(int64_t word) {
     double value;
@@ -76,21 +79,22 @@ static bool calculate(int64_t opcode, int64_t *result, int64_t x, int64_t y, int
     return false;
 }
 
-/* Makes a block hold `nbytes`, with its first `kept` as they were. One that must grow is likely to again. */
-static bool reserve(void **block, int64_t *capacity, int64_t nbytes, int64_t kept) {
+/* One that must grow is likely to again. One that a far larger run has left behind is given back. */
+bool hidet_reserve(void **block, int64_t *capacity, int64_t nbytes, int64_t kept) {
     if (nbytes < 0 || nbytes >> 62) return false;
-    if (*capacity && nbytes <= *capacity) return true;
-    int64_t size = nbytes + (*capacity ? nbytes / 2 : 0) + CACHE_LINE;
-    void *larger;
-    if (posix_memalign(&larger, size >= HUGE_PAGE ? HUGE_PAGE : CACHE_LINE, (size_t)size)) return false;
+    bool grows = nbytes > *capacity, shrinks = !kept && (*capacity - SLACK_BYTES) / 4 > nbytes;
+    if (*capacity && !grows && !shrinks) return true;
+    int64_t size = nbytes + (*capacity && grows ? nbytes / 2 : 0) + CACHE_LINE;
+    void *fresh;
+    if (posix_memalign(&fresh, size >= HUGE_PAGE ? HUGE_PAGE : CACHE_LINE, (size_t)size)) return false;
 #ifdef MADV_HUGEPAGE
-    if (size >= HUGE_PAGE) madvise(larger, (size_t)size, MADV_HUGEPAGE);
+    if (size >= HUGE_PAGE) madvise(fresh, (size_t)size, MADV_HUGEPAGE);
 #endif
     if (*capacity) {
-        memcpy(larger, *block, (size_t)(kept < *capacity ? kept : *capacity));
+        memcpy(fresh, *block, (size_t)(kept < *capacity ? kept : *capacity));
         free(*block);
     }
-    *block = larger, *capacity = size;
+    *block = fresh, *capacity = size;
     return true;
 }
 
@@ -111,11 +115,11 @@ static void launch(hidet_context *cx, const int64_t *words, void *const *buffers
     if (seconds) seconds[words[4]] += hidet_now() - start;
 }
 
-/* Runs from the position `next`. Returns 0 at the end, or the position at which it stopped << 8 | the status. */
 HIDET_EXPORT int64_t hidet_interpret(const int64_t *table, int64_t next, void **buffers, int64_t *capacities,
                                      int64_t *r, double *seconds) {
     hidet_context cx = {hidet_parallel_for, r[0], 0, 0};
     int64_t here = next;
+    double deadline = 0;
     while (!cx.status && table[here = next] != END) {
         const int64_t *words = table + here;
         int64_t a = words[1], b = words[2], c = words[3], d = words[4], end;
@@ -127,15 +131,15 @@ HIDET_EXPORT int64_t hidet_interpret(const int64_t *table, int64_t next, void **
             break;
         case JUMP: next = a; break;
         case UNLESS: next = r[b] ? next : a; break;
-        case CHECK: cx.status = r[a] ? 0 : STOP_REFUSED; break;
+        case CHECK: cx.status = r[a] ? 0 : HIDET_STOP_REFUSED; break;
         case READ:
             memcpy(r + a, (const char *)buffers[b] + c * sizeof *r, sizeof *r);
-            cx.status = r[a] < 0 ? STOP_REFUSED : 0;
+            cx.status = r[a] < 0 ? HIDET_STOP_REFUSED : 0;
             break;
-        case ALLOCATE: cx.status = reserve(buffers + a, capacities + a, r[b], 0) ? 0 : STOP_TOO_LARGE; break;
+        case ALLOCATE: cx.status = hidet_reserve(buffers + a, capacities + a, r[b], 0) ? 0 : HIDET_STOP_TOO_LARGE; break;
         case APPEND:
-            if (__builtin_add_overflow(r[c], r[d], &end) || !reserve(buffers + b, capacities + b, end, r[c]))
-                cx.status = STOP_TOO_LARGE;
+            if (__builtin_add_overflow(r[c], r[d], &end) || !hidet_reserve(buffers + b, capacities + b, end, r[c]))
+                cx.status = HIDET_STOP_TOO_LARGE;
             else
                 buffers[a] = (char *)buffers[b] + r[c];
             break;
@@ -146,8 +150,12 @@ HIDET_EXPORT int64_t hidet_interpret(const int64_t *table, int64_t next, void **
             buffers[b] = block, capacities[b] = capacity;
             break;
         }
-        case CALL: cx.status = STOP_CALL; break;
-        default: cx.status = calculate(words[0], r + a, r[b], r[c], r[d]) ? STOP_TOO_LARGE : 0;
+        case CALL: cx.status = HIDET_STOP_PAUSE; break;
+        case POLL:
+            if (!deadline) deadline = hidet_now() + POLL_SECONDS;
+            else if (hidet_now() > deadline) cx.status = HIDET_STOP_PAUSE;
+            break;
+        default: cx.status = calculate(words[0], r + a, r[b], r[c], r[d]) ? HIDET_STOP_TOO_LARGE : 0;
         }
     }
     hidet_release_team(&cx);

@@ -9,7 +9,7 @@ from hidet_core.runtime import ArchiveReader, Kind, PathLike, read_graph, readin
 from hidet_lang.runtime.module import CompiledModule, read_functions, write_functions
 from hidet_lang.runtime.task import CompiledTask
 
-APP_FILE = Kind("compiled app", 1, "load_compiled_app")
+APP_FILE = Kind("compiled app", 2, "load_compiled_app")
 
 
 class CompiledApp:

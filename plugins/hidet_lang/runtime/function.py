@@ -49,6 +49,8 @@ class CompiledFunction:
     def ctypes_func(self) -> Launcher:
         """The back end's unchecked entry point, which takes tables of addresses and of sizes."""
         self._check_hardware()
+        if not self._variant.plan.program.is_straight_line:
+            raise UnsupportedError(f"{self.name} does more than launch kernels in order, so it has no one entry point")
         return self._variant.library().launcher(self._variant.plan)
 
     def _check_hardware(self) -> None:

@@ -27,7 +27,7 @@ from hidet_core.runtime import (
 from hidet_lang.runtime.arguments import Parameter
 from hidet_lang.runtime.function import CompiledFunction
 
-MODULE_FILE = Kind("compiled module", 1, "load_compiled_module")
+MODULE_FILE = Kind("compiled module", 2, "load_compiled_module")
 
 
 class _NoSuchFunction(HidetValueError, KeyError):

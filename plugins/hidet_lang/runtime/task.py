@@ -11,7 +11,7 @@ from hidet_lang.runtime.arguments import scalar_tensor
 from hidet_lang.runtime.function import CompiledFunction
 from hidet_lang.runtime.module import CompiledModule
 
-TASK_FILE = Kind("compiled task", 1, "load_compiled_task")
+TASK_FILE = Kind("compiled task", 2, "load_compiled_task")
 
 # The function behind a call. Its plan has outputs of its own, and chooses among the candidates.
 RUN = "run"

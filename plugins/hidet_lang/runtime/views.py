@@ -1,6 +1,7 @@
 """A built graph as a module, and each of its steps as a task. They are other plans over the graph's one library."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import TypeVar
 
 from attrs import evolve
@@ -33,6 +34,20 @@ def _renumbered(launch: Launch, old: Plan, new: Plan, buffer: Callable[[int, int
     return evolve(launch, buffers=buffers, sizes=tuple(positions[symbols[size]] for size in launch.sizes))
 
 
+def _on_buffers(instruction: program.Instruction, buffer: Callable[[int], int]) -> program.Instruction:
+    """The same instruction, with `buffer(old)` for each buffer that it names."""
+    match instruction:
+        case program.Read() | program.Allocate():
+            return evolve(instruction, buffer=buffer(instruction.buffer))
+        case program.Append(row, stack):
+            return evolve(instruction, buffer=buffer(row), stack=buffer(stack))
+        case program.Swap(first, second):
+            return program.Swap(buffer(first), buffer(second))
+        case program.HostCall():
+            return evolve(instruction, buffers=tuple(map(buffer, instruction.buffers)))
+    return instruction
+
+
 def _parameters(plan: Plan, sizes: int) -> list[Parameter]:
     """Those for the plan's inputs, of which the last few are `sizes`."""
     inputs, donated = plan.signature.inputs, set(plan.donated.values())
@@ -56,7 +71,8 @@ def _launch(name: str, variant: Variant, sizes: int, device: Device, threads: in
         return old if old < first else moved.get(old, old - len(plan.donated))
 
     new = evolve(plan, signature=Signature((*signature.inputs, *outputs), (), signature.guards), donated={})
-    new = evolve(new, steps=tuple(_renumbered(step, plan, new, buffer) for step in plan.steps))
+    steps = tuple(_renumbered(step, plan, new, buffer) for step in plan.steps)
+    new = evolve(new, steps=steps, program=plan.program.transform(lambda each: [_on_buffers(each, partial(buffer, 0))]))
     parameters = _parameters(plan, sizes) + [Parameter(spec.name, "tensor", spec.dtype, True) for spec in outputs]
     return CompiledFunction(name, parameters, evolve(variant, plan=new), device, threads)
 
@@ -65,13 +81,10 @@ def _shared(variant: Variant) -> Variant:
     return evolve(variant, code=variant.code if variant.lacking else variant.library(), preparation=None, learned={})
 
 
-def _check_straight(plan: Plan, view: str) -> None:
-    if plan.program is not None:
-        raise UnsupportedError(f"a graph with {program.NEEDS_PROGRAM} has no {view}; run it whole")
-
-
 def graph_module(variant: Variant, device: Device, threads: int) -> CompiledModule:
-    _check_straight(variant.plan, "graph_module")
+    if unknown := variant.plan.signature.data_dependent_outputs:
+        name = variant.plan.signature.outputs[unknown[0]].name
+        raise UnsupportedError(f"graph_module writes into given outputs, but the data decides the shape of {name!r}")
     return CompiledModule._of({"launch": _launch("launch", _shared(variant), 0, device, threads)})
 
 
@@ -91,7 +104,7 @@ def each_step(variant: Variant) -> list[Variant]:
         return old if old < first else first + (old - first) % count if old < first + total else old - total + count
 
     new = evolve(plan, signature=Signature(signature.inputs, signature.outputs[:count], signature.guards))
-    return [evolve(variant, plan=evolve(new, steps=(_renumbered(step, plan, new, buffer),))) for step in plan.steps]
+    return [evolve(variant, plan=new.of_steps([_renumbered(step, plan, new, buffer)])) for step in plan.steps]
 
 
 def task_functions(
@@ -103,7 +116,7 @@ def task_functions(
     return {function.name: function for function in (run, *launches)}
 
 
-def _alone(variant: Variant, position: int) -> tuple[Variant, int]:
+def _alone(variant: Variant, position: int, blocks: dict[int, list[Dim]]) -> tuple[Variant, int]:
     """With a plan of that one step; and how many of its inputs are sizes. One in place takes its output too."""
     plan, symbols = variant.plan, variant.plan.symbols
     step = plan.steps[position]
@@ -118,7 +131,8 @@ def _alone(variant: Variant, position: int) -> tuple[Variant, int]:
     first_slot = len(plan.signature.inputs) + len(plan.signature.outputs) + len(variant.weight_specs)
     scratch = [slot for x in launches for slot in x.buffers[len(step.inputs) + len(step.outputs) :]]
     unknown = dict.fromkeys(set(symbols) - known, 1)
-    tenants = [as_dim(substitute(as_expr(size), unknown)) for slot in scratch for size in plan.slots[slot - first_slot]]
+    asked = dict(enumerate(map(list, plan.slots), first_slot)) | blocks
+    tenants = [as_dim(substitute(as_expr(size), unknown)) for slot in scratch for size in asked[slot]]
     donated = {0: len(step.inputs)} if step.in_place else {}
     new = Plan(Signature((*inputs, *sizes), step.outputs, guards), (tuple(tenants),) if tenants else (), (), donated)
 
@@ -126,19 +140,21 @@ def _alone(variant: Variant, position: int) -> tuple[Variant, int]:
         return argument if argument < len(step.inputs) else argument + len(donated) + len(sizes)
 
     rivals = tuple(_renumbered(rival, plan, new, buffer) for rival in step.alternatives)
-    places = [plan.signature.symbols.index(symbol) for symbol in new.signature.symbols]
-    table = {tuple(bucket[i] for i in places): (choices[position],) for bucket, choices in plan.table.items()}
+    # The tuner's buckets say nothing of a data-dependent dim.
+    places = [plan.symbols.index(symbol) - 1 for symbol in new.signature.symbols]
+    rows = plan.table.items() if all(i < len(plan.signature.symbols) for i in places) else ()
+    table = {tuple(bucket[i] for i in places): (choices[position],) for bucket, choices in rows}
     # Its weights are inputs now, which may be others at each call.
     call = step.call and evolve(step.call, inputs=tuple(evolve(x, constant=False) for x in step.call.inputs))
     new = evolve(
-        new, steps=(evolve(_renumbered(step, plan, new, buffer), alternatives=rivals, call=call),), table=table
+        new.of_steps([evolve(_renumbered(step, plan, new, buffer), alternatives=rivals, call=call)]), table=table
     )
     return evolve(variant, plan=new, weight_specs=(), weights=()), len(sizes)
 
 
 def compiled_tasks(variant: Variant, device: Device, threads: int) -> list[CompiledTask]:
-    _check_straight(variant.plan, "compiled_tasks")
-    steps = [_alone(_shared(variant), position) for position in range(len(variant.plan.steps))]
+    blocks = variant.plan.program.blocks
+    steps = [_alone(_shared(variant), position, blocks) for position in range(len(variant.plan.steps))]
     return [
         CompiledTask._of(task_functions(alone, each_rival(alone), sizes, device, threads)) for alone, sizes in steps
     ]

@@ -1,6 +1,7 @@
 """Branches, loops, host calls and sizes that data decides: in the CPU's interpreter, and piecewise in the core's."""
 
 import gc
+import itertools
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -27,19 +28,19 @@ from hidet_core import (
     symbol,
     trace_from,
 )
-from hidet_core.ir import cast, primitives
+from hidet_core.ir import cast, primitives, symbols_in
 from hidet_core.runtime.host import HOST_FUNCTIONS
-from hidet_cpu.library import CpuLibrary
 from tests.support.operators import randn
+from tests.support.processes import interrupted_soon
 from tests.support.registry import scratch_registry  # noqa: F401
 
 
 @pytest.fixture(params=["native", "piecewise"])
 def machine(request, monkeypatch):
-    if request.param == "piecewise":
-        monkeypatch.delattr(CpuLibrary, "interpreter")
+    if request.param == "piecewise":  # as if the library had no interpreter
+        monkeypatch.setattr("hidet_core.runtime.executor.hasattr", lambda *_: False, raising=False)
     else:
-        monkeypatch.delattr("hidet_core.runtime.program_executor.piecewise")
+        monkeypatch.delattr("hidet_core.runtime.executor.piecewise")
 
 
 def _graph(fn, *types):
@@ -104,7 +105,7 @@ def test_arithmetic_on_late_sizes(machine):
         assert [len(y) for y in _run(compiled, n)] == expected
 
 
-def test_a_size_that_the_table_cannot_say_is_left_to_the_core():
+def test_a_size_that_the_interpreter_has_no_instruction_for(machine):
     compiled = _built(lambda x: ops.full([cast(primitives.log2(ops.size_from(x)), "int64")], 0), ([], "int64"))
     assert _run(compiled, 33)[0].shape == (5,)
 
@@ -181,16 +182,47 @@ def test_a_flow_graph_with_subgraphs_is_saved(tmp_path):
     _check_collatz(FlowGraph.load(tmp_path / "graph").build(), 27)
 
 
-def test_the_commands_show_a_program_and_what_cannot_hold_one_says_so(tmp_path, capsys):
+def test_the_commands_and_views_of_a_graph_with_a_data_dependent_output(tmp_path, capsys):
     compiled, path = _built(lambda x: ops.nonzero(x), ([9],)), str(tmp_path / "model.hidet")
     compiled.save(path)
     assert main(["inspect", path]) == main(["bench", path, "--seconds", "0", "--rounds", "1", "--top", "1"]) == 0
     assert "varies" in capsys.readouterr().out
-    assert main(["export-c", path, "-o", str(tmp_path / "c")]) == 1
-    assert "sizes that its data decides cannot be exported" in capsys.readouterr().err
-    for view in "graph_module", "compiled_tasks":
-        with pytest.raises(UnsupportedError, match=f"has no {view}"):
-            getattr(compiled, view)
+    assert len(compiled.compiled_tasks) == len(compiled.kernels)
+    with pytest.raises(UnsupportedError, match="the data decides the shape of 'output_0'"):
+        compiled.graph_module  # noqa: B018
+
+
+def test_the_views_of_a_loop_run():
+    def fn(total, x, times):
+        return [total + x, *ops.loop(lambda i, y: y * x, [x], times)]
+
+    compiled = _built(fn, ([2],), ([2],), ([], "int64"), donate={"input_0": "output_0"})
+    total, x, power = np.float32([1, 1]), np.float32([2, 3]), np.zeros(2, np.float32)
+    compiled.graph_module(total, x, np.array(2), power)
+    assert (total.tolist(), power.tolist()) == ([3, 4], [8, 27])
+    [multiply] = [
+        task for task, step in zip(compiled.compiled_tasks, compiled.kernels, strict=True) if "mul" in step.name
+    ]
+    assert multiply(x, power).tolist() == [16, 81]
+
+
+def test_only_data_dependent_tensors_get_blocks_and_a_stretch_is_not_interrupted():
+    def fn(x):
+        noisy = ops.barrier(ops.barrier(x * 2) + ops.rand_like(x))
+        return ops.sum(ops.barrier(ops.barrier(ops.nonzero(noisy) + 1) * 2), [0, 1])
+
+    plan = _built(fn, (["n"],)).graph_execution
+    kinds = [kind.__name__ for kind, _ in itertools.groupby(map(type, plan.program.body))]
+    assert [kind for kind in kinds if kind != "Check"] == ["Let", "Launch", "Read", "Allocate", "Launch"]
+    assert len(plan.program.blocks) < len(plan.slots)
+    assert all(symbols_in(sizes) for sizes in plan.program.blocks.values())
+
+
+def test_a_signal_handler_ends_an_endless_loop(machine):
+    compiled = _built(lambda x, go: ops.loop(lambda i, y: [go, ops.tanh(y)], [x], None, go), ([4],), ([], "bool"))
+    with interrupted_soon():
+        _run(compiled, randn(4), True)
+    assert _run(compiled, np.float32([1, 2, 3, 4]), False)[0].tolist() == [1, 2, 3, 4]
 
 
 def test_weights_in_nested_loops_are_packed_once_and_can_be_bound():
@@ -234,10 +266,11 @@ def test_control_flow_on_values_computes_at_once():
 
 
 def test_host_calls_run_once_each_and_in_order(machine, tmp_path, scratch_registry):  # noqa: F811
-    log = []
+    log, kept = [], []
 
     def note(inputs, outputs, tag):
         log.append(tag)
+        kept.append(inputs[0].numpy())
         outputs[0].numpy()[...] = inputs[0].numpy() + 1
 
     scratch_registry.add(HOST_FUNCTIONS, HostFunction("note", note))
@@ -252,6 +285,7 @@ def test_host_calls_run_once_each_and_in_order(machine, tmp_path, scratch_regist
     _built(fn, (["n"],)).save(tmp_path / "model")
     assert [y.tolist() for y in _run(load_compiled_graph(tmp_path / "model"), np.float32([1]))] == [[2], [6]]
     assert log == ["a", "b", "b", "c"]
+    assert [x.tolist() for x in kept] == [[2], [1], [2], [1]]
 
 
 def test_the_tuner_says_that_it_leaves_a_program_alone():

@@ -1,0 +1,50 @@
+"""The memory of calls in flight: who may have a workspace, and for how long it is kept."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from queue import SimpleQueue
+
+from hidet_core.runtime.program import Machine
+from hidet_core.tensor.storage import Storage
+
+ADDRESS_SPACE = 1 << 62
+_SLACK_BYTES = 16 << 20
+
+
+def fits(memory: Storage, nbytes: int) -> bool:
+    """Whether to keep `memory` for `nbytes`. What a far larger call has left behind is given back."""
+    return nbytes <= memory.nbytes <= 4 * nbytes + _SLACK_BYTES
+
+
+class Frame:
+    """The machine and the workspace of one call in flight, as set up for `layout`. It is reused, and never shared."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self.workspace: Storage | None = None
+        self.layout: object = None
+
+
+class Admission:
+    """Lets callers take frames in order of arrival. It has no lock, so a fork cannot leave one held."""
+
+    def __init__(self, idle: list[Frame]) -> None:
+        self._idle = idle
+        self._queues: dict[int, list[SimpleQueue[None]]] = {}  # by process: a child does not wait for its parent's
+
+    @contextmanager
+    def among(self, most: int) -> Iterator[None]:
+        """Wait to be among the `most` earliest callers. When the last has left, only one frame is kept."""
+        queue, caller = self._queues.setdefault(os.getpid(), []), SimpleQueue[None]()
+        try:
+            queue.append(caller)
+            if caller not in queue[:most]:
+                caller.get()
+            yield
+        finally:
+            queue.remove(caller)
+            for each in queue[:most]:
+                each.put(None)
+            if not queue:
+                del self._idle[:-1]
