@@ -5,7 +5,8 @@ The exports of this package, of its `option` and `program`, of `hidet_core.ir`, 
 """
 
 from hidet_core.build.backend import Backend, KernelCode, find_backend
-from hidet_core.build.schedule import Schedule
+from hidet_core.build.progress import progress
+from hidet_core.build.schedule import Schedule, find_schedules
 from hidet_core.build.tuner import DefaultBuild, Tuner, TuningRequest
 from hidet_core.cache.fingerprint import build_fingerprint
 from hidet_core.cache.store import cached
@@ -136,6 +137,7 @@ __all__ = [
     "cond",
     "data_type",
     "find_backend",
+    "find_schedules",
     "fork_safe_lock",
     "from_numpy",
     "hookimpl",
@@ -150,6 +152,7 @@ __all__ = [
     "option",
     "parameter",
     "program",
+    "progress",
     "random_stream",
     "read_file_range",
     "recording",

@@ -14,7 +14,7 @@ from functools import reduce
 from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
-from attrs import field, frozen
+from attrs import field, fields, frozen
 
 from hidet_core.errors import HidetTypeError, HidetValueError
 from hidet_core.ir import semantics
@@ -87,6 +87,13 @@ class Expr(metaclass=_Interned):
 
     def __deepcopy__(self, memo: object) -> Expr:
         return self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """An interned node is unpickled by its constructor, so that it is the same object as its equals."""
+        if not hasattr(self, "_identity"):
+            return super().__reduce_ex__(protocol)
+        kind: Any = type(self)
+        return kind, tuple(getattr(self, each.name) for each in fields(kind) if each.init)
 
     def __bool__(self) -> bool:
         match self:

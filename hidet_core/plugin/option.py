@@ -96,12 +96,6 @@ def get_parallel_build() -> bool:
     return settings.PARALLEL_BUILD.get()
 
 
-LOCAL = "local"
-tuning_budget, get_tuning_budget = settings.BUDGET.set, settings.BUDGET.get
-executor, get_executor = settings.EXECUTOR.set, settings.EXECUTOR.get
-scheduler, get_scheduler = settings.SCHEDULER.set, settings.SCHEDULER.get
-
-
 def _setter(option: settings.Option[Any]) -> Callable[..., None]:
     parameter = inspect.Parameter(option.argument, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=option.default)
     signature = inspect.Signature([parameter])

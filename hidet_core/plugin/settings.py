@@ -1,7 +1,6 @@
 """The record of the `register_option` hook, and the core's own options."""
 
 import json
-import math
 import os
 import re
 from collections.abc import Callable
@@ -136,24 +135,6 @@ def _space(value: object) -> int:
     return int(float(value))
 
 
-def _executor(value: object) -> str:
-    if not isinstance(value, str) or not value.strip():
-        raise ValueError("a name such as 'local' or 'dask'")
-    return value
-
-
-def _address(value: object) -> str | None:
-    if value is not None and not (isinstance(value, str) and value.strip()):
-        raise ValueError("an address such as 'tcp://10.0.0.1:8786'")
-    return value
-
-
-def _budget(value: object) -> float | None:
-    if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0):
-        raise ValueError("a positive number of seconds")
-    return None if value is None or math.isinf(value) else float(value)
-
-
 def _names(value: object) -> tuple[str, ...]:
     if not isinstance(value, list | tuple) or not all(isinstance(name, str) for name in value):
         raise ValueError("a list of plugin names")
@@ -170,20 +151,6 @@ DISABLED = Option[tuple[str, ...]](
     "plugins.disable", (), "Plugins that are not loaded", parse=_names, env="HIDET_DISABLE_PLUGINS"
 )
 REQUIRED = Option[tuple[str, ...]]("plugins.require", (), "Plugins whose absence or failure is an error", parse=_names)
-BUDGET = Option("tuning_budget", None, "About how many seconds a build may search", parse=_budget, argument="seconds")
-EXECUTOR = Option(
-    "executor", "local", "What compiles and measures candidates", parse=_executor, env="HIDET_EXECUTOR", argument="name"
-)
-# A cluster is sent the weights, and answers with objects that get unpickled.
-SCHEDULER = Option(
-    "scheduler",
-    None,
-    "Where the executor's cluster is",
-    parse=_address,
-    env="HIDET_SCHEDULER",
-    chooses_code=True,
-    argument="address",
-)
 
 CORE_OPTIONS: list[Option[Any]] = [
     CACHE_DIR,
@@ -193,7 +160,4 @@ CORE_OPTIONS: list[Option[Any]] = [
     SEARCH_SPACE,
     DISABLED,
     REQUIRED,
-    BUDGET,
-    EXECUTOR,
-    SCHEDULER,
 ]

@@ -6,13 +6,14 @@ The exports are for back ends, and for plugins that make plans or saved files of
 from hidet_core.runtime.archive import ArchiveReader, ArchiveWriter, Kind, reading, writing
 from hidet_core.runtime.arguments import listed, shared
 from hidet_core.runtime.compiled_graph import read_graph, write_graph
+from hidet_core.runtime.encoding import Encoder
 from hidet_core.runtime.executor import Executor
-from hidet_core.runtime.plan import Alternative, Declined, Launcher, Library
+from hidet_core.runtime.plan import Alternative, Declined, Launcher, Library, bucket_of
 from hidet_core.runtime.replace import PathLike, as_path, check_writable, replacing, temporary_folder
 from hidet_core.runtime.selection import runs_per_round, select_kernels
 from hidet_core.runtime.signature import Signature, name_sources
 from hidet_core.runtime.timing import interleaved, measure
-from hidet_core.runtime.variant import Variant, read_variant, write_variant
+from hidet_core.runtime.variant import Variant, binary_of, read_variant, write_variant
 from hidet_core.runtime.views import GraphView
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "ArchiveReader",
     "ArchiveWriter",
     "Declined",
+    "Encoder",
     "Executor",
     "GraphView",
     "Kind",
@@ -29,6 +31,8 @@ __all__ = [
     "Signature",
     "Variant",
     "as_path",
+    "binary_of",
+    "bucket_of",
     "check_writable",
     "interleaved",
     "listed",

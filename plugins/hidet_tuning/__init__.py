@@ -1,5 +1,15 @@
-"""The autotuner."""
+"""The autotuner, which takes over a build whose search space is 1 or 2. `tuner.py` reads from top to bottom.
 
-from hidet_tuning.executors import Executor, Workers
+    samples         the input sizes at which to measure, and what a run does at each
+    candidates      the schedules and knobs that may replace a kernel's default
+    kernel_search   stage 1: each kernel's candidates are checked and timed alone, which gives a shortlist
+    graph_search    stage 2: the shortlists are timed inside the whole plan, which gives the winners
+    placement       whether a library or our own kernels run each composite
 
-__all__ = ["Executor", "Workers"]
+Every measurement is a `Trial`. The `session` looks its result up in the `records`, and otherwise hands it to a pool of
+workers (`executors`). A `worker` runs it in a child `process` that may crash or hang: see `measure` and `tracing`.
+"""
+
+from hidet_tuning.executors import Executor, WorkerPool
+
+__all__ = ["Executor", "WorkerPool"]

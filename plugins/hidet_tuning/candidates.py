@@ -1,46 +1,44 @@
-"""What may run a fused kernel besides its default."""
+"""What may run a fused kernel in place of its default."""
 
 import itertools
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from attrs import Factory, define, field, frozen
 
-from hidet_core.build.backend import KernelCode
-from hidet_core.build.schedule import Schedule, describe, find_schedules
-from hidet_core.errors import PluginError, PluginWarning, blame
-from hidet_core.ir.fusion import Fusion
-from hidet_core.ir.target import Target
-from hidet_core.ir.task import Task
-from hidet_core.plugin.registry import Contribution
-from hidet_core.runtime.plan import Knobs
+from hidet_core import KernelCode, Plan, PluginError, PluginWarning, Schedule, Target, Task, blame, find_schedules
+from hidet_core.ir import Fusion
+from hidet_core.runtime import Alternative
 from hidet_tuning.records import digest
 
 
 @frozen
-class Candidate:
-    """A schedule, and keyword arguments for its `implement`."""
+class Config:
+    """A schedule of `plugin` for `task`, and the keyword arguments for its `implement`."""
 
-    found: Contribution[Schedule]
-    knobs: Knobs
+    plugin: str
+    schedule: Schedule
+    task: Task
+    knobs: Mapping[str, bool | int | float | str] = Factory(dict)
 
-    def describe(self, task: Task) -> str:
-        setting = ", ".join(f"{name}={value!r}" for name, value in self.knobs.items())
-        return describe(self.found, task) + (f" with {setting}," if setting else "")
+    def __str__(self) -> str:
+        knobs = ", ".join(f"{name}={value!r}" for name, value in self.knobs.items())
+        subject = f"the schedule {self.schedule.name!r} of {self.plugin}, on the task {self.task.name!r}"
+        return f"{subject}, with {knobs}" if knobs else subject
 
-    def leave_out(self, task: Task, reason: str) -> None:
-        warnings.warn(f"{self.describe(task)} is left out of tuning: {reason}", PluginWarning, stacklevel=1)
+    def reject(self, reason: str) -> None:
+        warnings.warn(f"{self}, is left out of tuning: {reason}", PluginWarning, stacklevel=1)
 
 
 @define(eq=False)
-class Entrant:
-    """A candidate with its code. `ratios` is its time alone over the default's, at each timed probe."""
+class Candidate:
+    """A config with its code. `ratios` has its time over the default's, at each timed sample where the kernel runs."""
 
-    candidate: Candidate
+    config: Config
     code: KernelCode
     digest: str = field(init=False, default=Factory(lambda self: code_digest(self.code), takes_self=True))
-    ratios: list[float] = Factory(list)
+    ratios: dict[int, float] = Factory(dict)
     exact: bool = True
 
 
@@ -53,33 +51,46 @@ def _is_knob(name: object, value: object) -> bool:
     return isinstance(name, str) and plain
 
 
-def _settings(found: Contribution[Schedule], task: Task, target: Target, space: int) -> list[Candidate]:
-    with blame(describe(found, task)):
-        listed = list(found.record.candidates(task, target, space))
+def _variations(base: Config, target: Target, space: int) -> list[Config]:
+    with blame(f"{base},"):
+        listed = list(base.schedule.candidates(base.task, target, space))
     for knobs in listed:
         if not isinstance(knobs, Mapping) or not all(itertools.starmap(_is_knob, knobs.items())):
             raise PluginError(
-                f"{describe(found, task)} offers the candidate {knobs!r}; "
+                f"{base}, offers the candidate {knobs!r}; "
                 "expected a dict of Python numbers, booleans and strings by name"
             )
-    return [Candidate(found, dict(knobs)) for knobs in [{}, *listed]]
+    return [Config(base.plugin, base.schedule, base.task, dict(knobs)) for knobs in [{}, *listed]]
 
 
-def _takes_prologues(found: Contribution[Schedule], fusion: Fusion) -> bool:
-    with blame(describe(found, fusion.task)):
-        accepted = found.record.prologues(fusion.task)
+def _takes_prologues(base: Config, fusion: Fusion) -> bool:
+    with blame(f"{base},"):
+        accepted = base.schedule.prologues(fusion.task)
     return all(position in accepted for position, x in enumerate(fusion.task.inputs) if x in fusion.prologues)
 
 
-def list_candidates(fusion: Fusion, target: Target, space: int) -> list[list[Candidate]]:
-    """Those that each search space from 1 to `space` adds. Schedules take turns, so a time limit shuts none out."""
-    task = fusion.task
-    default, *others = find_schedules(task, target)
-    schedules = [default, *(x for x in others if x.record.task is not Task and _takes_prologues(x, fusion))]
-    seen, levels = [Candidate(default, {})], []
+def list_configs(fusion: Fusion, target: Target, space: int) -> list[list[Config]]:
+    """Those that each search space from 1 to `space` adds. Schedules alternate, so a time limit shuts none out."""
+    default, *others = (Config(x.plugin, x.record, fusion.task) for x in find_schedules(fusion.task, target))
+    bases = [default, *(x for x in others if x.schedule.task is not Task and _takes_prologues(x, fusion))]
+    seen, spaces = [default], []
     for level in range(1, space + 1):
         before = len(seen)
-        for turn in itertools.zip_longest(*(_settings(found, task, target, level) for found in schedules)):
-            seen += [candidate for candidate in turn if candidate is not None and candidate not in seen]
-        levels.append(seen[before:])
-    return levels
+        for row in itertools.zip_longest(*(_variations(base, target, level) for base in bases)):
+            seen += [config for config in row if config is not None and config not in seen]
+        spaces.append(seen[before:])
+    return spaces
+
+
+def with_candidates(
+    plan: Plan, weights: int, defaults: Sequence[KernelCode], candidates: Mapping[int, Sequence[Candidate]]
+) -> tuple[Plan, list[KernelCode]]:
+    """The plan, which takes so many `weights`, with each kernel's `candidates` as alternatives; and all its kernels."""
+    kernels, offered = list(defaults), {kernel: [] for kernel in candidates}  # type: ignore[var-annotated]
+    for kernel, own in candidates.items():
+        for each in own:
+            config, sizes = each.config, tuple(map(plan.symbols.index, each.code.symbols))
+            new = Alternative(config.plugin, config.schedule.name, config.knobs, len(kernels), (), sizes, each.exact)
+            offered[kernel].append((new, each.code.workspace_bytes))
+            kernels.append(each.code)
+    return plan.with_alternatives(weights, [offered.get(step.kernel, ()) for step in plan.steps]), kernels

@@ -1,92 +1,106 @@
-"""The second stage: the finalists race the defaults in place, in the whole plan."""
+"""Stage 2: the shortlisted candidates are timed against the defaults inside the whole plan, and the winners stay."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
-from hidet_core.build.backend import KernelCode
-from hidet_core.runtime.encoding import Encoder
-from hidet_core.runtime.variant import Variant
-from hidet_tuning.candidates import Entrant, code_digest
-from hidet_tuning.kernel_search import Contest
-from hidet_tuning.plans import Field, with_rivals
+from attrs import evolve
+
+from hidet_core import DefaultBuild
+from hidet_core.runtime import Variant, bucket_of
+from hidet_tuning.candidates import Candidate, code_digest, with_candidates
+from hidet_tuning.kernel_search import KernelSearch
 from hidet_tuning.records import digest
-from hidet_tuning.samples import Sizes
-from hidet_tuning.session import Lab
+from hidet_tuning.samples import Sample
+from hidet_tuning.session import Session, plan_digest
 from hidet_tuning.trial import Result, Trial
 
 
-class Final:
-    """One library holds the finalists of all the probes. A race takes about `seconds`."""
+class GraphSearch:
+    """One library holds the shortlists of all the timed `samples`. Timing at each takes about `seconds`."""
 
     def __init__(
         self,
-        lab: Lab,
-        variant: Variant,
-        defaults: Sequence[KernelCode],
-        contests: Sequence[Contest],
-        probes: Sequence[Sizes],
+        session: Session,
+        built: DefaultBuild,
+        searches: Sequence[KernelSearch],
+        samples: Sequence[Sample],
         seconds: float,
     ) -> None:
-        self._lab, self._variant, self._contests, self._probes, self._seconds = lab, variant, contests, probes, seconds
-        self.field = {
-            contest.kernel: list(dict.fromkeys(x for probe in range(len(probes)) for x in contest.finalists(probe)))
-            for contest in contests
+        self._session, self._variant, self._samples, self._seconds = session, built.variant, samples, seconds
+        self._defaults, self._searches = [code for _, code in built.kernels], {x.kernel: x for x in searches}
+        # By kernel, in the order of the steps' alternatives.
+        self._listed = {
+            search.kernel: list(dict.fromkeys(x for i in range(len(samples)) for x in search.shortlist(i)))
+            for search in searches
         }
-        self._plan, self._kernels = with_rivals(variant.plan, len(variant.weight_specs), defaults, self.field)
-        encoder = Encoder()
-        self._digest = digest([encoder.plan(self._plan), encoder.expressions, list(map(code_digest, self._kernels))])
+        self._weights = len(self._variant.weight_specs)
+        self._plan, self._kernels = with_candidates(self._variant.plan, self._weights, self._defaults, self._listed)
+        self._digest = plan_digest(self._plan, list(map(code_digest, self._kernels)))
 
-    def winners(self) -> list[dict[int, Entrant]]:
-        """At each probe, the entrant that should replace each default kernel, where there is one."""
-        everywhere = [self._winners(probe, sizes) for probe, sizes in enumerate(self._probes)]
-        # One that has failed at a later probe is no longer in its contest.
-        sound = {entrant for contest in self._contests for entrant in contest.entrants}
-        return [winners if sound.issuperset(winners.values()) else {} for winners in everywhere]
+    def best_variant(self) -> Variant:
+        """With fixed sizes the winners replace the steps. With free ones they are alternatives, and fill the table."""
+        outcomes = [self._winners(position, sample) for position, sample in enumerate(self._samples)]
+        # A candidate that failed at a later sample has left its search.
+        sound = {candidate for search in self._searches.values() for candidate in search.candidates}
+        outcomes = [winners if sound.issuperset(winners.values()) else {} for winners in outcomes]
+        is_dynamic, kept = bool(self._plan.signature.symbols), {}
+        for kernel, listed in self._listed.items():
+            if won := [winners[kernel] for winners in outcomes if kernel in winners]:
+                # Other buckets may use only exact alternatives, so those stay though they have won nowhere yet.
+                kept[kernel] = list(dict.fromkeys(won + [x for x in listed if x in sound and x.exact and is_dynamic]))
+        if not kept:
+            return self._variant
+        plan, kernels = with_candidates(self._variant.plan, self._weights, self._defaults, kept)
+        table = {
+            bucket_of(sample.sizes.values()): tuple(
+                kept[step.kernel].index(winners[step.kernel]) + 1 if step.kernel in winners else 0
+                for step in plan.steps
+            )
+            for sample, winners in zip(self._samples, outcomes, strict=True)
+        }
+        plan = evolve(plan, table=table) if is_dynamic else plan.choose(table[()])
+        library = self._session.backend.compile(kernels, self._session.target, lambda done: None)
+        return evolve(self._variant, plan=plan, code=library)
 
-    def _winners(self, probe: int, sizes: Sizes) -> dict[int, Entrant]:
-        def finalists() -> Field:
-            return {c.kernel: [x for x in c.finalists(probe) if x in self.field[c.kernel]] for c in self._contests}
+    def _winners(self, position: int, sample: Sample) -> dict[int, Candidate]:
+        """The candidate that should replace each default kernel at this sample, where there is one."""
 
-        if (result := self._race(finalists(), sizes)).fault:
-            self._find_culprits(finalists(), sizes)
-            result = self._race(finalists(), sizes)
+        def shortlists() -> dict[int, list[Candidate]]:
+            return {k: [x for x in s.shortlist(position) if x in self._listed[k]] for k, s in self._searches.items()}
+
+        if (result := self._select(shortlists(), sample, self._seconds)).fault:
+            for kernel, candidates in shortlists().items():  # find the culprits, one by one
+                for candidate in candidates:
+                    if fault := self._select({kernel: [candidate]}, sample, 0).fault:
+                        candidate.config.reject(f"{fault}, in the whole graph")
+                        self._searches[kernel].candidates.remove(candidate)
+            result = self._select(shortlists(), sample, self._seconds)
         if result.choices is None:
-            reason = result.obstacle or f"with its finalists together, {result.fault}"
-            where = f" at the sizes {sizes}" if sizes else ""
+            reason = result.skip_reason or f"with its candidates together, {result.fault}"
+            where = f" at the sizes {sample.sizes}" if sample.sizes else ""
             warnings.warn(f"the graph is not tuned{where}: {reason}", RuntimeWarning, stacklevel=1)
             return {}
         chosen = zip(self._plan.steps, result.choices, strict=True)
-        return {step.kernel: self.field[step.kernel][choice - 1] for step, choice in chosen if choice}
+        return {step.kernel: self._listed[step.kernel][choice - 1] for step, choice in chosen if choice}
 
-    def _find_culprits(self, finalists: Field, sizes: Sizes) -> None:
-        for contest in self._contests:
-            for entrant in finalists[contest.kernel]:
-                if fault := self._race({contest.kernel: [entrant]}, sizes, seconds=0).fault:
-                    entrant.candidate.leave_out(contest.fusion.task, f"{fault}, in the whole graph")
-                    contest.entrants.remove(entrant)
-
-    def _race(self, finalists: Field, sizes: Sizes, seconds: float | None = None) -> Result:
-        entrants = [
-            [self.field[step.kernel].index(entrant) + 1 for entrant in finalists.get(step.kernel, ())]
+    def _select(self, shortlists: Mapping[int, Sequence[Candidate]], sample: Sample, seconds: float) -> Result:
+        candidates = [
+            [self._listed[step.kernel].index(candidate) + 1 for candidate in shortlists.get(step.kernel, ())]
             for step in self._plan.steps
         ]
-        if not any(entrants):
+        if not any(candidates):
             return Result(choices=list(self._plan.defaults))
 
-        def prepare() -> Trial:
-            return Trial(
-                kind="race",
-                file=self._file,
-                sizes=sizes,
-                threads=self._lab.threads,
-                entrants=entrants,
-                seconds=self._seconds if seconds is None else seconds,
-            )
+        def prepare() -> Trial | Result:
+            if isinstance(file := self._file, Result):
+                return file
+            return evolve(sample.trial("select", [file], self._session), candidates=candidates, seconds=seconds)
 
-        subject = {"trial": "race", "plan": self._digest, "entrants": digest(entrants), "sizes": sizes}
-        return self._lab.result(subject, f"a graph of {len(entrants)} steps", prepare)
+        # The records' names for this trial and for its candidates are part of their format.
+        subject = {"trial": "race", "plan": self._digest, "entrants": digest(candidates), "sizes": sample.sizes}
+        return self._session.result(subject, f"a graph of {len(candidates)} steps", prepare)
 
     @cached_property
-    def _file(self) -> str:
-        return self._lab.stage(self._plan, self._kernels, self._lab.with_weights(self._variant).weights or ())
+    def _file(self) -> str | Result:
+        return self._session.compile(self._plan, self._kernels, self._variant)

@@ -1,180 +1,208 @@
-"""The first stage: each kernel's candidates are built, checked and timed alone.
+"""Stage 1: each kernel's candidates are compiled, checked and timed alone.
 
-Alone, a kernel finds its weights in the cache, which it will not in a real run. So this only picks finalists.
+Alone, a kernel finds its weights in the cache, which it will not in a real run. So this stage only makes a shortlist.
 
-The search takes one candidate after another. Several devices only run ahead of it, and leave it records to find. So it
-goes the same way, over the same records, however many there are.
+The search takes one candidate after another. With several devices, speculative jobs measure ahead of it and leave it
+records to find. So it takes the same path, over the same records, however many devices there are.
 """
 
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
-from hidet_core.build.backend import KernelCode
-from hidet_core.ir.fusion import Fusion
-from hidet_core.plugin.cores import usable_cores
-from hidet_core.runtime.plan import Plan
-from hidet_tuning.candidates import Candidate, Entrant, code_digest
-from hidet_tuning.plans import alone, with_rivals
-from hidet_tuning.pool import DoesNotCompile, WorkersLost
-from hidet_tuning.samples import Probes, Sizes, bytes_at, evaluator, shape_at
-from hidet_tuning.session import Lab
-from hidet_tuning.trial import Result, Trial
+from attrs import evolve
 
-_FINALISTS = 3
+from hidet_core import BuildError, KernelCode, Plan, Step, TensorSpec, usable_cores
+from hidet_core.ir import Fusion, uint8
+from hidet_core.runtime import Signature
+from hidet_tuning.candidates import Candidate, Config, code_digest, with_candidates
+from hidet_tuning.inputs import bytes_at, evaluator, shape_at
+from hidet_tuning.samples import Sample
+from hidet_tuning.session import Prepare, Session, Subject
+from hidet_tuning.trial import Result, Sizes, Trial
+
+_SHORTLIST = 3
 _WITHIN_REACH = 1.15  # of the default's time alone
 _SECONDS_A_TIMING = 0.1
-_FLOPS_A_BYTE = 4  # what a processor does while a byte arrives from memory, roughly
+_FLOPS_A_BYTE = 4  # roughly what a processor computes while a byte arrives from memory
 
 _Kind: TypeAlias = Literal["check", "time"]
-_Ask: TypeAlias = Callable[[dict[str, Any], str, Callable[[], Trial | Result]], Result]
 
 
-class Contest:
-    """The search for one of a plan's kernels. `entrants` are the candidates that have proved right, and not slow."""
+def _alone(plan: Plan, step: Step, code: KernelCode) -> Plan:
+    """A plan of just one of `plan`'s steps, as kernel 0. Its inputs are:
 
-    def __init__(self, lab: Lab, plan: Plan, probes: Probes, kernel: int, fusion: Fusion, default: KernelCode) -> None:
-        self.kernel, self.fusion = kernel, fusion
-        self.entrants: list[Entrant] = []
-        self._lab, self._probes, self._default = lab, probes, default
-        self._steps = [step for step in plan.steps if step.kernel == kernel]
-        self._plan = alone(plan, self._steps[0], default)
-        self._default_digest = code_digest(default)
-        self._seen = {self._default_digest}
-        self._staged: dict[Entrant, tuple[str, int] | Result] = {}
-        self._is_blocked = False
+    an empty tensor whose shape gives each symbol its value  |  the step's inputs  |  memory for its outputs
+    """
+    carrier = TensorSpec("sizes", uint8, (0, *plan.symbols[1:]))
+    signature = Signature((carrier, *step.inputs, *step.outputs), step.outputs)
+    slots = ((code.workspace_bytes,),) if code.workspace_bytes != 0 else ()
+    first, count = len(signature.inputs), len(step.outputs)
+    buffers = (*range(1, first - count), *range(first, first + count + len(slots)))
+    donated = {position: first - count + position for position in range(count)}
+    return Plan(signature, slots, (evolve(step, kernel=0, buffers=buffers),), donated)
 
-    def weight(self) -> int:
+
+class KernelSearch:
+    """The search for one of a plan's kernels. `candidates` are those that have proved right, and not slow."""
+
+    def __init__(
+        self, session: Session, plan: Plan, samples: Sequence[Sample], kernel: int, fusion: Fusion, default: KernelCode
+    ) -> None:
+        self.kernel, self.fusion, self.candidates = kernel, fusion, list[Candidate]()
+        self._session, self._samples, self._default = session, samples, default
+        self._step = next(step for step in plan.steps if step.kernel == kernel)
+        self._plan, self._default_digest = _alone(plan, self._step, default), code_digest(default)
+        self._seen, self._is_skipped = {self._default_digest}, False
+        self._compiled: dict[Candidate, tuple[str, int] | Result] = {}
+        self._unused = {symbol.name: 0 for symbol in plan.symbols[1:]}
+        # By the position of the sample.
+        self._timed = {i: each.kernel_sizes[kernel][0] for i, each in enumerate(samples) if each.times(kernel)}
+        everywhere = [sizes for each in samples for sizes in each.kernel_sizes.get(kernel, ())]
+        others = {tuple(sizes.items()): sizes for sizes in everywhere if sizes not in self._timed.values()}
+        self._checked = list(others.values())
+
+    def work(self) -> int:
         """An estimate of its share of a run."""
-        step = self._steps[0]
-        return len(self._steps) * sum(
-            evaluator(sizes)(step.flops) + _FLOPS_A_BYTE * bytes_at(step.inputs + step.outputs, sizes)
-            for sizes in self._probes.timed
+        specs = self._step.inputs + self._step.outputs
+        return sum(
+            self._samples[i].launches[self.kernel]
+            * (evaluator(sizes)(self._step.flops) + _FLOPS_A_BYTE * bytes_at(specs, sizes))
+            for i, sizes in self._timed.items()
         )
 
-    def finalists(self, probe: int) -> list[Entrant]:
-        near = [entrant for entrant in self.entrants if entrant.ratios[probe] <= _WITHIN_REACH]
-        return sorted(near, key=lambda entrant: entrant.ratios[probe])[:_FINALISTS]
+    def shortlist(self, sample: int) -> list[Candidate]:
+        near = [each for each in self.candidates if each.ratios.get(sample, math.inf) <= _WITHIN_REACH]
+        return sorted(near, key=lambda each: each.ratios[sample])[:_SHORTLIST]
 
-    def search(self, candidates: Sequence[Candidate], deadline: float) -> Iterator[None]:
-        """Try `candidates` until the lab has spent `deadline`, yielding after each."""
-        lab = self._lab
-        # Enough to keep the compilers busy, and few to lose if time runs out.
-        size = max(8, 2 * usable_cores()) * max(1, lab.fleet.width)
-        for start in range(0, len(candidates), size):
-            if lab.spent >= deadline or self._is_blocked:
+    def search(self, configs: Sequence[Config], deadline: float) -> Iterator[None]:
+        """Try `configs` until the session has spent `deadline`, yielding after each."""
+        session = self._session
+        # A batch is enough to keep the compilers busy, and little to lose if time runs out.
+        size = max(8, 2 * usable_cores()) * max(1, session.pool.width)
+        for start in range(0, len(configs), size):
+            if session.spent >= deadline or self._is_skipped:
                 return
-            batch = [self._generate(candidate) for candidate in candidates[start : start + size]]
-            has_run_ahead = False
-            for position, entrant in enumerate(batch):
+            batch, has_speculated = list(map(self._generate, configs[start : start + size])), False
+            for position, candidate in enumerate(batch):
                 rest = list(filter(None, batch[position:]))
-                if lab.spent >= deadline or self._is_blocked:
-                    self._seen -= {untried.digest for untried in rest}  # or a batch's size would bear on the search
+                if session.spent >= deadline or self._is_skipped:
+                    self._seen -= {untried.digest for untried in rest}  # or the batch size would bear on the search
                     return
-                if entrant is not None:
-                    has_run_ahead = has_run_ahead or self._run_ahead(rest, deadline)
-                    if self._qualifies(entrant, rest):
-                        self.entrants.append(entrant)
+                if candidate is not None:
+                    has_speculated = has_speculated or self._speculate(rest, deadline)
+                    if self._qualifies(rest):
+                        self.candidates.append(candidate)
                 yield
 
-    def _generate(self, candidate: Candidate) -> Entrant | None:
+    def _generate(self, config: Config) -> Candidate | None:
         """None if that fails, or gives code that has been tried already."""
-        task, target = self.fusion.task, self._lab.target
+        target = self._session.target
         try:
-            function = candidate.found.record.implement(task, target, **candidate.knobs)
-            entrant = Entrant(candidate, self._lab.backend.generate(self.fusion, function, target))
+            function = config.schedule.implement(config.task, target, **config.knobs)
+            candidate = Candidate(config, self._session.backend.generate(self.fusion, function, target))
         except Exception as error:  # it costs only this candidate
-            candidate.leave_out(task, f"it raised {type(error).__name__}: {error}")
+            config.reject(f"it raised {type(error).__name__}: {error}")
             return None
-        if entrant.digest in self._seen:
+        if candidate.digest in self._seen:
             return None
-        self._seen.add(entrant.digest)
-        return entrant
+        self._seen.add(candidate.digest)
+        return candidate
 
-    def _run_ahead(self, batch: Sequence[Entrant], deadline: float) -> bool:
-        """Share out the batch among the devices, but only if the search itself is about to measure."""
-        lab = self._lab
+    def _speculate(self, batch: Sequence[Candidate], deadline: float) -> bool:
+        """Share the batch out among the devices, but only if the search itself is about to measure."""
+        session, first_sizes = self._session, next(iter(self._timed.values()))
 
-        def is_new(entrant: Entrant) -> bool:
-            return lab.known(self._subject(entrant, "time", self._probes.timed[0])) is None
+        def is_new(candidate: Candidate) -> bool:
+            return session.known(self._subject(candidate, "time", first_sizes)) is None
 
-        def scout(share: Sequence[Entrant]) -> Iterator[None]:
-            for position, entrant in enumerate(share):
-                outcomes = self._trials(entrant, share[position:], lambda *question: lab.record(*question).result)
-                if any(result.obstacle for *_, result in outcomes):
+        def job(share: Sequence[Candidate]) -> Iterator[None]:
+            for position in range(len(share)):
+                trials = self._trials(share[position:], lambda *question: session.record(*question).result)
+                if any(result.skip_reason for *_, result in trials):
                     return
                 yield
 
-        if (width := lab.fleet.width) < 2 or not is_new(batch[0]):
+        if (width := session.pool.width) < 2 or not is_new(batch[0]):
             return False
         new = list(filter(is_new, batch))
-        lab.run_ahead([scout(new[first::width]) for first in range(min(width, len(new)))], deadline)
+        session.speculate([job(new[first::width]) for first in range(min(width, len(new)))], deadline)
         return True
 
-    def _trials(self, entrant: Entrant, batch: Sequence[Entrant], ask: _Ask) -> Iterator[tuple[_Kind, Sizes, Result]]:
-        """They end when it has failed, or proved slow. If `entrant` must be compiled, so is the rest of its `batch`."""
-        about, best = entrant.candidate.describe(self.fusion.task).removesuffix(","), math.inf
-        stages: dict[_Kind, Sequence[Sizes]] = {"time": self._probes.timed, "check": self._probes.checked}
-        for kind, probes in stages.items():
-            for sizes in probes:
-                prepare = partial(self._prepare, entrant, batch, kind, sizes)
-                yield kind, sizes, (result := ask(self._subject(entrant, kind, sizes), about, prepare))
-                if result.obstacle or result.fault:
+    def _trials(
+        self, batch: Sequence[Candidate], ask: Callable[[Subject, str, Prepare], Result]
+    ) -> Iterator[tuple[Sizes, Result]]:
+        """The timings and then the checks of `batch[0]`, until it fails or has proved slow."""
+        candidate, best = batch[0], math.inf
+        stages: dict[_Kind, list[Sizes]] = {"time": list(self._timed.values()), "check": self._checked}
+        for kind, all_sizes in stages.items():
+            for sizes in all_sizes:
+                prepare = partial(self._prepare, batch, kind, sizes)
+                yield sizes, (result := ask(self._subject(candidate, kind, sizes), str(candidate.config), prepare))
+                if result.skip_reason or result.fault:
                     return
                 best = min(best, _ratio(result))
             if best > _WITHIN_REACH:
                 return
 
-    def _qualifies(self, entrant: Entrant, batch: Sequence[Entrant]) -> bool:
-        for kind, sizes, result in self._trials(entrant, batch, self._lab.result):
-            if result.obstacle:
-                self._is_blocked = True
-                message = f"the kernel {self._steps[0].name} is not tuned: {result.obstacle}"
+    def _qualifies(self, batch: Sequence[Candidate]) -> bool:
+        candidate, ratios = batch[0], []
+        for sizes, result in self._trials(batch, self._session.result):
+            if result.skip_reason:
+                self._is_skipped = True
+                message = f"the kernel {self._step.name} is not tuned: {result.skip_reason}"
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
                 return False
             if result.fault:
-                where = f", at the sizes {sizes}" if sizes else ""
-                entrant.candidate.leave_out(self.fusion.task, result.fault + where)
+                candidate.config.reject(result.fault + (f", at the sizes {sizes}" if sizes else ""))
                 return False
-            entrant.exact &= result.exact
-            if kind == "time":
-                entrant.ratios.append(_ratio(result))
-        return min(entrant.ratios) <= _WITHIN_REACH
+            candidate.exact &= result.exact
+            ratios.append(_ratio(result))
+        candidate.ratios = dict(zip(self._timed, ratios, strict=False))
+        return min(candidate.ratios.values()) <= _WITHIN_REACH
 
-    def _subject(self, entrant: Entrant, kind: _Kind, sizes: Sizes) -> dict[str, Any]:
-        step, value = self._steps[0], evaluator(sizes, self._lab.threads)
+    def _subject(self, candidate: Candidate, kind: _Kind, sizes: Sizes) -> Subject:
+        value = evaluator(self._unused | sizes, self._session.threads)
         return {
             "trial": kind,
-            "code": [self._default_digest, entrant.digest],
-            "tensors": [f"{spec.dtype}{list(shape_at(spec, sizes))}" for spec in step.inputs + step.outputs],
-            "sizes": [value(symbol) for code in (self._default, entrant.code) for symbol in code.symbols],
+            "code": [self._default_digest, candidate.digest],
+            "tensors": [f"{x.dtype}{list(shape_at(x, sizes))}" for x in self._step.inputs + self._step.outputs],
+            "sizes": [value(symbol) for code in (self._default, candidate.code) for symbol in code.symbols],
         }
 
-    def _prepare(self, entrant: Entrant, batch: Sequence[Entrant], kind: _Kind, sizes: Sizes) -> Trial | Result:
-        if entrant not in self._staged:
+    def _prepare(self, batch: Sequence[Candidate], kind: _Kind, sizes: Sizes) -> Trial | Result:
+        """If `batch[0]` must be compiled, so is the rest of the batch."""
+        if batch[0] not in self._compiled:
             try:
-                self._stage([each for each in batch if each not in self._staged])
-            except WorkersLost:  # any of them may be the cause
-                self._stage([entrant])
-        if isinstance(staged := self._staged[entrant], Result):
-            return staged
-        (file, number), threads = staged, self._lab.threads
-        return Trial(kind=kind, file=file, sizes=sizes, threads=threads, entrants=[[number]], seconds=_SECONDS_A_TIMING)
+                self._compile([each for each in batch if each not in self._compiled])
+            except ConnectionError:  # any of them may be the cause
+                self._compile(batch[:1])
+        if isinstance(compiled := self._compiled[batch[0]], Result):
+            return compiled
+        file, choice = compiled
+        return Trial(
+            kind=kind,
+            files=[file],
+            sizes=self._unused | sizes,
+            threads=self._session.threads,
+            candidates=[[choice]],
+            seconds=_SECONDS_A_TIMING,
+        )
 
-    def _stage(self, batch: Sequence[Entrant]) -> None:
+    def _compile(self, batch: Sequence[Candidate]) -> None:
         """One library for all, or failing that for each half, until the one that does not compile stands alone."""
-        try:
-            file = self._lab.stage(*with_rivals(self._plan, 0, [self._default], {0: batch}))
-            self._staged |= {entrant: (file, number) for number, entrant in enumerate(batch, 1)}
-        except DoesNotCompile as error:
-            if len(batch) > 1:
-                self._stage(batch[: len(batch) // 2])
-                self._stage(batch[len(batch) // 2 :])
-            else:
-                self._lab.fleet.compile([self._default])  # raises if it is the toolchain's
-                self._staged[batch[0]] = Result(fault=f"it does not compile: {error}")
+        file = self._session.compile(*with_candidates(self._plan, 0, [self._default], {0: batch}))
+        if isinstance(file, str):
+            self._compiled |= {candidate: (file, choice) for choice, candidate in enumerate(batch, 1)}
+        elif len(batch) > 1:
+            self._compile(batch[: len(batch) // 2])
+            self._compile(batch[len(batch) // 2 :])
+        elif isinstance(error := self._session.pool.compile([self._default]), str):  # the toolchain is at fault
+            raise BuildError(error)
+        else:
+            self._compiled[batch[0]] = file
 
 
 def _ratio(result: Result) -> float:

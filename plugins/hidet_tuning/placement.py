@@ -7,53 +7,88 @@ having a node of the model in common.
     ours       [ matmul  bias  residual ] [ norm ]   |   [ merged q k v ]
     library    [ matmul  bias ] [ residual  norm ]   |   [ q ] [ k ] [ v ]
 
-Each region goes to the faster side. A choice may cost more at its borders than it gains, so the mixed plan then races
-the two pure ones, and the fastest of the three stays.
+Each region goes to the faster side. A choice may cost more at its borders than it gains, so the mixed plan is then
+timed against the two pure ones, and the fastest of the three stays.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
+from functools import cache, partial
 from typing import TypeAlias
 
+import numpy as np
 from attrs import evolve
 
-from hidet_core.graph.flow_graph import FlowGraph
-from hidet_core.runtime.plan import Declined
-from hidet_core.runtime.variant import Variant
-from hidet_core.tensor.tensor import Tensor
-from hidet_offload.composite import CompositeOp
+from hidet_core import BuildError, FlowGraph, GraphPass, Hook, Operator, Tensor
+from hidet_core.runtime import Declined, Variant
+from hidet_offload import CompositeOp, PatternTable
+from hidet_tuning.samples import Sample, source_digests
+from hidet_tuning.session import Session, plan_digest
+from hidet_tuning.trial import Trial
 
-# The seconds of each step of each variant, measured in turns.
+# Returns the seconds of each step of each variant.
 Timer: TypeAlias = Callable[[Sequence[Variant]], Sequence[Sequence[float]]]
+
+_SECONDS_A_COMPARISON = 8.0
+
+
+def _transform(graph: FlowGraph, change: Callable[[Operator, list[Tensor]], Sequence[Tensor] | None]) -> FlowGraph:
+    """`graph.transform`, in its subgraphs too."""
+    return GraphPass("placement", lambda each, context: each.transform(change))(graph)
 
 
 def composites_in(graph: FlowGraph) -> list[CompositeOp]:
-    return [op for op in graph.nodes if isinstance(op, CompositeOp)]
-
-
-def _replace_composites(graph: FlowGraph, replace: Callable[[CompositeOp, list[Tensor]], list[Tensor]]) -> FlowGraph:
-    if not composites_in(graph):
-        return graph
-    new: dict[Tensor, Tensor] = {}
-    for op in graph.nodes:
-        if isinstance(op, CompositeOp):
-            new.update(zip(op.outputs, replace(op, [new.get(x, x) for x in op.inputs]), strict=True))
-        else:
-            op.retrace(new)
-    return graph.with_outputs([new.get(y, y) for y in graph.outputs])
+    inner = [x for op in graph.nodes for x in op.attrs.values() if isinstance(x, FlowGraph)]
+    return [op for op in graph.nodes if isinstance(op, CompositeOp)] + [op for x in inner for op in composites_in(x)]
 
 
 def _dissolve(graph: FlowGraph, leaving: Collection[CompositeOp]) -> FlowGraph:
-    return _replace_composites(graph, lambda op, x: op.dissolved(x) if op in leaving else op.with_inputs(x).outputs)
+    """Composites with the same first source are in the same region, so they leave together."""
+    names = {op.sources[0] for op in leaving}
+
+    def dissolve(op: Operator, inputs: list[Tensor]) -> list[Tensor] | None:
+        return op.dissolved(inputs) if isinstance(op, CompositeOp) and op.sources[0] in names else None
+
+    return _transform(graph, dissolve)
 
 
 def _named(graph: FlowGraph) -> FlowGraph:
     """Regions go by the names of nodes, which a graph that was traced by hand lacks."""
-    new: dict[Tensor, Tensor] = {}
-    for position, op in enumerate(graph.nodes):
-        twin = op.retrace(new)
-        twin.sources = op.sources or (f"{op.name} {position}",)
-    return graph.with_outputs([new.get(y, y) for y in graph.outputs])
+    positions = itertools.count()
+
+    def name(op: Operator, inputs: list[Tensor]) -> list[Tensor]:
+        clone, position = op.retrace(dict(zip(op.inputs, inputs, strict=True))), next(positions)
+        clone.sources = op.sources or (f"{op.name} {position}",)
+        return clone.outputs
+
+    return _transform(graph, name)
+
+
+def _identity(variant: Variant) -> str:
+    tables = Hook.of("register_pattern_table", PatternTable)
+    names = sorted({step.call.library for step in variant.plan.steps if step.call})
+    libraries = [tables.find("offloads to the library", name).record.library() for name in names]
+    return plan_digest(variant.plan, source_digests(variant), [str(getattr(x, "__version__", "")) for x in libraries])
+
+
+def time_steps(session: Session, samples: Sequence[Sample], variants: Sequence[Variant]) -> list[list[float]]:
+    """Every sample counts alike: its seconds are scaled to make the first variant's totals equal."""
+    identities, files = list(map(_identity, variants)), cache(lambda: list(map(session.save, variants)))
+
+    def prepare(sample: Sample) -> Trial:
+        return evolve(sample.trial("compare", files(), session), seconds=_SECONDS_A_COMPARISON / len(samples))
+
+    measured, about = [], f"{len(variants)} placements of a graph"
+    for sample in samples:
+        subject = {"trial": "compare", "plans": identities, "sizes": sample.sizes}
+        if (result := session.result(subject, about, partial(prepare, sample))).steps is None:
+            reason = result.skip_reason or result.fault
+            raise BuildError(f"cannot time the graph with and without its libraries: {reason}; use search space 0")
+        measured.append(result.steps)
+    totals = np.array([sum(steps[0]) for steps in measured]) + np.finfo(float).tiny
+    scales = totals.mean() / totals / len(samples)
+    return [np.dot(scales, side).tolist() for side in zip(*measured, strict=True)]
 
 
 def _regions(variants: Sequence[Variant], seconds: Sequence[Sequence[float]]) -> dict[str, list[float]]:
@@ -85,17 +120,17 @@ def place(graph: FlowGraph, build: Callable[[FlowGraph, bool], Variant], timer: 
     """The fastest build of a graph that has composites. `build` is told whether to tune our own kernels."""
     graph = _named(graph)
     claimed = composites_in(graph)
-    ours, theirs = build(_dissolve(graph, set(claimed)), True), build(graph, False)
+    ours, theirs = build(_dissolve(graph, claimed), True), build(graph, False)
     regions, slower = _regions([ours, theirs], timer([ours, theirs])), {}
     for op in claimed:
         if (times := regions[op.sources[0]])[0] <= times[1]:
             slower[op] = f"our kernels are faster here: {_versus(*times)}"
     winner, lost = ours, slower
     if len(slower) < len(claimed):
-        entrants = [ours, build(_dissolve(graph, slower), True), theirs]
-        totals = list(map(sum, timer(entrants)))
+        variants = [ours, build(_dissolve(graph, slower), True), theirs]
+        totals = list(map(sum, timer(variants)))
         overall = f"the whole graph is faster without the library: {_versus(totals[0], min(totals[1:]))}"
         best = totals.index(min(totals))
-        winner, lost = entrants[best], [dict.fromkeys(claimed, overall) | slower, slower, {}][best]
+        winner, lost = variants[best], [dict.fromkeys(claimed, overall) | slower, slower, {}][best]
     declined = [Declined(op.name, op.sources, reason) for op, reason in lost.items()]
     return evolve(winner, declined=(*winner.declined, *declined))

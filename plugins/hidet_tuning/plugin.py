@@ -1,21 +1,32 @@
 """The entry point `tuning`. The tuner itself is imported only when a build asks for it."""
 
-from collections.abc import Sequence
+from typing import Any
 
-from hidet_core import Command, Tuner, TuningRequest, hookimpl, hookspec
+from hidet_core import Command, HostFunction, Option, Tuner, TuningRequest, hookimpl, hookspec
 from hidet_core.runtime import Variant
+from hidet_tuning import command
 from hidet_tuning.executors import Executor
+from hidet_tuning.options import BUDGET, EXECUTOR, SCHEDULER
+
+
+def _tune(request: TuningRequest) -> list[Variant]:
+    from hidet_tuning.tuner import tune  # noqa: PLC0415 - entry modules are light
+
+    return tune(request)
 
 
 @hookspec
-def register_executor() -> list[Executor]:  # type: ignore[empty-body]
-    """`Executor` records: places other than this machine where candidates are compiled and measured."""
+@hookimpl
+def register_executor() -> list[Executor]:
+    """`Executor` records: where the tuner's candidates are compiled and measured."""
+    from hidet_tuning.worker import connect  # noqa: PLC0415 - entry modules are light
+
+    return [Executor("local", connect)]
 
 
-def _tune(request: TuningRequest) -> Sequence[Variant]:
-    from hidet_tuning.search import tune_all  # noqa: PLC0415 - entry modules are light
-
-    return tune_all(request)
+@hookimpl
+def register_option() -> list[Option[Any]]:
+    return [BUDGET, EXECUTOR, SCHEDULER]
 
 
 @hookimpl
@@ -24,7 +35,12 @@ def register_tuner() -> list[Tuner]:
 
 
 @hookimpl
-def register_command() -> list[Command]:
-    from hidet_tuning.command import TUNING  # noqa: PLC0415 - entry modules are light
+def register_host_function() -> list[HostFunction]:
+    """`tracing.py` inserts calls of it into a copy of a plan."""
+    return [HostFunction("tuning.trace", lambda inputs, outputs, note: note(*inputs[0].shape[1:]))]
 
-    return [TUNING]
+
+@hookimpl
+def register_command() -> list[Command]:
+    summary = "export the tuning records, or merge those of other machines"
+    return [Command("tuning", summary, command.configure, command.run)]

@@ -1,4 +1,4 @@
-"""Results as files in the cache: one each, named by all that decides it."""
+"""Results as files in the cache: one for each, named by a hash of everything that decides it."""
 
 import fcntl
 import hashlib
@@ -11,12 +11,13 @@ from typing import Any
 
 from attrs import asdict, fields_dict, frozen
 
-from hidet_core.errors import BuildError, HidetValueError
-from hidet_core.plugin.option import get_cache_dir
-from hidet_core.runtime.replace import replacing
+from hidet_core import BuildError, HidetValueError, option
+from hidet_core.runtime import replacing
 from hidet_tuning.trial import Result
 
 _HEAD = {"format": "hidet-core", "kind": "tuning record", "version": 1}
+# The key under which each field of a result is stored.
+_KEYS = {name: name for name in fields_dict(Result)} | {"skip_reason": "obstacle"}
 
 
 @frozen
@@ -32,23 +33,29 @@ def digest(value: object) -> str:
 
 
 def _folder() -> Path:
-    return Path(get_cache_dir(), "tuning")
+    return Path(option.get_cache_dir(), "tuning")
 
 
 def _path(key: Mapping[str, Any]) -> Path:
     return _folder() / f"{digest([_HEAD, key])[:32]}.json"
 
 
-def _unwritable(reason: object) -> BuildError:
-    return BuildError(
-        f"cannot keep tuning records in {_folder()}: {reason}; "
-        "make room there, or point HIDET_CACHE_DIR at a writable folder"
-    )
+@contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        _folder().mkdir(parents=True, exist_ok=True)
+        yield
+    except (OSError, HidetValueError) as error:
+        raise BuildError(
+            f"cannot keep tuning records in {_folder()}: {getattr(error, 'strerror', error)}; "
+            "make room there, or point HIDET_CACHE_DIR at a writable folder"
+        ) from None
 
 
 def record_of(document: Mapping[str, Any]) -> Record:
     """Fields that a later release has added are ignored."""
-    result = Result(**{name: value for name, value in document["result"].items() if name in fields_dict(Result)})
+    stored = {**document["result"]}
+    result = Result(**{name: stored[key] for name, key in _KEYS.items() if key in stored})
     for seconds in result.seconds, result.default_seconds, document["cost"]:
         if type(seconds) not in (int, float) or not 0 <= seconds < math.inf:
             raise ValueError(f"a record has {seconds!r} for a number of seconds")
@@ -56,7 +63,7 @@ def record_of(document: Mapping[str, Any]) -> Record:
 
 
 def _read(path: Path) -> dict[str, Any] | None:
-    """None if there is none, or it is damaged."""
+    """None if the file is missing or damaged."""
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
         document: dict[str, Any] = json.loads(path.read_bytes())
         if document.pop("sha256") == digest(document) and _path(document["key"]) == path:
@@ -74,32 +81,19 @@ def all_documents() -> list[dict[str, Any]]:
     return list(filter(None, map(_read, sorted(_folder().glob("*.json")))))
 
 
-def _make_folder() -> None:
-    try:
-        _folder().mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise _unwritable(error.strerror or error) from None
-
-
 def write_record(key: Mapping[str, Any], about: str, record: Record) -> None:
-    """`about` is for people."""
-    document = {**_HEAD, "about": about, "key": key, **asdict(record)}
-    _make_folder()
-    try:
-        with replacing(_path(key)) as file:
-            file.write(json.dumps(document | {"sha256": digest(document)}, indent=1).encode())
-    except HidetValueError as error:
-        raise _unwritable(error) from None
+    """`about` describes it for people."""
+    result = {_KEYS[name]: value for name, value in asdict(record.result).items() if value != []}
+    document = {**_HEAD, "about": about, "key": key, "result": result, "cost": record.cost}
+    with _writing(), replacing(_path(key)) as file:
+        file.write(json.dumps(document | {"sha256": digest(document)}, indent=1).encode())
 
 
 @contextmanager
 def _locked(path: Path, mode: int) -> Iterator[None]:
-    """Among the threads and processes that share the cache. The lock ends with its holder."""
-    _make_folder()
-    try:
+    """A lock among the threads and processes that share the cache. It ends with its holder."""
+    with _writing():
         lock = path.open("a+b")
-    except OSError as error:
-        raise _unwritable(error.strerror or error) from None
     with lock:
         fcntl.flock(lock, mode)
         try:
@@ -108,14 +102,14 @@ def _locked(path: Path, mode: int) -> Iterator[None]:
             fcntl.flock(lock, fcntl.LOCK_UN)  # a forked child would keep it otherwise
 
 
-def measuring(device: str, *, shared: bool = False) -> AbstractContextManager[None]:
-    """Builds take turns on a device. Work that is not timed may be `shared` with more of its kind."""
+def device_lock(device: str, *, shared: bool = False) -> AbstractContextManager[None]:
+    """One build at a time measures on a device. Work that is not timed takes the lock as `shared`."""
     return _locked(_folder() / f".device-{device}.lock", fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
 
 
 @contextmanager
-def claiming(key: Mapping[str, Any]) -> Iterator[None]:
-    """Builds that want one record take turns, and all but the first find it written."""
+def record_lock(key: Mapping[str, Any]) -> Iterator[None]:
+    """Of the builds that want one record, the first measures it and the others then find it written."""
     with _locked(path := _path(key).with_suffix(".lock"), fcntl.LOCK_EX):
         try:
             yield

@@ -1,23 +1,25 @@
-"""The values of a plan's symbols at which candidates are timed and checked."""
+"""Samples: the input sizes at which candidates are timed and checked, and what a run of the plan does at each."""
 
+import hashlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from numbers import Integral
-from typing import TypeAlias
+from typing import Literal
 
-from attrs import frozen
+from attrs import evolve, frozen
 
-from hidet_core.errors import HidetTypeError, HidetValueError, suggest
-from hidet_core.ir.evaluate import size_evaluator
-from hidet_core.ir.expr import Dim, Symbol
-from hidet_core.runtime.plan import THREADS, Plan, bucket_of
-from hidet_core.runtime.signature import Signature, TensorSpec
+from hidet_core import FlowGraph, HidetTypeError, HidetValueError, Plan, known_values, suggest
+from hidet_core.ir import Const, Symbol, boolean
+from hidet_core.runtime import Signature, Variant, bucket_of
+from hidet_tuning.inputs import bytes_at, evaluator, input_ranges, shape_at
+from hidet_tuning.session import Session, plan_digest
+from hidet_tuning.trial import Ranges, Result, Sizes, Trial
 
-# By name, in the order of the signature's symbols.
-Sizes: TypeAlias = dict[str, int]
-
-# Each is a batch size and a size for the other symbols. Those that are only checked are ones that no tile divides.
+# Each is a batch size and a size for the other symbols. No tile divides those that are only checked.
 _TIMED = ((1, 128), (1, 16), (1, 1))
 _CHECKED = ((2, 3), (3, 37), (1, 389))
 _LARGEST_SIZE = 1024
@@ -25,23 +27,24 @@ _MOST_FLOPS, _MOST_BYTES = 5e10, 1 << 30
 
 
 @frozen
-class Probes:
-    """Candidates must be right at all of these. No two that are `timed` share a bucket."""
+class Sample:
+    """A run at the input `sizes`, on random inputs from `ranges`; with none, on any that are valid.
 
-    timed: list[Sizes]
-    checked: list[Sizes]
+    It `launches` each kernel so many times, at `kernel_sizes`, the largest first. Candidates must be right at all of
+    those, and are timed at the first if the sample `is_timed`.
+    """
 
+    sizes: Sizes
+    is_timed: bool
+    ranges: list[Ranges]
+    launches: Mapping[int, int]
+    kernel_sizes: Mapping[int, list[Sizes]]
 
-def evaluator(sizes: Sizes, threads: int = 1) -> Callable[[Dim], int]:
-    return size_evaluator({THREADS: threads} | {Symbol(name): size for name, size in sizes.items()})
+    def times(self, kernel: int) -> bool:
+        return self.is_timed and kernel in self.kernel_sizes
 
-
-def shape_at(spec: TensorSpec, sizes: Sizes) -> tuple[int, ...]:
-    return tuple(map(evaluator(sizes), spec.shape))
-
-
-def bytes_at(specs: Sequence[TensorSpec], sizes: Sizes) -> int:
-    return sum(spec.dtype.nbytes * math.prod(shape_at(spec, sizes)) for spec in specs)
+    def trial(self, kind: Literal["select", "compare"], files: list[str], session: Session) -> Trial:
+        return Trial(kind=kind, files=files, sizes=self.sizes, threads=session.threads, ranges=self.ranges)
 
 
 def _check(signature: Signature, sizes: Sizes) -> None:
@@ -73,14 +76,16 @@ def _nearest(signature: Signature, batch: int, size: int) -> Sizes | None:
 
 
 def _is_affordable(plan: Plan, sizes: Sizes) -> bool:
+    """A data-dependent dim counts as 1."""
+    sizes = {symbol.name: 1 for symbol in plan.program.symbols} | sizes
     value, signature = evaluator(sizes), plan.signature
     nbytes = bytes_at(signature.inputs + signature.outputs, sizes) + sum(max(map(value, slot)) for slot in plan.slots)
     return nbytes <= _MOST_BYTES and sum(value(step.flops) for step in plan.steps) <= _MOST_FLOPS
 
 
-def _automatic(plan: Plan, levels: Sequence[tuple[int, int]]) -> list[Sizes]:
+def _automatic(plan: Plan, wanted: Sequence[tuple[int, int]]) -> list[Sizes]:
     """Those that are quick to run, or failing that the smallest."""
-    found = [sizes for level in levels if (sizes := _nearest(plan.signature, *level)) is not None]
+    found = [sizes for pair in wanted if (sizes := _nearest(plan.signature, *pair)) is not None]
     smallest = sorted(found, key=lambda sizes: math.prod(sizes.values()))[:1]
     return [sizes for sizes in found if _is_affordable(plan, sizes)] or smallest
 
@@ -107,13 +112,60 @@ def typical(signature: Signature, hints: object) -> list[Sizes]:
     return checked
 
 
-def find_probes(plan: Plan, hints: Sequence[Sizes]) -> Probes:
+def sample_sizes(plan: Plan, hints: Sequence[Sizes]) -> tuple[list[Sizes], list[Sizes]]:
+    """Those to time at, no two of which share a bucket; and those only to check at."""
     if not plan.signature.symbols:
-        return Probes([{}], [])
+        return [{}], []
     timed: dict[object, Sizes] = {}
     for sizes in hints or _automatic(plan, _TIMED):
         timed.setdefault(bucket_of(sizes.values()), sizes)
     if not timed:
         raise HidetValueError("the tuner found no sizes that the graph accepts; give compile some as typical_sizes")
     checked = {tuple(sizes.values()): sizes for sizes in _automatic(plan, _CHECKED) if sizes not in timed.values()}
-    return Probes(list(timed.values()), list(checked.values()))
+    return list(timed.values()), list(checked.values())
+
+
+def source_digests(variant: Variant) -> list[str]:
+    binary = variant.binary()
+    return [hashlib.sha256(text).hexdigest() for text in (binary.sources or binary.files).values()]
+
+
+def _trace_ranges(graph: FlowGraph, plan: Plan) -> list[Ranges]:
+    """An input that decides a branch is often compared with a constant, such as a sample rate, so those are tried.
+
+    Positive values come first, since the inputs that decide sizes are counts and scales.
+    """
+    compared = [x for op in graph.nodes if op.outputs[0].dtype is boolean for x in op.inputs if x.dtype.is_integer()]
+    values = [value for x in compared if x.size == 1 for value in known_values(x) or ()]
+    constants = [int(x.value) for x in values if isinstance(x, Const) and abs(x.value) < 1 << 31]
+    return sorted(input_ranges(plan.signature.inputs, constants), key=lambda ranges: min(ranges) < 0)
+
+
+def find_samples(session: Session, graph: FlowGraph, variant: Variant, hints: Sequence[Sizes]) -> list[Sample]:
+    """The timed ones come first. Unless the plan is straight-line, each is learnt from a real run, which may fail."""
+    plan, file, samples = variant.plan, cache(lambda: session.save(variant)), list[Sample]()
+    timed, checked = sample_sizes(plan, hints)
+
+    def run(sizes: Sizes) -> Result:
+        if plan.program.is_straight_line and not plan.program.symbols:
+            return Result(launches=[1] * len(plan.steps), launch_sizes=[[sizes]] * len(plan.steps))
+        trial = Trial(kind="trace", files=[], sizes=sizes, threads=session.threads, ranges=_trace_ranges(graph, plan))
+        subject = {"trial": "trace", "plan": plan_digest(plan, source_digests(variant)), "sizes": sizes}
+        return session.result(subject, f"a run of {len(plan.steps)} steps", lambda: evolve(trial, files=[file()]))
+
+    for sizes in timed + checked:
+        if (result := run(sizes)).launches:
+            launches, kernel_sizes = Counter[int](), dict[int, list[Sizes]]()
+            for step, count, own in zip(plan.steps, result.launches, result.launch_sizes, strict=True):
+                if count and step.call is None:
+                    launches[step.kernel] += count
+                    kernel_sizes.setdefault(step.kernel, own)
+            samples.append(Sample(sizes, sizes in timed, result.ranges, launches, kernel_sizes))
+        elif sizes in hints or (sizes is timed[-1] and not samples and plan.steps):
+            where = f" at the sizes {sizes}" if sizes else ""
+            advice = "; give compile sizes that suit it, as typical_sizes" * bool(sizes and not hints)
+            reason = result.skip_reason or result.fault
+            warnings.warn(f"the graph is not tuned{where}: {reason}{advice}", RuntimeWarning, stacklevel=1)
+        if sizes is timed[-1] and not samples:
+            break
+    return samples

@@ -1,121 +1,120 @@
-"""Where the search gets its results: from the records if it can, and otherwise by measuring."""
+"""Where a search gets its results: from the records if it can, and otherwise by measuring."""
 
-import itertools
-import tempfile
 import threading
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import FIRST_EXCEPTION, wait
-from contextlib import contextmanager
-from functools import partial
+from contextvars import copy_context
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from time import monotonic
-from typing import Any
+from typing import Any, TypeAlias
 
-from attrs import asdict, evolve
+from attrs import asdict, define, evolve, field
 
-from hidet_core.build.backend import Backend, KernelCode
-from hidet_core.ir.target import Target
-from hidet_core.plugin.option import get_cc, get_num_threads
-from hidet_core.runtime.plan import Plan
-from hidet_core.runtime.signature import specs_of
-from hidet_core.runtime.variant import Variant
-from hidet_core.tensor.device import Device
-from hidet_core.tensor.tensor import Tensor
+from hidet_core import Backend, Binary, Device, KernelCode, Plan, Target, TensorSpec, option, program
+from hidet_core.runtime import Encoder, Variant
+from hidet_tuning.executors import WorkerPool
 from hidet_tuning.inputs import random_parameters
-from hidet_tuning.pool import Fleet, WorkersLost, in_thread, open_fleet
-from hidet_tuning.records import Record, claiming, digest, read_record, write_record
-from hidet_tuning.settings import Search
+from hidet_tuning.records import Record, digest, read_record, record_lock, write_record
 from hidet_tuning.trial import Result, Trial, write_trial_file
 
+# Everything that decides a result, apart from the machine.
+Subject: TypeAlias = Mapping[str, Any]
+# Gives the trial to run, or a result that needs none. It may compile, so it is called only if there is no record.
+Prepare: TypeAlias = Callable[[], Trial | Result]
 
-class Lab:
-    """`spent` counts each result at what it cost when it was measured, be that now or long ago.
 
-    Time limits go by that count. So a second build stops where the first did, and has nothing to measure. A result
-    costs the time since the one before it, from whichever device: so costs add up to the time on the clock.
+def plan_digest(plan: Plan, *more: object) -> str:
+    encoder = Encoder()
+    return digest([encoder.plan(plan), encoder.expressions, *more])
+
+
+@define(eq=False)
+class Session:
+    """The tuning of one target, within `budget` seconds. Its trials' files go in `folder`.
+
+    `spent` counts each result at what it cost when it was measured, now or in an earlier build. Time limits go by that
+    count, so a second build stops where the first did, and has nothing to measure. A result costs the time since the
+    one before it, from whichever device, so that costs add up to the time on the clock.
     """
 
-    def __init__(self, backend: Backend, target: Target, device: Device, fleet: Fleet, folder: Path) -> None:
-        self.backend, self.target, self.device, self.threads = backend, target, device, get_num_threads()
-        self.fleet, self.spent = fleet, 0.0
-        self._since, self._clock = monotonic(), threading.Lock()
-        self._folder, self._numbers = folder, itertools.count()
-        self._unrecorded: dict[str, Record] = {}
-        self._machine = {
-            "target": asdict(target),
-            "processor": fleet.processor,
-            "compiler": get_cc(),
-            "threads": self.threads,
-        }
+    backend: Backend
+    target: Target
+    device: Device
+    pool: WorkerPool
+    folder: Path
+    budget: float
+    threads: int = field(factory=option.get_num_threads)
+    spent: float = field(default=0.0, init=False)
+    _since: float = field(factory=lambda: monotonic(), init=False)
+    _clock: threading.Lock = field(factory=threading.Lock, init=False)
+    _unrecorded: dict[str, Record] = field(factory=dict, init=False)
 
-    def stage(self, plan: Plan, kernels: Sequence[KernelCode], weights: Sequence[Tensor] = ()) -> str:
-        """Compile a file for trials. None of its code is loaded here."""
-        specs, binary = specs_of(weights, "weight"), self.fleet.compile(kernels)
-        return self.file_of(Variant(self.target.arch, plan, binary, None, specs, tuple(weights), None))
+    def compile(self, plan: Plan, kernels: Sequence[KernelCode], weights_of: Variant | None = None) -> str | Result:
+        """A file for trials, or the fault if the kernels do not compile. None of its code is loaded here."""
+        if not isinstance(binary := self.pool.compile(kernels), Binary):
+            return Result(fault=f"it does not compile: {binary}")
+        specs: tuple[TensorSpec, ...] = weights_of.weight_specs if weights_of else ()
+        weights = self._bound(weights_of).weights if weights_of else ()
+        return self.save(Variant(self.target.arch, plan, binary, None, specs, weights, None))
 
-    def with_weights(self, variant: Variant) -> Variant:
+    def _bound(self, variant: Variant) -> Variant:
         """One that awaits parameters is given random ones."""
-        if variant.preparation is None:
-            return variant
-        return variant.bound(random_parameters(variant.preparation.parameters), self.device, self.threads)
+        parameters = variant.preparation.parameters if variant.preparation else ()
+        return variant.bound(random_parameters(parameters), self.device, self.threads)
 
-    def file_of(self, variant: Variant) -> str:
-        path = self._folder / f"{next(self._numbers)}.trial"
-        write_trial_file(path, evolve(variant, preparation=None), self.device)
+    def save(self, variant: Variant) -> str:
+        """A file for trials. Host calls are left out, since they may have effects, or wait for other processes."""
+        code = variant.plan.program.transform(lambda each: [] if isinstance(each, program.HostCall) else [each])
+        variant = evolve(self._bound(variant), plan=evolve(variant.plan, program=code), preparation=None)
+        write_trial_file(path := self.folder / f"{uuid.uuid4().hex}.trial", variant, self.device)
         return str(path)
 
-    def known(self, subject: Mapping[str, Any]) -> Record | None:
-        """`subject` holds all that decides a result but the machine."""
-        key = {**subject, **self._machine}
-        return read_record(key) or self._unrecorded.get(digest(key))
+    def _key(self, subject: Subject) -> dict[str, Any]:
+        machine = {"target": asdict(self.target), "processor": self.pool.processor, "compiler": option.get_cc()}
+        return {**subject, **machine, "threads": self.threads}
 
     def _lap(self) -> float:
         with self._clock:
             before, self._since = self._since, monotonic()
             return self._since - before
 
-    def record(self, subject: Mapping[str, Any], about: str, prepare: Callable[[], Trial | Result]) -> Record:
-        """`prepare` is called only if it is not known. Nothing is counted as spent, and any thread may call this."""
-        key = {**subject, **self._machine}
+    def known(self, subject: Subject) -> Record | None:
+        return read_record(key := self._key(subject)) or self._unrecorded.get(digest(key))
+
+    def record(self, subject: Subject, about: str, prepare: Prepare) -> Record:
+        """Look a result up, or measure it. Nothing is counted as spent, and any thread may call this."""
         if (record := self.known(subject)) is not None:
             return record
+        key = self._key(subject)
         try:
             trial = prepare()
-            with claiming(key):
+            with record_lock(key):
                 if (record := read_record(key)) is None:  # or another process has got there first
-                    result = self.fleet.measure(trial) if isinstance(trial, Trial) else trial
+                    result = self.pool.measure(trial) if isinstance(trial, Trial) else trial
                     write_record(key, about, record := Record(result, self._lap()))
-        except WorkersLost as error:  # that may be no fault of the candidate's, so a later build tries it again
+        except ConnectionError as error:  # that may be no fault of the candidate's, so a later build tries it again
             record = self._unrecorded[digest(key)] = Record(Result(fault=str(error)), self._lap())
         return record
 
-    def result(self, subject: Mapping[str, Any], about: str, prepare: Callable[[], Trial | Result]) -> Result:
-        """The search's next step: `record`, counted as spent."""
+    def result(self, subject: Subject, about: str, prepare: Prepare) -> Result:
+        """`record`, counted as spent."""
         record = self.record(subject, about, prepare)
         self.spent += record.cost
         self._lap()
         return record.result
 
-    def run_ahead(self, scouts: Sequence[Iterator[object]], deadline: float) -> None:
-        """Take each of `scouts` to its end, all at once, or as far as there is time before `deadline` is spent."""
-        end, stop = self._since + deadline - self.spent, threading.Event()
+    def speculate(self, jobs: Sequence[Iterator[object]], deadline: float) -> None:
+        """Run these generators in parallel, until they finish or `spent` would reach `deadline`."""
+        end, stop, context = self._since + deadline - self.spent, threading.Event(), copy_context()
 
-        def follow(scout: Iterator[object]) -> None:
-            for _ in scout:
+        def exhaust(job: Iterator[object]) -> None:
+            for _ in job:
                 if stop.is_set() or monotonic() >= end:
                     return
 
-        try:
-            for outcome in wait([in_thread(partial(follow, x)) for x in scouts], return_when=FIRST_EXCEPTION).done:
-                outcome.result()
-        finally:
-            stop.set()
-
-
-@contextmanager
-def open_lab(backend: Backend, target: Target, device: Device, search: Search) -> Iterator[Lab]:
-    with (
-        tempfile.TemporaryDirectory(prefix="hidet-trials-", ignore_cleanup_errors=True) as folder,
-        open_fleet(target, device, search.processors[target]) as fleet,
-    ):
-        yield Lab(backend, target, device, fleet, Path(folder))
+        with ThreadPool(len(jobs)) as threads:  # they are daemons, so one that is stuck on a worker holds nobody up
+            try:
+                list(threads.imap_unordered(lambda job: context.copy().run(exhaust, job), jobs))
+            finally:
+                stop.set()

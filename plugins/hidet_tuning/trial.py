@@ -1,59 +1,65 @@
 """A measurement and its result. Both are plain data, so that any machine with the target's hardware can make it."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, TypeAlias
 
 from attrs import Factory, frozen
 
-from hidet_core.runtime.archive import Kind, reading, writing
-from hidet_core.runtime.variant import Variant, read_variant, write_variant
-from hidet_core.tensor.device import Device, as_device
+from hidet_core import Device, as_device
+from hidet_core.runtime import Kind, Variant, read_variant, reading, write_variant, writing
+
+# The values of symbols, by name.
+Sizes: TypeAlias = dict[str, int]
+# The half-open ranges of a set of random inputs: [lowest float, highest float, lowest integer, highest integer].
+Ranges: TypeAlias = list[float]
 
 _TRIAL_FILE = Kind("tuning trial", 1, "the tuner")
 
 
 @frozen(kw_only=True)
 class Trial:
-    """`file` holds a plan whose steps have rivals, and `entrants` numbers those of each step that take part.
+    """One measurement. Each of `files` holds a plan and its code, and `candidates` numbers its steps' alternatives.
 
-        check    one step and one entrant: compare its outputs with the default's
-        time     that, and then time the two
-        race     a whole plan: choose among the entrants in place
-        compare  whole plans, that of `file` and those of `others`: time each step of each
+        check    one step and one candidate: compare its outputs with the default's
+        time     the same, and then time the two
+        select   a whole plan: choose among the candidates of all its steps
+        compare  several whole plans: time each step of each
+        trace    a whole plan: find which of `ranges` give valid inputs, and what runs on those
 
-    Timing goes on for about `seconds`. It has hung if it takes `patience` seconds more than can be explained.
+    A whole plan is timed on the inputs of all its `ranges`, or, if there are none, on the first that it accepts.
+    Timing goes on for about `seconds`. A trial has hung if it takes `patience` seconds more than can be explained.
     """
 
-    kind: Literal["check", "time", "race", "compare"]
-    file: str
-    sizes: dict[str, int]
+    kind: Literal["check", "time", "select", "compare", "trace"]
+    files: list[str]
+    sizes: Sizes
     threads: int
-    entrants: list[list[int]]
-    seconds: float
+    candidates: list[list[int]] = Factory(list)
+    ranges: list[Ranges] = Factory(list)
+    seconds: float = 0.0
     patience: float = 10.0
-    others: list[str] = Factory(list)
 
 
 @frozen(kw_only=True)
 class Result:
-    """`fault` is what the entrants did wrong. `obstacle` is why they could not be tried, through no fault of theirs.
+    """`fault` is what the candidates did wrong. `skip_reason` is why they could not be tried at all.
 
-    A check finds whether the entrant is `exact`, a timing gives `seconds` and `default_seconds`, a race `choices`, and
-    a comparison the seconds of the `steps` of each plan.
+    check, time  whether the candidate is `exact`; its `seconds`, and the `default_seconds`
+    select       the `choices`
+    compare      the seconds of the `steps` of each plan
+    trace        the `ranges` to use; for each step, its number of `launches` and a few of its `launch_sizes`
     """
 
     fault: str | None = None
-    obstacle: str | None = None
+    skip_reason: str | None = None
     exact: bool = False
     seconds: float = 0.0
     default_seconds: float = 0.0
     choices: list[int] | None = None
     steps: list[list[float]] | None = None
-
-
-# Carries out one trial at a time, and survives whatever the code in it does.
-Runner: TypeAlias = Callable[[Trial], Result]
+    ranges: list[Ranges] = Factory(list)
+    launches: list[int] = Factory(list)
+    launch_sizes: list[list[Sizes]] = Factory(list)
 
 
 def write_trial_file(path: Path, variant: Variant, device: Device) -> None:

@@ -1,94 +1,87 @@
-"""Tuning a built graph, from top to bottom."""
+"""Tuning a graph, from top to bottom."""
 
 import math
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
 
 from attrs import evolve
 
-from hidet_core.build.backend import Backend, KernelCode
-from hidet_core.build.progress import progress
-from hidet_core.ir.fusion import Fusion
-from hidet_core.ir.target import Target
-from hidet_core.runtime.plan import bucket_of
-from hidet_core.runtime.variant import Variant
-from hidet_core.tensor.device import Device
-from hidet_tuning.candidates import Entrant, list_candidates
-from hidet_tuning.graph_search import Final
-from hidet_tuning.kernel_search import Contest
-from hidet_tuning.plans import Field, with_rivals
-from hidet_tuning.samples import Sizes, find_probes
-from hidet_tuning.session import Lab, open_lab
-from hidet_tuning.settings import Search
+from hidet_core import FlowGraph, TuningRequest, blame, progress
+from hidet_core.runtime import Variant
+from hidet_tuning.candidates import list_configs
+from hidet_tuning.executors import EXECUTORS
+from hidet_tuning.graph_search import GraphSearch
+from hidet_tuning.kernel_search import KernelSearch
+from hidet_tuning.options import BUDGET, EXECUTOR, SCHEDULER
+from hidet_tuning.placement import composites_in, place, time_steps
+from hidet_tuning.samples import find_samples, typical
+from hidet_tuning.session import Session
+from hidet_tuning.trial import Sizes
 
-# What space 1 may spend on a kernel. A batch or a hang may overrun it, and the kernel has its part in the final.
+# What space 1 may spend on a kernel in stage 1. A batch or a hang may overrun it.
 _SECONDS_A_KERNEL = 35.0
-_FINAL_SHARE, _SECONDS_A_RACE = 0.2, 15.0
+# Stage 2's share of the budget, and the most that it spends on timing at one sample.
+_GRAPH_SHARE, _SECONDS_A_SAMPLE = 0.2, 15.0
 
 
-def _shortlist(lab: Lab, contests: Sequence[Contest], space: int, budget: float) -> None:
+def tune(request: TuningRequest) -> list[Variant]:
+    backend, device = request.backend, request.graph.device
+    hints = [] if request.typical_sizes is None else typical(request.graph.signature(), request.typical_sizes)
+    executor, budget = EXECUTORS.find("has the executor", EXECUTOR.get()).record, BUDGET.get() or math.inf
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="hidet-trials-", ignore_cleanup_errors=True))
+        sessions = []
+        for target in request.targets:  # connect for all of them before any time is spent
+            processor = backend.processor(target) if request.is_native and backend.can_run(target) else None
+            with blame(f"the executor {executor.name!r}"):
+                pool = stack.enter_context(executor.connect(SCHEDULER.get(), target, device, processor))
+            sessions.append(Session(backend, target, device, pool, Path(folder), budget / len(request.targets)))
+        tune_one = _tune_with_libraries if composites_in(request.graph) else _tune_kernels
+        return [tune_one(request, request.graph, session, hints) for session in sessions]
+
+
+def _tune_with_libraries(request: TuningRequest, graph: FlowGraph, session: Session, hints: list[Sizes]) -> Variant:
+    half = evolve(session, budget=session.budget / 2)  # two builds may be tuned
+    offloaded = request.build(graph, session.target).variant
+    if not (samples := [each for each in find_samples(session, graph, offloaded, hints) if each.is_timed]):
+        return offloaded
+
+    def build(placed: FlowGraph, is_tuned: bool) -> Variant:
+        return _tune_kernels(request, placed, half, hints) if is_tuned else request.build(placed, half.target).variant
+
+    return place(graph, build, lambda variants: time_steps(session, samples, variants))
+
+
+def _tune_kernels(request: TuningRequest, graph: FlowGraph, session: Session, hints: list[Sizes]) -> Variant:
+    built = request.build(graph, session.target)
+    session, plan = evolve(session), built.variant.plan  # its clock starts now, with nothing spent
+    with built.context:
+        samples = find_samples(session, graph, built.variant, hints)
+        if not (timed := [each for each in samples if each.is_timed]):
+            return built.variant
+        kernels = dict.fromkeys(kernel for each in timed for kernel in each.kernel_sizes)
+        searches = [KernelSearch(session, plan, samples, kernel, *built.kernels[kernel]) for kernel in kernels]
+        _search_kernels(session, searches, request.space, (1 - _GRAPH_SHARE) * session.budget)
+
+        seconds = min(_SECONDS_A_SAMPLE, _GRAPH_SHARE * session.budget / 2 / len(timed))  # the other half compiles
+        return GraphSearch(session, built, searches, timed, seconds).best_variant()
+
+
+def _search_kernels(session: Session, searches: Sequence[KernelSearch], space: int, budget: float) -> None:
     """Space 1 for every kernel, the heaviest first; and then what space 2 adds."""
-    ranked = sorted(contests, key=Contest.weight, reverse=True)
-    lists = {contest: list_candidates(contest.fusion, lab.target, space) for contest in ranked}
-    total = sum(len(level) for levels in lists.values() for level in levels)
+    ranked = sorted(searches, key=KernelSearch.work, reverse=True)
+    configs = {search: list_configs(search.fusion, session.target, space) for search in ranked}
+    total = sum(len(own) for spaces in configs.values() for own in spaces)
     with progress("tuning", total, "candidates") as advance:
         passed = shown = 0
         for level in range(space):
-            for contest, levels in lists.items():
-                deadline = min(budget, lab.spent + _SECONDS_A_KERNEL) if level == 0 else budget
-                for done, _ in enumerate(contest.search(levels[level], deadline), passed + 1):
+            for search, spaces in configs.items():
+                deadline = min(budget, session.spent + _SECONDS_A_KERNEL) if level == 0 else budget
+                for done, _ in enumerate(search.search(spaces[level], deadline), passed + 1):
                     # The bar follows whichever will end the search, so that its time left is right.
-                    reached = max(done, int(total * min(1, lab.spent / budget)))
+                    reached = max(done, int(total * min(1, session.spent / budget)))
                     advance(reached - shown)
                     shown = reached
-                passed += len(levels[level])
-
-
-def _install(
-    lab: Lab,
-    variant: Variant,
-    defaults: Sequence[KernelCode],
-    finalists: Field,
-    outcomes: Sequence[tuple[Sizes, Mapping[int, Entrant]]],
-) -> Variant:
-    """With fixed sizes the winners become the steps. With free ones they become rivals, and fill the table."""
-    is_dynamic = bool(variant.plan.signature.symbols)
-    field: dict[int, list[Entrant]] = {}
-    for kernel, entrants in finalists.items():
-        if won := [winners[kernel] for _, winners in outcomes if kernel in winners]:
-            # Other buckets can use only exact rivals, so those are kept though they have won nowhere yet.
-            field[kernel] = list(dict.fromkeys(won + [x for x in entrants if x.exact and is_dynamic]))
-    if not field:
-        return variant
-    plan, kernels = with_rivals(variant.plan, len(variant.weight_specs), defaults, field)
-    table = {
-        bucket_of(sizes.values()): tuple(
-            field[step.kernel].index(winners[step.kernel]) + 1 if step.kernel in winners else 0 for step in plan.steps
-        )
-        for sizes, winners in outcomes
-    }
-    plan = evolve(plan, table=table) if is_dynamic else plan.choose(table[()])
-    return evolve(variant, plan=plan, code=lab.backend.compile(kernels, lab.target, lambda done: None))
-
-
-def tune(
-    variant: Variant,
-    kernels: Sequence[tuple[Fusion, KernelCode]],
-    backend: Backend,
-    target: Target,
-    device: Device,
-    search: Search,
-) -> Variant:
-    """A variant that is faster, or else the same one. `kernels` are those of its library, and what each computes."""
-    plan, defaults = variant.plan, [code for _, code in kernels]
-    probes = find_probes(plan, search.typical_sizes)
-    budget = search.budget or math.inf
-    with open_lab(backend, target, device, search) as lab:
-        numbers = dict.fromkeys(step.kernel for step in plan.steps if step.call is None)
-        contests = [Contest(lab, plan, probes, number, *kernels[number]) for number in numbers]
-        _shortlist(lab, contests, search.space, (1 - _FINAL_SHARE) * budget)
-
-        seconds = min(_SECONDS_A_RACE, _FINAL_SHARE * budget / 2 / len(probes.timed))  # the other half compiles it
-        final = Final(lab, variant, defaults, contests, probes.timed, seconds)
-        outcomes = list(zip(probes.timed, final.winners(), strict=True))
-        sound = {x.kernel: [y for y in final.field[x.kernel] if y in x.entrants] for x in contests}
-        return _install(lab, variant, defaults, sound, outcomes)
+                passed += len(spaces[level])

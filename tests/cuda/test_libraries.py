@@ -177,8 +177,8 @@ def test_a_file_built_with_no_gpu_runs_on_the_second_one_of_another_machine(tmp_
 def test_measurement_gives_each_step_to_the_faster_side(tmp_path):
     source = """
         import hidet, numpy as np
-        from hidet_tuning import whole
-        whole._SECONDS_A_COMPARISON = 0.2
+        from hidet_tuning import placement
+        placement._SECONDS_A_COMPARISON = 0.2
         hidet.option.tuning_budget(0.01)
         a, b = (hidet.symbol([64, 48], device="cuda") for _ in range(2))
         graph = hidet.trace_from([hidet.ops.softmax(a), hidet.ops.logsoftmax(b)], [a, b])

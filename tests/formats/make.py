@@ -20,7 +20,7 @@ from hidet_core.runtime.compiled_graph import GRAPH_FILE
 from hidet_lang.runtime.app import APP_FILE
 from hidet_lang.runtime.module import MODULE_FILE
 from hidet_lang.runtime.task import TASK_FILE
-from hidet_tuning.exchange import RECORDS_FILE, export_records
+from hidet_tuning.command import RECORDS_FILE, export_records
 from tests.support.every_operator import every_operator
 from tests.support.tuning import DoubleTask, double, implement
 

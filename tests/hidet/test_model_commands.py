@@ -12,7 +12,6 @@ from xml.etree import ElementTree
 import numpy as np
 import onnx
 import pytest
-from attrs import astuple
 
 import hidet
 from hidet.cli import bench, main
@@ -85,10 +84,11 @@ def test_compile_takes_the_options_of_a_build(hidet_):
 
 
 def test_compile_hands_the_search_to_the_tuner(hidet_):
-    with mock.patch("hidet_tuning.tuner.tune", side_effect=lambda variant, *rest: variant) as tune:
+    with mock.patch("hidet_tuning.tuner._tune_kernels") as tune:
+        tune.side_effect = lambda request, graph, session, hints: request.build(graph, session.target).variant
         hidet_("compile model.onnx -o model.hidet --space 2 --budget 7.5 --typical n=3 --typical n=40")
-    space, budget, typical, *_ = astuple(tune.call_args.args[-1], recurse=False)
-    assert (space, budget, [list(sizes.values()) for sizes in typical]) == (2, 7.5, [[3], [40]])
+    request, _, session, hints = tune.call_args.args
+    assert (request.space, session.budget, hints) == (2, 7.5, [{"n": 3}, {"n": 40}])
     assert hidet.option.get_tuning_budget() is None
 
 

@@ -37,6 +37,7 @@ _OTHERS = [
     "hidet_offload",
     "hidet_offload.patterns",
     "hidet_tuning",
+    "hidet_tuning.worker",
 ]
 # Only builds, loads and frontends make these, so their constructors are no promise.
 _MADE_BY_US = {"CompiledFunction", "CompiledGraph", "CudaGraph", "OnnxNode"}

@@ -1,16 +1,15 @@
 """An operator whose schedule can be made slow, wrong or fatal by its knobs, and a stand-in for the tuner's worker."""
 
-from contextlib import contextmanager
-
 import pytest
 
-from hidet_core import Operator, Schedule, Task, compute, input_like, option
+from hidet_core import Operator, Schedule, Task, compute, input_like, option, symbol, trace_from
 from hidet_core.build.schedule import SCHEDULES
-from hidet_core.ir import float32, primitives
+from hidet_core.ir import float32, int64, primitives
 from hidet_core.runtime.selection import select_kernels
-from hidet_lang import as_tensor_pointer, grid, script, workspace
-from hidet_tuning import session as lab
-from hidet_tuning import worker as station
+from hidet_lang import cast, grid, script, workspace
+from hidet_tuning import session
+from hidet_tuning.measure import measure
+from hidet_tuning.process import TrialProcess
 from hidet_tuning.trial import Result, read_trial_file
 
 SLOW = 3000  # sines for each element, beside one multiplication: no load on the machine hides that
@@ -30,6 +29,14 @@ def double(x):
     return DoubleOp(x).outputs[0]
 
 
+def doubling(size=7):
+    return trace_from(double(symbol([size])))
+
+
+def knobs_of(compiled):
+    return [kernel.knobs for kernel in compiled.kernels]
+
+
 def implement(task, target, spin=SLOW, factor=2.0, step=1, stray=0, scratch=False, broken=False):
     """It skips the last `length % step` elements, and stores far away from its scratch memory if `stray`."""
     if broken:
@@ -42,7 +49,7 @@ def implement(task, target, spin=SLOW, factor=2.0, step=1, stray=0, scratch=Fals
         if scratch or stray:
             kept = workspace(float32, [length])
         if stray:
-            as_tensor_pointer(~kept[0], float32, [stray + 1])[stray] = 1.0
+            kept[cast(x[0] * 0.0, int64) + stray] = 1.0  # by way of the data, or the language would refuse it
         for i in grid(length // step * step):
             idle = x[i]
             for _ in range(spin):
@@ -86,18 +93,20 @@ class Oracle:
         self.trials, self.now, self.cost = [], 0.0, 1.0
 
     def __call__(self, trial):
-        plan, self.now = read_trial_file(trial.file)[0].plan, self.now + self.cost
-        if trial.kind == "race":
-            self.trials.append(("race", None, trial.sizes, None))
+        plan, self.now = read_trial_file(trial.files[0])[0].plan, self.now + self.cost
+        if trial.kind == "trace":  # it runs only the defaults
+            return measure(trial, lambda seconds: None)
+        if trial.kind == "select":
+            self.trials.append(("select", None, trial.sizes, None))
 
             def timer(choices):
                 return [self.in_place(step.knobs, trial.sizes) for step in plan.choose(choices).steps]
 
             try:
-                return Result(choices=list(select_kernels(plan, trial.entrants, timer, 9)))
+                return Result(choices=list(select_kernels(plan, trial.candidates, timer, 9)))
             except ArithmeticError:
                 return Result(fault="it crashes")
-        (step,) = plan.choose(trial.entrants[0]).steps
+        (step,) = plan.choose(trial.candidates[0]).steps
         own, usual = self.alone(step.knobs, trial.sizes), self.alone({}, trial.sizes)
         self.trials.append((trial.kind, step.knobs, trial.sizes, step.inputs[0].shape))
         return Result(exact="factor" not in step.knobs, seconds=own, default_seconds=usual)
@@ -109,6 +118,6 @@ class Oracle:
 @pytest.fixture
 def oracle(monkeypatch):
     answer = Oracle()
-    monkeypatch.setattr(station, "local_runner", contextmanager(lambda: (yield answer)))
-    monkeypatch.setattr(lab, "monotonic", lambda: answer.now)
+    monkeypatch.setattr(TrialProcess, "run", lambda self, trial: answer(trial))
+    monkeypatch.setattr(session, "monotonic", lambda: answer.now)
     return answer

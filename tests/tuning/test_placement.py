@@ -1,17 +1,24 @@
 """The choice between a library and our kernels, on made-up times."""
 
+import time
+
 import numpy as np
 import pytest
 
 import hidet_ops as ops
-from hidet_core import TensorPattern, op_pattern
+from hidet_core import TensorPattern, compile, loop, op_pattern, symbol, trace_from
 from hidet_core.build.backend import find_backend
 from hidet_core.build.pipeline import _build_for
 from hidet_offload import partition
+from hidet_ops.arithmetic import ExpOp
 from hidet_ops.matmul import MatmulOp
+from hidet_tuning import placement
+from hidet_tuning.measure import measure
 from hidet_tuning.placement import place
+from hidet_tuning.process import TrialProcess
 from tests.support.graphs import trace, weight
 from tests.support.libraries import computing
+from tests.support.tuning import DoubleOp, double
 
 
 @pytest.fixture
@@ -54,3 +61,20 @@ def test_a_mixed_plan_must_beat_both_pure_ones(placed):
     assert offloaded == []
     assert reasons[0] == "the whole graph is faster without the library: 2000 ms against 2400 ms"
     assert placed(0.1, 1.1, border=0.5) == ([5, 3], [])
+
+
+def test_a_composite_in_a_loop_is_placed_by_real_timings(install, offer, monkeypatch):
+    monkeypatch.setattr(TrialProcess, "run", lambda self, trial: measure(trial, lambda seconds: None))  # it has `toy`
+    monkeypatch.setattr(placement, "_SECONDS_A_COMPARISON", 0)
+    exponential = op_pattern(ExpOp, TensorPattern.tensors(1))
+    install(
+        ("toy.double", op_pattern(DoubleOp, TensorPattern.tensors(1)), None, computing(lambda x: 2 * x)),
+        ("toy.exp", exponential, None, computing(lambda x: time.sleep(0.002) or np.exp(x))),
+    )
+    offer()  # our own doubling is slow
+    x = symbol([60])
+    graph = trace_from(loop(lambda i, y: [ops.exp(ops.softmax(double(y), 0))], [x], count=2), [x])
+    compiled, values = compile(graph, libraries=["toy"], space=1), np.random.rand(60).astype(np.float32)
+    assert [step.name for step in compiled.kernels if step.call] == ["toy.double"]
+    assert [each.composite for each in compiled.declined] == ["toy.exp"]
+    np.testing.assert_allclose(compiled(values).numpy(), compile(graph)(values).numpy(), 1e-6)

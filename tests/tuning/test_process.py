@@ -8,20 +8,21 @@ from attrs import evolve
 
 import hidet_ops as ops
 from hidet_core import BuildError, PluginWarning, compile, parameter, symbol, trace_from
-from hidet_tuning import process as worker
+from hidet_tuning.process import TrialProcess
 from hidet_tuning.trial import read_trial_file
 from tests.support.tuning import double
 
 
 def test_only_the_right_and_quick_candidate_stays(offer, monkeypatch):
-    ask = worker._Process.ask
+    run = TrialProcess.run
 
-    def impatient(process, trial):
+    def impatient(process, trial, **options):
         """Only with the one that never ends, so that no stall of the machine can be taken for a hang."""
-        (step,), [[number, *_]] = read_trial_file(trial.file)[0].plan.steps, trial.entrants
-        return ask(process, evolve(trial, patience=0.01 if step.choose(number).knobs == {"spin": 1 << 50} else 900))
+        (step,), [[number, *_]] = read_trial_file(*trial.files)[0].plan.steps, trial.candidates
+        patience = 0.01 if step.choose(number).knobs == {"spin": 1 << 50} else 900
+        return run(process, evolve(trial, patience=patience), **options)
 
-    monkeypatch.setattr(worker._Process, "ask", impatient)
+    monkeypatch.setattr(TrialProcess, "run", impatient)
     faults = {
         "factor=2.01": ({"spin": 0, "factor": 2.01}, "7 of 7 elements differ"),
         "step=2": ({"spin": 0, "step": 2}, "that at [6] is nan"),
@@ -42,7 +43,7 @@ def test_only_the_right_and_quick_candidate_stays(offer, monkeypatch):
     x = np.arange(7, dtype=np.float32)
     assert compiled(x).tolist() == (2 * x).tolist()
 
-    monkeypatch.setattr(worker, "_Process", None)  # a second build measures nothing, and still says what it left out
+    monkeypatch.setattr(TrialProcess, "run", None)  # a second build measures nothing, and still says what it left out
     with pytest.warns(PluginWarning) as again:
         assert graph.build(space=1).kernels == compiled.kernels
     assert len(again) == len(faults)
@@ -52,9 +53,12 @@ def test_a_candidate_must_be_right_at_sizes_that_its_tile_does_not_divide(offer)
     offer({"spin": 0, "step": 4}, {"spin": 1}, {"spin": 0, "factor": 2.000001})
     with pytest.warns(PluginWarning, match=r"step=4.* at the sizes \{'n': 3\}"):
         compiled = compile(trace_from(double(symbol(["n"]))), space=1, typical_sizes={"n": 64})
-    rivals = compiled.graph_execution.steps[0].alternatives
-    assert {"spin": 1} in [rival.knobs for rival in rivals]
-    assert all(rival.exact == ("factor" not in rival.knobs) and "step" not in rival.knobs for rival in rivals)
+    alternatives = compiled.graph_execution.steps[0].alternatives
+    assert {"spin": 1} in [alternative.knobs for alternative in alternatives]
+    assert all(
+        alternative.exact == ("factor" not in alternative.knobs) and "step" not in alternative.knobs
+        for alternative in alternatives
+    )
 
 
 def test_checks_find_valid_indices_and_finite_logarithms_with_no_weights_given(offer):

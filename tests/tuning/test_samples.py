@@ -4,7 +4,7 @@ from hidet_core import Guard, HidetError, TensorSpec
 from hidet_core.ir import Symbol, float32
 from hidet_core.runtime.plan import Plan, Step, bucket_of
 from hidet_core.runtime.signature import Signature
-from hidet_tuning.samples import find_probes, typical
+from hidet_tuning.samples import sample_sizes, typical
 
 BATCH, LENGTH = Symbol("batch"), Symbol("length")
 
@@ -16,20 +16,20 @@ def plan_of(shape, *conditions, flops=0):
 
 
 def timed(plan, hints=()):
-    return [tuple(sizes.values()) for sizes in find_probes(plan, hints).timed]
+    return [tuple(sizes.values()) for sizes in sample_sizes(plan, hints)[0]]
 
 
 def test_buckets_are_powers_of_two():
     assert bucket_of([0, 1, 2, 3, 4, 5, 128, 129]) == (0, 1, 2, 4, 4, 8, 128, 256)
 
 
-def test_probes_satisfy_the_guards():
+def test_samples_satisfy_the_guards():
     assert timed(plan_of((BATCH, LENGTH))) == [(1, 128), (1, 16), (1, 1)]
     assert timed(plan_of((BATCH, LENGTH), LENGTH <= 77, LENGTH % 7 < 1)) == [(1, 77), (1, 14), (1, 7)]
     assert timed(plan_of((BATCH, LENGTH), BATCH >= 2))[0][0] >= 2
 
 
-def test_probes_are_quick_to_run():
+def test_samples_are_quick_to_run():
     assert timed(plan_of((BATCH, 3), flops=BATCH * 10**9)) == [(16,), (1,)]
     assert timed(plan_of((BATCH, 3), flops=BATCH * 10**12)) == [(1,)]
 

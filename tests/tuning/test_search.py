@@ -25,22 +25,13 @@ from hidet_core import (
     symbol,
     trace_from,
 )
-from hidet_core.build import progress
 from hidet_cpu.backend import CpuBackend
-from tests.support.tuning import SLOW, double
-
-
-def doubling(size=7):
-    return trace_from(double(symbol([size])))
+from tests.support.tuning import SLOW, double, doubling, knobs_of
 
 
 def two_kernels():
     small, large = symbol([7]), symbol([700])
     return trace_from([double(small), double(large)], [small, large])
-
-
-def knobs_of(compiled):
-    return [kernel.knobs for kernel in compiled.kernels]
 
 
 def test_space_2_includes_space_1_and_equal_code_is_tried_once(offer, oracle):
@@ -70,7 +61,7 @@ def test_the_time_in_place_decides(offer, oracle, seconds, kept):
     assert knobs_of(doubling().build(space=1)) == [kept]
 
 
-def test_a_finalist_that_crashes_in_place_costs_only_itself(offer, oracle):
+def test_a_shortlisted_candidate_that_crashes_in_place_costs_only_itself(offer, oracle):
     offer({"spin": 1}, {"spin": 2})
     oracle.in_place = lambda knobs, sizes: 2 - 1 / (knobs.get("spin", SLOW) - 1)
     with pytest.warns(PluginWarning, match="spin=1.* it crashes, in the whole graph"):
@@ -157,7 +148,7 @@ def test_builds_at_once_measure_each_thing_once(offer, oracle):
     with ThreadPoolExecutor(3) as builders:
         builds = [builders.submit(copy_context().run, doubling().build, space=1) for _ in range(3)]
     assert [knobs_of(build.result()) for build in builds] == [[{"spin": 1}]] * 3
-    assert [kind for kind, *_ in oracle.trials] == ["time", "time", "race"]
+    assert [kind for kind, *_ in oracle.trials] == ["time", "time", "select"]
 
 
 def test_records_that_cannot_be_kept_are_an_error(offer, oracle, tmp_path):
@@ -181,7 +172,7 @@ def test_progress_shows_the_time_left(offer, oracle, monkeypatch):
     stream = io.StringIO()
     stream.isatty = lambda: True
     monkeypatch.setattr(sys, "stderr", stream)
-    monkeypatch.setattr(progress, "_DELAY_SECONDS", 0)
+    monkeypatch.setattr("hidet_core.build.progress._DELAY_SECONDS", 0)
     offer({"spin": 2}, {"spin": 1})
     doubling().build(space=1)
     assert "0/2 [00:00<" in stream.getvalue().partition("tuning")[2]

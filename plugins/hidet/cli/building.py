@@ -78,10 +78,11 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "help": "write this output over this input (repeatable)",
     },
 }
-_TUNING: dict[str, tuple[str, Callable[[Any], None]]] = {
-    "budget": ("limits", option.tuning_budget),
-    "executor": ("is for", option.executor),
-    "scheduler": ("is for", option.scheduler),
+# The flags that set an option of the tuner's: what each does, and that option.
+_TUNING = {
+    "budget": ("limits", "tuning_budget"),
+    "executor": ("is for", "executor"),
+    "scheduler": ("is for", "scheduler"),
 }
 
 
@@ -135,12 +136,14 @@ def settings(arguments: Namespace) -> Iterator[None]:
         if arguments.threads is not None:
             option.num_threads(arguments.threads)
         tunes = option.get_search_space() if arguments.space is None else arguments.space
-        for name, (purpose, choose) in _TUNING.items():
+        for name, (purpose, key) in _TUNING.items():
             if (value := getattr(arguments, name)) is not None:
                 if not tunes:
                     raise HidetValueError(f"--{name} {purpose} tuning, so it needs --space 1 or 2")
-                choose(value)
-        if arguments.executor == option.LOCAL:  # a configured scheduler is for the configured executor
+                if not hasattr(option, key):
+                    raise HidetValueError(f"--{name} {purpose} tuning, and the plugin 'tuning' is not enabled")
+                getattr(option, key)(value)
+        if arguments.executor == "local":  # a configured scheduler is for the configured executor
             option.scheduler(arguments.scheduler)
         yield
 

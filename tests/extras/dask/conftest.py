@@ -1,2 +1,2 @@
 from tests.support.registry import scratch_registry  # noqa: F401
-from tests.support.tuning import offer  # noqa: F401
+from tests.support.tuning import offer, oracle  # noqa: F401

@@ -21,10 +21,10 @@ from benchmarks.small_transformer import VOCABULARY, small_transformer
 from hidet import ops
 from hidet.cli import main
 from hidet_core import BuildError, HidetValueError, PluginWarning, option, symbol, trace_from
-from hidet_tuning import pool as fleet
-from hidet_tuning import process as worker
+from hidet_dask import pool
+from hidet_tuning.process import TrialProcess
 from tests.support.processes import Sandbox
-from tests.support.tuning import double
+from tests.support.tuning import double, doubling, knobs_of
 
 NO_DASHBOARD = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
 HANGS, CRASHES = {"spin": 1 << 50}, {"spin": 0, "stray": 1 << 44}
@@ -76,14 +76,6 @@ def cluster(tmp_path):
         yield cluster
 
 
-def doubling():
-    return trace_from(double(symbol([7])))
-
-
-def knobs_of(compiled):
-    return [kernel.knobs for kernel in compiled.kernels]
-
-
 def test_a_model_is_tuned_though_a_worker_and_candidates_die(offer, cluster, tmp_path, monkeypatch):
     cluster.start(a={"MACHINE": "a"}, b={"MACHINE": "b"})
     processes = [psutil.Process(), *(psutil.Process(each.pid) for each in cluster.workers.values())]
@@ -113,7 +105,7 @@ def test_a_model_is_tuned_though_a_worker_and_candidates_die(offer, cluster, tmp
     assert main(["tuning", "merge", str(tmp_path / "team")]) == 0
     option.executor("local")
     option.scheduler(None)
-    monkeypatch.setattr(worker, "_Process", None)
+    monkeypatch.setattr(TrialProcess, "run", None)
     with pytest.warns(PluginWarning):
         assert graph.build(space=1).kernels == tuned.kernels
 
@@ -171,15 +163,15 @@ def test_a_candidate_that_takes_its_workers_down_costs_only_itself(offer, cluste
 def test_losing_the_whole_cluster_is_an_error_that_blames_no_candidate(offer, cluster, tmp_path, monkeypatch, lost):
     cluster.start(a={})
     offer({"spin": 2}, {"spin": 1})
-    measure = fleet.Fleet.measure
+    measure = pool.RemotePool.measure
 
     def then_lose(self, trial):
         result = measure(self, trial)
         cluster.workers["a"].kill() if lost == "worker" else cluster.dask.close()
         return result
 
-    monkeypatch.setattr(fleet.Fleet, "measure", then_lose)
-    monkeypatch.setattr(fleet, "_RESTART_SECONDS", 1)
+    monkeypatch.setattr(pool.RemotePool, "measure", then_lose)
+    monkeypatch.setattr(pool, "_RESTART_SECONDS", 1)
     with pytest.raises(BuildError, match="the last was lost" if lost == "worker" else "scheduler at .* is lost"):
         doubling().build(space=1)
     assert [json.loads(path.read_text())["result"]["fault"] for path in tmp_path.glob("tuning/*.json")] == [None]

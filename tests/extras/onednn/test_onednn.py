@@ -121,7 +121,7 @@ def test_a_forked_child_can_run(dnnl, tmp_path):
 
 
 def test_measured_placement_accounts_for_every_match(dnnl, tmp_path, monkeypatch):
-    monkeypatch.setattr("hidet_tuning.whole._SECONDS_A_COMPARISON", 0.2)
+    monkeypatch.setattr("hidet_tuning.placement._SECONDS_A_COMPARISON", 0.2)
     model = make_model("float[8,16] x", "_h = MatMul(x, w) y = Softmax(_h)", w=randn(16, 24))
     with hidet.option.context():
         hidet.option.tuning_budget(0.01)

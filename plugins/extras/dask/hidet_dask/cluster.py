@@ -5,14 +5,14 @@ import pickle
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any, TypeVar
 
 from distributed import Client, KilledWorker, Security
 from distributed.comm import core
 
-from hidet_core import BuildError
-from hidet_tuning import Workers
+from hidet_core import BuildError, Device, Target
+from hidet_dask.pool import RemotePool, Workers
 
 T = TypeVar("T")
 
@@ -89,7 +89,7 @@ async def _greet(address: str) -> None:
 
 
 @contextmanager
-def connect(address: str) -> Iterator[Workers]:
+def connect(address: str, target: Target, device: Device, processor: str | None) -> Iterator[RemotePool]:
     try:
         with ThreadPoolExecutor(1) as thread:  # a notebook's own thread has an event loop already
             thread.submit(asyncio.run, _greet(address)).result()
@@ -101,7 +101,8 @@ def connect(address: str) -> Iterator[Workers]:
             "start one with `dask scheduler`, or check the address"
         ) from error
     try:
-        yield _Cluster(client, address)
+        with closing(RemotePool(_Cluster(client, address), target, device, processor)) as pool:
+            yield pool
     finally:
         with suppress(OSError):
             client.close(timeout=_CONNECT_SECONDS)  # type: ignore[no-untyped-call]

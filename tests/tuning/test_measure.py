@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
 
-from hidet_core import Device, TensorSpec, data_type
-from hidet_tuning.inputs import difference, tolerance
-from hidet_tuning.measure import _Fenced
+from hidet_core import Device, Step, TensorSpec, data_type
+from hidet_tuning.measure import _difference, _GuardedOutput
 
 
 @pytest.mark.parametrize(
@@ -20,16 +19,16 @@ from hidet_tuning.measure import _Fenced
 )
 def test_rounding_is_allowed_and_no_more(dtype, expected, near, far):
     dtype = data_type(dtype)
-    allowed = tolerance([TensorSpec("y", dtype, ())])
+    step = Step("step", "", (), 0, (), (), outputs=(TensorSpec("y", dtype, ()),))
     expected, near, far = (np.array(values, dtype.numpy) for values in (expected, near, far))
-    assert difference(near, expected, allowed) is None
-    assert difference(far, expected, allowed).startswith("1 of ")
+    assert _difference(near, expected, step) is None
+    assert _difference(far, expected, step).startswith("1 of ")
 
 
 @pytest.mark.parametrize("offset", [-1, 12])
 def test_a_store_beside_an_output_shows(offset):
-    fenced = _Fenced(TensorSpec("y", data_type("float32"), (3,)), {}, Device("cpu"))
-    assert np.isnan(fenced.read()).all()
-    storage = fenced.tensor.storage
+    output = _GuardedOutput(TensorSpec("y", data_type("float32"), (3,)), {}, Device("cpu"))
+    assert np.isnan(output.read()).all()
+    storage = output.tensor.storage
     storage.owner[storage.address - storage.owner.ctypes.data + offset] = 0
-    assert fenced.read() is None
+    assert output.read() is None
