@@ -28,7 +28,6 @@ from hidet_core.graph.external import ExternalTask, Partitioner, PartitionOp
 from hidet_core.graph.flow_graph import FlowGraph, trace_from
 from hidet_core.graph.frontend import Frontend, ImportOptions
 from hidet_core.graph.literals import ValuesNeeded, known_values, require_values
-from hidet_core.graph.module import Module
 from hidet_core.graph.operator import Operator, input_like, recording
 from hidet_core.graph.operator_names import OperatorClasses, saved_name
 from hidet_core.graph.parameters import parameter
@@ -99,7 +98,6 @@ __all__ = [
     "MatchDict",
     "Matcher",
     "Memory",
-    "Module",
     "Operator",
     "OperatorClasses",
     "OperatorFunction",

@@ -14,7 +14,6 @@ from hidet_core.graph.external import PARTITIONERS
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.frontend import FRONTENDS, Frontend, ImportOptions
 from hidet_core.graph.literals import ValuesNeeded
-from hidet_core.graph.module import Module
 from hidet_core.graph.operator import recording
 from hidet_core.ir.expr import Call, Dim
 from hidet_core.ir.shapes import as_shape
@@ -76,9 +75,9 @@ def import_model(model: Any, options: ImportOptions) -> FlowGraph:
     if frontend := _find_frontend(model):
         with blame(f"the frontend {frontend.name!r}"):
             return frontend.load(model, options)
-    if isinstance(model, Module):
-        raise HidetTypeError("a Module must be traced first: call it on symbols, and compile trace_from of the result")
     known, absences = ", ".join(each.name for each in FRONTENDS.records()) or "none", registry().absences()
+    if callable(model):
+        absences.append("a function or a Module must be traced first: call it on symbols, and see trace_from")
     raise HidetTypeError("; ".join([f"no frontend accepts a {type(model).__name__} (frontends: {known})", *absences]))
 
 

@@ -41,14 +41,14 @@ def check_writable(path: Path) -> None:
 @contextmanager
 def _writing(path: Path) -> Iterator[BinaryIO]:
     """A new file. Where the system allows, it gets its name only when it is whole, so a kill leaves nothing behind."""
-    nameless = None
+    unnamed = None
     if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
         with suppress(OSError):
-            nameless = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
-    with open(path if nameless is None else nameless, "xb") as file:
+            unnamed = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
+    with open(path if unnamed is None else unnamed, "xb") as file:
         yield file
-        if nameless is not None:  # a descriptor makes Python call linkat, and an absolute path then ignores it
-            os.link(f"/proc/self/fd/{nameless}", path, src_dir_fd=nameless)
+        if unnamed is not None:  # a descriptor makes Python call linkat, and an absolute path then ignores it
+            os.link(f"/proc/self/fd/{unnamed}", path, src_dir_fd=unnamed)
 
 
 @contextmanager

@@ -9,8 +9,10 @@ This package only hands on the names of the core and of the bundled plugins, and
 from typing import TYPE_CHECKING
 
 from hidet import drivers, graph, ir, nn, runtime
+from hidet._creation import *
 from hidet._names import lazy_names, publish
 from hidet.graph import ops
+from hidet.ir.dtypes import *
 from hidet_core import (
     BuildError,
     Device,
@@ -32,39 +34,6 @@ from hidet_core import (
     parameter,
     save_compiled_graph,
     trace_from,
-)
-from hidet_core.ir import (
-    bfloat16,
-    boolean,
-    float16,
-    float32,
-    float64,
-    int8,
-    int16,
-    int32,
-    int64,
-    uint8,
-    uint16,
-    uint32,
-    uint64,
-)
-from hidet_core.tensor.creation import (
-    asarray,
-    empty,
-    empty_like,
-    from_dlpack,
-    from_numpy,
-    from_torch,
-    full,
-    full_like,
-    ones,
-    ones_like,
-    randn,
-    randn_like,
-    symbol,
-    symbol_like,
-    zeros,
-    zeros_like,
 )
 
 __version__ = "0.1.0"

@@ -1,8 +1,4 @@
 """Callables that own weights."""
 
-import hidet_ops.nn
-from hidet_core import Module
-from hidet_ops.nn import *  # noqa: F403
-
-__all__ = ["Module"]
-__all__ += hidet_ops.nn.__all__
+from hidet_ops.nn import *
+from hidet_ops.nn import __all__ as __all__

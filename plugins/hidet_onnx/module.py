@@ -14,7 +14,6 @@ from hidet_core import (
     HidetTypeError,
     HidetValueError,
     ImportOptions,
-    Module,
     PluginError,
     Tensor,
     TensorSpec,
@@ -27,6 +26,7 @@ from hidet_core.ir import Shape
 from hidet_onnx.graph import Graph
 from hidet_onnx.importer import convert
 from hidet_onnx.overrides import check_overrides
+from hidet_ops.nn import Module
 
 if TYPE_CHECKING:
     from onnx import ModelProto

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 import hidet_ops as ops
-from hidet_core import HidetTypeError, HidetValueError, Module, Tensor, asarray, input_like
+from hidet_core import HidetTypeError, HidetValueError, Tensor, asarray, input_like
 from hidet_ops._arguments import integer, listed, real
+from hidet_ops._module import Module
 
 __all__ = [
     "AdaptiveAvgPool2d",
@@ -23,6 +24,7 @@ __all__ = [
     "LayerNorm",
     "Linear",
     "MaxPool2d",
+    "Module",
     "Relu",
     "Sequential",
 ]

@@ -15,13 +15,13 @@ from hidet_core import (
     HidetTypeError,
     HidetValueError,
     ImportOptions,
-    Module,
     Tensor,
     UnsupportedError,
     asarray,
     symbol,
 )
 from hidet_core.ir import Expr, Symbol, as_dim, as_shape, substitute, walk
+from hidet_ops.nn import Module
 
 if TYPE_CHECKING:
     from hidet_torch.exported import Conversion, Exported

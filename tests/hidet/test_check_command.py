@@ -57,9 +57,9 @@ def test_a_sound_model_agrees(check):
     assert [line.split()[1] for line in report.splitlines() if line.endswith(" ok")][:3] == ["y", "first", "negate"]
 
 
-def test_a_wrong_converter_is_the_first_node_that_departs(check, scratch_registry):  # noqa: F811
+def test_a_wrong_converter_is_the_first_node_that_differs(check, scratch_registry):  # noqa: F811
     scratch_registry.add(CONVERTERS, OnnxConverter("Exp", lambda node: ops.exp(node.input(0)) * 1.01))
-    assert "the first node that departs is 'raise': '_e' has a relative error of 0.01" in check(status=1)
+    assert "the first node that differs is 'raise': '_e' has a relative error of 0.01" in check(status=1)
     check("--tolerance", "10", status=0)
 
 
@@ -103,7 +103,7 @@ def test_another_frontends_reference_is_its_operators_alone(check, scratch_regis
     scratch_registry.add(FRONTENDS, Frontend("toy", lambda model: model == "toy", lambda model, options: graph))
     assert "3 nodes agree" in check(model="toy", status=0)
     scratch_registry.add(SCHEDULES, Schedule("uniform", "cpu", uniform, task=SoftmaxTask))
-    assert "the first node that departs is 'Softmax 1'" in check(model="toy", status=1)
+    assert "the first node that differs is 'Softmax 1'" in check(model="toy", status=1)
 
 
 def test_made_up_integers_become_ones_if_zeros_are_refused(check):

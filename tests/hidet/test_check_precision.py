@@ -35,7 +35,7 @@ def test_a_layers_own_error_is_told_from_what_it_inherits(check):
     assert max(own["exact"], own["last"]) < 1e-6 < own["embed"] < 0.01 < own["lossy"] < 0.2
     assert 1e-3 < carried["exact"] < 0.01 < carried["last"]
     assert lines["of"][:3] == ["4", "layers,", "lossy"]
-    assert lines["output"] == ["y", lines["last"][2], "departs"]
+    assert lines["output"] == ["y", lines["last"][2], "differs"]
 
 
 def test_any_finite_error_is_only_reported(check):

@@ -1,6 +1,6 @@
 """`hidet check --precision`: what narrower types cost against float32, overall and by layer.
 
-A layer is a product with a weight, a lookup in a table, or attention. Each is measured twice, in one build:
+A layer is a GEMM, a convolution, an embedding or attention. Each is measured twice, in one build:
 
     carried   where it stands in the narrow model, with the errors of all that comes before it
     own       on its own, fed the operands that it has in float32
@@ -13,13 +13,11 @@ from argparse import Namespace
 from typing import Any
 
 import hidet
-from hidet.cli.building import compile_options
-from hidet.cli.inputs import Arrays, copied, describe, inputs_for
+from hidet.cli.inputs import Arrays, copied, inputs_for, print_heading
 from hidet.cli.text import counted, print_table, printable, some_nodes
 from hidet_core import FlowGraph, ImportOptions, Operator, PassContext, Tensor, optimize, recording, symbol
 from hidet_core.compile import import_model
 from hidet_core.ir import relative_error
-from hidet_core.tensor.device import as_device
 from hidet_ops.attention import AttentionOp
 from hidet_ops.conv import ConvOp, ConvTransposeOp
 from hidet_ops.matmul import MatmulOp
@@ -27,7 +25,6 @@ from hidet_ops.transform import TakeOp
 
 
 def _layers(graph: FlowGraph) -> list[Operator]:
-
     def is_layer(op: Operator) -> bool:
         lookup = isinstance(op, TakeOp) and op.inputs[0].is_const
         return lookup or isinstance(op, AttentionOp | ConvOp | ConvTransposeOp | MatmulOp)
@@ -56,19 +53,15 @@ def _by_layer(graph: FlowGraph, feeds: Arrays, options: dict[str, Any]) -> list[
     return list(zip(layers, errors[:count], errors[count:], strict=True))
 
 
-def check_accuracy(arguments: Namespace) -> int:
+def check_accuracy(arguments: Namespace, importing: ImportOptions, options: dict[str, Any]) -> int:
     """The exit status: 1 if an output has a NaN or an infinity that float32 has not, or exceeds `--tolerance`."""
-    options = compile_options(arguments)
-    graph = import_model(
-        arguments.model, ImportOptions(device=as_device(options["device"]), shapes=options.pop("shapes"))
-    )
+    graph = import_model(arguments.model, importing)
     narrow = hidet.compile(graph, **options)
     with PassContext():
         wide = hidet.compile(graph, device=options["device"], arch=options["arch"], precision="float32", space=0)
     feeds = inputs_for(arguments, graph.signature(), lambda feeds: wide.run(copied(feeds)))
     chosen = " and ".join(filter(None, [arguments.precision, arguments.quantize]))
-    print(printable(f"{arguments.model} in {chosen} against float32"))
-    print(printable(f"{'inputs' if arguments.inputs else 'made-up inputs'}: {describe(feeds)}"), flush=True)
+    print_heading(f"{arguments.model} in {chosen} against float32", arguments, feeds)
 
     layers = _by_layer(graph, feeds, options)
     rows = [(some_nodes(op.sources) or op.name, op.name, f"{own:.1e}", f"{carried:.1e}") for op, own, carried in layers]
@@ -79,8 +72,8 @@ def check_accuracy(arguments: Namespace) -> int:
     found, expected = narrow.run(copied(feeds)), wide.run(copied(feeds))
     errors = {name: relative_error(found[name], expected[name]) for name in expected}
     limit = math.inf if arguments.tolerance is None else arguments.tolerance
-    departing = {name for name, error in errors.items() if error > limit or error == math.inf}
-    print_table([("output", name, f"{x:.1e}", "departs" * (name in departing)) for name, x in errors.items()], "<<><")
+    differing = {name for name, error in errors.items() if error > limit or error == math.inf}
+    print_table([("output", name, f"{x:.1e}", "differs" * (name in differing)) for name, x in errors.items()], "<<><")
     if not arguments.inputs:
         print("a model may magnify errors on inputs unlike those that it was trained on; give real ones with --inputs")
-    return int(bool(departing))
+    return int(bool(differing))

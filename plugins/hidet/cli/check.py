@@ -1,9 +1,9 @@
-"""`hidet check`: the first node whose result departs from the reference's.
+"""`hidet check`: the first node whose result differs from the reference's.
 
 Showing a value changes how it is built: no rule may rewrite it away, and it has to be stored. So there are two looks:
 
 1. One build shows every value. That finds a fault in a node's own conversion or kernel.
-2. The model is built as `compile` builds it. If only that departs, it is cut after some node, with just the values
+2. The model is built as `compile` builds it. If only that differs, it is cut after some node, with just the values
    that cross the cut as its outputs, and built again. Halving finds the node whose coming brings the fault.
 """
 
@@ -11,6 +11,7 @@ from argparse import ArgumentParser, Namespace
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cache
+from itertools import accumulate, groupby
 from typing import Any
 
 from attrs import frozen
@@ -18,12 +19,11 @@ from attrs import frozen
 import hidet
 from hidet.cli.accuracy import check_accuracy
 from hidet.cli.building import add_model, add_threads, compile_options, is_compiled, settings
-from hidet.cli.inputs import Arrays, add_inputs, copied, describe, inputs_for
+from hidet.cli.inputs import Arrays, add_inputs, copied, inputs_for, print_heading
 from hidet.cli.reference import Reference, Value, exposing, find_reference, tolerance_for
-from hidet.cli.text import counted, print_table, printable
+from hidet.cli.text import counted, print_table
 from hidet_core import Command, CompiledGraph, FlowGraph, HidetValueError, ImportOptions, option
 from hidet_core.build.pipeline import build
-from hidet_core.graph.flow_graph import operators_behind
 from hidet_core.ir import relative_error
 from hidet_core.tensor.device import as_device
 
@@ -38,7 +38,7 @@ class Difference:
     tolerance: float
 
     @property
-    def departs(self) -> bool:
+    def differs(self) -> bool:
         return self.error > self.tolerance
 
     def __str__(self) -> str:
@@ -70,35 +70,33 @@ class _Examiner:
         return self.differences(build(graph, options["arch"], **search), values)
 
     def bisect(self) -> tuple[Value, list[Value], Difference] | None:
-        """The value that brings the fault, the cut just after it, and what departs there."""
+        """The value that brings the fault, the cut just after it, and what differs there."""
         values = [value for value in self.reference.values if not value.tensor.is_const]
-        ends = [
-            i + 1 for i, value in enumerate(values) if values[i + 1 : i + 2] == [] or values[i + 1].node != value.node
-        ]
+        ends = list(accumulate(len(list(results)) for _, results in groupby(values, lambda value: value.node)))
 
         @cache
-        def departure(end: int) -> Difference | None:
+        def mismatch(end: int) -> Difference | None:
             return _first(self.look(_crossing(self.reference.graph, values[:end]), optimised=True))
 
-        position = bisect_left(ends, True, key=lambda end: departure(end) is not None)
-        if position == len(ends) or (found := departure(end := ends[position])) is None:
+        position = bisect_left(ends, True, key=lambda end: mismatch(end) is not None)
+        if position == len(ends) or (found := mismatch(end := ends[position])) is None:
             return None
         return values[end - 1], _crossing(self.reference.graph, values[:end]), found
 
 
 def _first(differences: Sequence[Difference]) -> Difference | None:
-    return next((each for each in differences if each.departs), None)
+    return next((each for each in differences if each.differs), None)
 
 
 def _crossing(graph: FlowGraph, before: Sequence[Value]) -> list[Value]:
     """Those of the values `before` a cut that are needed after it."""
-    done = set(operators_behind(value.tensor for value in before))
+    done = set(exposing(graph, before).nodes)
     needed = {*graph.outputs, *(x for op in graph.nodes if op not in done for x in op.inputs)}
     return list({value.tensor: value for value in before if value.tensor in needed}.values())
 
 
 def _print_kernels(node: str, found: Difference) -> None:
-    """The kernels that hold the node; or, if it has left no trace, the one that writes what departs."""
+    """The kernels that hold the node; or, if it has left no trace, the one that writes what differs."""
     compiled = found.compiled
     buffer = len(compiled.inputs) + compiled.output_names.index(found.value.name)
     steps = [step for step in compiled.kernels if node in step.sources]
@@ -107,12 +105,10 @@ def _print_kernels(node: str, found: Difference) -> None:
         print(f"  the kernel {step.name}, from the plugin {step.provider!r}{nodes}")
 
 
-def _locate_in_optimised(examiner: _Examiner, departure: Difference) -> None:
-    print(f"every node agrees when its result is shown, but the compiled model departs: {departure}", flush=True)
+def _locate_in_optimised(examiner: _Examiner, mismatch: Difference) -> None:
+    print(f"every node agrees when its result is shown, but the compiled model differs: {mismatch}", flush=True)
     if (located := examiner.bisect()) is None:
-        print(
-            "no part of the model departs when it is built with no donation, so the fault is in that or in a constant"
-        )
+        print("no part of the model differs without donation, so the fault is in that or in a constant")
         return
     value, cut, found = located
     print(f"the fault comes with the node {value.node!r}: {found}")
@@ -120,28 +116,23 @@ def _locate_in_optimised(examiner: _Examiner, departure: Difference) -> None:
     if _first(examiner.look(cut, optimised=False)):
         print("  it shows without `optimize` too, so it lies in fusion, a schedule or the back end's rules")
     else:
-        print(
-            "  it goes away without `optimize`, so it lies in a rewrite, or in a kernel that only a rewrite calls for"
-        )
+        print("  it goes away without `optimize`, so it lies in a rewrite, or in a kernel that a rewrite calls for")
 
 
-def _check(arguments: Namespace) -> int:
-    options = compile_options(arguments)
-    importing = ImportOptions(device=as_device(options["device"]), shapes=options.pop("shapes"))
+def _check(arguments: Namespace, importing: ImportOptions, options: dict[str, Any]) -> int:
     reference = find_reference(arguments.model, importing)
     graph, compiled = reference.graph, hidet.compile(reference.graph, **options)
     feeds = inputs_for(arguments, graph.signature(), lambda feeds: compiled.run(copied(feeds)))
-    print(printable(f"{arguments.model} against {reference.name}"))
-    print(printable(f"{'inputs' if arguments.inputs else 'made-up inputs'}: {describe(feeds)}"), flush=True)
+    print_heading(f"{arguments.model} against {reference.name}", arguments, feeds)
 
     examiner = _Examiner(reference, options, feeds, arguments.tolerance)
     outputs = examiner.differences(compiled, list(map(Value, graph.output_names, graph.output_names, graph.outputs)))
     nodes = examiner.look(reference.values, optimised=False, tuned=False)
     rows = [("output", each.value.name, each) for each in outputs]
     rows += [("node", each.value.node, each) for each in nodes if arguments.all]
-    print_table([(role, name, f"{x.error:.1e}", "departs" if x.departs else "ok") for role, name, x in rows], "<<><")
+    print_table([(role, name, f"{x.error:.1e}", "differs" if x.differs else "ok") for role, name, x in rows], "<<><")
     if found := _first(nodes):
-        print(f"the first node that departs is {found.value.node!r}: {found}")
+        print(f"the first node that differs is {found.value.node!r}: {found}")
         _print_kernels(found.value.node, found)
     elif found := _first(outputs):
         _locate_in_optimised(examiner, found)
@@ -163,8 +154,11 @@ def _run(arguments: Namespace) -> int:
         raise HidetValueError(f"{arguments.model} is a saved compiled graph; check needs the model that it came from")
     if arguments.tolerance is not None and not arguments.tolerance >= 0:
         raise HidetValueError(f"--tolerance must be 0 or more, not {arguments.tolerance}")
+    check = _check if arguments.precision is arguments.quantize is None else check_accuracy
+    options = compile_options(arguments)
+    importing = ImportOptions(device=as_device(options["device"]), shapes=options.pop("shapes"))
     with settings(arguments):
-        return _check(arguments) if arguments.precision is arguments.quantize is None else check_accuracy(arguments)
+        return check(arguments, importing, options)
 
 
-CHECK = Command("check", "find the first node whose result departs from the reference's", _configure, _run)
+CHECK = Command("check", "find the first node whose result differs from the reference's", _configure, _run)

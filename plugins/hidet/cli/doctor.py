@@ -50,8 +50,8 @@ def _cache() -> Iterator[Finding]:
     folder = Path(option.get_cache_dir())
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
-            probe.write(b"a full disk still creates an empty file")
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            file.write(b"a full disk still creates an empty file")
     except OSError as error:
         advice = "point HIDET_CACHE_DIR at a writable folder"
         yield Finding("FAIL", "cache", f"cannot write to {folder}: {error.strerror or error}; {advice}")

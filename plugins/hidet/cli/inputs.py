@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from hidet.cli.building import by_name, parse_size
 from hidet.cli.npz import read_npz
+from hidet.cli.text import printable
 from hidet_core import HidetIndexError, HidetValueError, TensorSpec
 from hidet_core.errors import suggest
 from hidet_core.ir import bfloat16
@@ -124,5 +125,7 @@ def copied(feeds: Arrays) -> Arrays:
     return {name: array.copy() for name, array in feeds.items()}
 
 
-def describe(feeds: Arrays) -> str:
-    return ", ".join(f"{name}: {array.dtype}{list(array.shape)}" for name, array in feeds.items()) or "none"
+def print_heading(title: str, arguments: Namespace, feeds: Arrays) -> None:
+    described = ", ".join(f"{name}: {array.dtype}{list(array.shape)}" for name, array in feeds.items()) or "none"
+    print(printable(title))
+    print(printable(f"{'inputs' if arguments.inputs else 'made-up inputs'}: {described}"), flush=True)

@@ -3,27 +3,10 @@
 from typing import TYPE_CHECKING
 
 from hidet import nn
+from hidet._creation import *
 from hidet._names import lazy_names
 from hidet.graph import ops, transforms
 from hidet_core import FlowGraph, GraphPassInstrument, Operator, PassContext, Tensor, optimize, trace_from
-from hidet_core.tensor.creation import (
-    asarray,
-    empty,
-    empty_like,
-    from_dlpack,
-    from_numpy,
-    from_torch,
-    full,
-    full_like,
-    ones,
-    ones_like,
-    randn,
-    randn_like,
-    symbol,
-    symbol_like,
-    zeros,
-    zeros_like,
-)
 from hidet_offload import partition
 
 if TYPE_CHECKING:

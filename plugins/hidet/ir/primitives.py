@@ -1,41 +1,6 @@
 """The mathematical functions of definitions and kernels."""
 
-from hidet_core.ir.primitives import (
-    abs,
-    acos,
-    acosh,
-    asin,
-    asinh,
-    atan,
-    atan2,
-    atanh,
-    ceil,
-    cos,
-    cosh,
-    erf,
-    exp,
-    expm1,
-    floor,
-    fmod,
-    isfinite,
-    isinf,
-    isnan,
-    log,
-    log1p,
-    log2,
-    log10,
-    max,
-    min,
-    pow,
-    round,
-    rsqrt,
-    sin,
-    sinh,
-    sqrt,
-    tan,
-    tanh,
-    trunc,
-)
+from hidet_core.ir.primitives import *
 
 __all__ = [
     "abs",

@@ -4,4 +4,4 @@ from hidet.lang import cuda as cuda
 from hidet.lang import layout as layout
 from hidet.lang import mapping as mapping
 from hidet.lang import types as types
-from hidet_lang import *  # noqa: F403
+from hidet_lang import *

@@ -1,3 +1,3 @@
 """CUDA in scripts."""
 
-from hidet_lang.cuda import *  # noqa: F403
+from hidet_lang.cuda import *

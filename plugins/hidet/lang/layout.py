@@ -1,3 +1,3 @@
 """Layouts: where each element of a tensor lies."""
 
-from hidet_lang.layout import *  # noqa: F403
+from hidet_lang.layout import *

@@ -1,3 +1,3 @@
 """Task mappings: which worker visits which points."""
 
-from hidet_lang.mapping import *  # noqa: F403
+from hidet_lang.mapping import *

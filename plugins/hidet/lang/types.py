@@ -1,3 +1,3 @@
 """The types of scripts."""
 
-from hidet_lang.types import *  # noqa: F403
+from hidet_lang.types import *

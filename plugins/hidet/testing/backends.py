@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 import hidet_core
 import hidet_ops as ops
+from hidet.ir import dtypes
 from hidet.testing.building import Shapes, trace
 from hidet.testing.results import compare, expect
 from hidet_core import CompiledGraph, HidetIndexError, HidetValueError, Tensor, asarray, symbol, trace_from
 from hidet_core.errors import suggest
-from hidet_core.ir import dtypes
 
 
 def _random(*shape: int) -> NDArray[np.float32]:
@@ -39,14 +39,14 @@ def _rows(*counts: int, width: int = 5) -> list[list[NDArray[Any]]]:
 
 
 def _memory(device: str) -> None:
-    for dtype in dtypes.ALL:
+    for dtype in map(vars(dtypes).__getitem__, dtypes.__all__):
         for shape in (), (0, 3), (7, 3):
             array = np.abs(4 * _random(*shape)).astype(dtype.numpy)
             there = asarray(array, device=device)
             compare(f"{dtype} there and back", [there, there.copy()], {"tensor": array, "copy": array}, 0)
 
 
-def _formulas(device: str) -> None:
+def _injective(device: str) -> None:
     def fn(x: Tensor) -> list[Tensor]:
         whole = (4 * x).astype("int32")
         return [
@@ -141,7 +141,7 @@ _CASES = {
     case.__name__[1:]: case
     for case in (
         _memory,
-        _formulas,
+        _injective,
         _movement,
         _reductions,
         _fusion,

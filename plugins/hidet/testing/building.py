@@ -40,8 +40,8 @@ def placed(graph: FlowGraph, device: str) -> FlowGraph:
     with recording():
         for op in graph.nodes:
             inputs = list(map(moved, op.inputs))
-            twin = op.with_inputs(inputs) if inputs else type(op)(**op.attrs | {"device": device})  # type: ignore[arg-type]
-            new.update(zip(op.outputs, twin.outputs, strict=True))
+            clone = op.with_inputs(inputs) if inputs else type(op)(**op.attrs | {"device": device})  # type: ignore[arg-type]
+            new.update(zip(op.outputs, clone.outputs, strict=True))
         return FlowGraph(list(map(moved, graph.outputs)), [new[x] for x in graph.inputs])
 
 

@@ -23,9 +23,9 @@ def _check_rebuilding(graph: FlowGraph) -> None:
     with recording():
         for op in graph.nodes:
             expect(_is_plain(list(op.attrs.values())), f"{op!r} has an attribute that cannot be saved")
-            twin = type(op)(*op.inputs, **op.attrs)  # type: ignore[arg-type]
-            same = (repr(twin), twin.output_types()) == (repr(op), op.output_types())
-            expect(same, f"type(op)(*op.inputs, **op.attrs) gives {twin!r}, and not {op!r}")
+            clone = type(op)(*op.inputs, **op.attrs)  # type: ignore[arg-type]
+            same = (repr(clone), clone.output_types()) == (repr(op), op.output_types())
+            expect(same, f"type(op)(*op.inputs, **op.attrs) gives {clone!r}, and not {op!r}")
 
 
 def _ways(graph: FlowGraph, device: str) -> dict[str, Callable[[list[Tensor]], list[Tensor]]]:

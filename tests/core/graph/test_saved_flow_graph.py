@@ -110,7 +110,7 @@ def test_what_cannot_be_saved_is_named(path, make, message):
     assert not list(path.parent.iterdir())
 
 
-@pytest.mark.parametrize("name", ["antigravity.fly", "builtins.print", "ops:NextOp", "hidet_core.graph.module.Module"])
+@pytest.mark.parametrize("name", ["antigravity.fly", "builtins.print", "ops:NextOp", "hidet_ops.nn.Module"])
 def test_a_file_can_name_only_operator_classes_that_exist(path, name, capsys):
     hidet.trace_from(ops.relu(hidet.symbol([3]))).save(path)
     edit_manifest(path, lambda manifest: manifest["content"]["nodes"][0].update(operator=name))

@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 import torch
 
+import hidet
+from hidet import empty, full, randn
 from hidet_core import HidetTypeError, HidetValueError, UnsupportedError
 from hidet_core.ir import Symbol, bfloat16, float16, float32, int32
 from hidet_core.ir.dtypes import ALL
-from hidet_core.tensor import creation, dlpack
-from hidet_core.tensor.creation import asarray, empty, from_dlpack, from_numpy, from_torch, full, randn, symbol
+from hidet_core.tensor import dlpack
+from hidet_core.tensor.creation import asarray, from_dlpack, from_numpy, from_torch, symbol
 from hidet_core.tensor.device import Device, as_device
 
 
@@ -45,8 +47,8 @@ def test_asarray_converts_without_passing_through_float32():
 
 @pytest.mark.parametrize("dtype", ALL, ids=str)
 def test_fills_of_every_dtype(dtype):
-    assert creation.zeros([2], dtype).tolist() == [0, 0]
-    assert creation.ones([], dtype.name).item() == 1
+    assert hidet.zeros([2], dtype).tolist() == [0, 0]
+    assert hidet.ones([], dtype.name).item() == 1
     x = empty([2, 3], dtype)
     assert (x.dtype, x.size, x.nbytes, x.numpy().dtype) == (dtype, 6, 6 * dtype.nbytes, dtype.numpy)
 
@@ -64,7 +66,7 @@ def test_randn():
 
 @pytest.mark.parametrize("name", ["empty_like", "symbol_like", "zeros_like", "ones_like", "randn_like"])
 def test_like_takes_what_is_not_given(name):
-    like, model = getattr(creation, name), symbol([2, 3], float16)
+    like, model = getattr(hidet, name), symbol([2, 3], float16)
     assert like(model).signature() == "float16[2, 3]"
     assert like(model, shape=[]).signature() == "float16[]"
     assert like(model, dtype="float64").signature() == "float64[2, 3]"
@@ -72,7 +74,7 @@ def test_like_takes_what_is_not_given(name):
 
 
 def test_full_like():
-    assert creation.full_like(asarray([1, 2]), 7).tolist() == [7, 7]
+    assert hidet.full_like(asarray([1, 2]), 7).tolist() == [7, 7]
 
 
 def test_symbols_take_names_and_expressions():
@@ -95,7 +97,7 @@ def test_symbols_take_names_and_expressions():
         (lambda: symbol([1], device="cuda:x"), HidetValueError, "is written like"),
         (lambda: full([1], 256, "uint8"), HidetValueError, "does not fit"),
         (lambda: randn([1], stddev=-1), HidetValueError, "stddev"),
-        (lambda: creation.zeros_like(np.ones(1)), HidetTypeError, "expected a Tensor"),
+        (lambda: hidet.zeros_like(np.ones(1)), HidetTypeError, "expected a Tensor"),
         (lambda: from_numpy([1]), HidetTypeError, "use asarray"),
         (lambda: from_dlpack([1]), HidetTypeError, "__dlpack__"),
         (lambda: from_torch(np.ones(1)), HidetTypeError, "torch tensor"),
@@ -154,7 +156,7 @@ def test_torch_views_and_dlpack_export():
             from_torch(view)
     assert from_torch(original[:0]).shape == (0, 3)
     assert torch.from_dlpack(from_torch(original)).data_ptr() == original.data_ptr()
-    exported = torch.from_dlpack(creation.full([2], 1.5, "bfloat16"))
+    exported = torch.from_dlpack(hidet.full([2], 1.5, "bfloat16"))
     assert (exported.dtype, exported.tolist()) == (torch.bfloat16, [1.5, 1.5])
 
 

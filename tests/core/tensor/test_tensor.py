@@ -5,8 +5,8 @@ import operator
 import numpy as np
 import pytest
 
+from hidet import symbol_like
 from hidet_core import HidetTypeError, HidetValueError, UnsupportedError, asarray, symbol, trace_from
-from hidet_core.tensor.creation import symbol_like
 
 LEFT, RIGHT = np.array([[-7, 2, 9], [4, -1, 3]], np.int32), np.array([2, 3, 1], np.int32)
 BINARY = ["add", "sub", "mul", "floordiv", "mod", "pow", "and_", "or_", "xor", "lt", "le", "gt", "ge"]

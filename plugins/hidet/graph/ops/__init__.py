@@ -5,7 +5,7 @@ import sys
 import hidet_ops
 from hidet._names import publish
 from hidet.graph.ops import utils
-from hidet_ops import *  # noqa: F403
+from hidet_ops import *
 
 
 def _publish_modules() -> None:

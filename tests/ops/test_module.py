@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from hidet_core import HidetValueError, Module, UnsupportedError, asarray
+from hidet_core import HidetValueError, UnsupportedError, asarray
+from hidet_ops.nn import Module
 
 
 class Scale(Module):

@@ -5,11 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-from hidet_core.errors import HidetValueError, UnsupportedError
-from hidet_core.ir.dtypes import DTypeLike
-from hidet_core.tensor.creation import asarray
-from hidet_core.tensor.device import DeviceLike
-from hidet_core.tensor.tensor import Tensor
+from hidet_core import Device, HidetValueError, Tensor, UnsupportedError, asarray
+from hidet_core.ir import DTypeLike
 
 
 class Module:
@@ -58,7 +55,7 @@ class Module:
         for name, holder, key in self.parameter_slots():
             holder[key] = new[name]
 
-    def to(self, dtype: DTypeLike | None = None, device: DeviceLike | None = None) -> Self:
+    def to(self, dtype: DTypeLike | None = None, device: Device | str | None = None) -> Self:
         """Move the parameters, and cast those that are floats, in place."""
         for _, holder, key in self.parameter_slots():
             holder[key] = holder[key].to(dtype if holder[key].dtype.is_float() else None, device)
