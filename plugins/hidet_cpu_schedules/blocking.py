@@ -104,10 +104,12 @@ class _Unpacked:
     tiles_to_hide = _TILES_TO_HIDE_PACKING
 
     def __init__(self, gemm: Gemm, nbytes: int, split: int) -> None:
-        # The cache holds a slice twice, as it lies and packed.
-        self.gemm, self.steps = gemm, max(gemm.tile.lanes, nbytes // 2 // (gemm.tile.width * f32.nbytes))
-        self.slices, self.stride = _Slices.of(gemm, self.steps, split), gemm.strides[gemm.is_k_major]
-        self.segment = self.steps if gemm.is_k_major else gemm.tile.width
+        self.gemm, steps = gemm, max(gemm.tile.lanes, nbytes // (gemm.tile.width * f32.nbytes))
+        self.slices, self.stride = _Slices.of(gemm, steps, split), gemm.strides[gemm.is_k_major]
+        slices = self.slices
+        longest = as_dim(slices.group * ceil_div(ceil_div(gemm.k, slices.grain), slices.parts) * slices.grain)
+        self.longest = max(1, longest) if isinstance(longest, int) else steps
+        self.segment = self.longest if gemm.is_k_major else gemm.tile.width
         self.kernel_options = {"segments": (gemm.b.dtype, self.segment)}
 
     def _position(self, batch: Expr, panel: Expr, number: Expr) -> Any:
@@ -119,8 +121,8 @@ class _Unpacked:
     def load(self, b: TensorNode, batch: Expr, panel: Expr, number: Expr, used: Dim) -> Any:
         gemm, (_, count, _, steps) = self.gemm, self.slices.extent(number)
         taps = len(gemm.runs) if gemm.interleaved else 1
-        most = minimum(len(gemm.runs) * gemm.k, max(self.steps, taps * gemm.tile.lanes))
-        packed = workspace(f32, [most, gemm.tile.width])
+        # In the workspace the next thread's buffer would follow, and the stride prefetcher would take lines from it.
+        packed = register_tensor(f32, [self.longest, gemm.tile.width])
         pack = pack_columns(b.dtype, gemm.tile, taps) if gemm.is_k_major else pack_rows(b.dtype, gemm.tile)
         pack(~b[self._position(batch, panel, number)], self.stride, used, count * steps // taps, packed)
         return ~packed[0, 0]
@@ -130,12 +132,9 @@ class _Unpacked:
         gemm, (_, count, _, steps), width = self.gemm, self.slices.extent(number), self.gemm.tile.width
         following = panel * self.slices.count + number + 1
         start = self._position(batch, following // self.slices.count, following % self.slices.count)
-        # Columns that are shorter than a segment are prefetched as if they followed each other.
-        stride = max(self.stride, self.segment) if gemm.is_k_major else self.stride
-        whole = ceil_div(width * min(self.segment, len(gemm.runs) * gemm.k), self.segment)
-        each = ceil_div(whole if gemm.is_k_major else count * steps, tiles)
+        each = ceil_div(width if gemm.is_k_major else self.longest, tiles)
         pace = min(LINE * f32.nbytes // b.dtype.nbytes, ceil_div(each * self.segment, max(1, count * steps)))
-        return ~b[start + t * each * stride], pace, stride
+        return ~b[start + t * each * self.stride], pace, self.stride
 
 
 def _default_split(gemm: Gemm) -> int:
@@ -153,7 +152,9 @@ def _default_split(gemm: Gemm) -> int:
 def _default_block(gemm: Gemm, target: Target) -> int:
     """If a prepacked B stays in the cache, a block has nothing to share, and finishing each row writes in order."""
     nbytes = volume([*gemm.b.shape, gemm.b.dtype.nbytes])
-    return 1 if provable(nbytes <= 2 * target.caches[0]) and not gemm.strides else _TILES_PER_BLOCK
+    if gemm.strides:  # each block packs B again
+        return 2 * _TILES_PER_BLOCK
+    return 1 if provable(nbytes <= 2 * target.caches[0]) else _TILES_PER_BLOCK
 
 
 def _candidates(gemm: Gemm, space: int) -> list[dict[str, Any]]:

@@ -28,6 +28,9 @@ from hidet_ops.geometry import Geometry
 
 T = TypeVar("T")
 
+# A slice of an OIHW weight holds every tap of a vector of channels, and must fit on the stack.
+_MOST_TAPS = 128
+
 
 def _ordered(channel: T, pixel: Sequence[T], planar: bool) -> list[T]:
     return [channel, *pixel] if planar else [*pixel, channel]
@@ -100,6 +103,7 @@ def packed_conv(x: Tensor, w: Tensor, geometry: Geometry, target: Target, *, pla
     x, geometry = geometry.padded(x, 2 if planar else 1)
     tile = register_tile(target, w.shape[0] // groups, encoding, may_be_low=True)
     packs_first = w.is_const or encoding.is_integer or w.nbytes <= 2 * target.caches[0]
+    packs_first |= not planar and volume(geometry.kernel) > _MOST_TAPS
     found = None if packs_first else weights_in_place(w, groups, planar)
     weights, view, oihw = found or (pack(_matrices(w, groups, planar), tile.width, encoding), None, planar)
     return PackedConvOp(x, weights, geometry=geometry, tile=tile, planar=planar, view=view, oihw=oihw).outputs[0]

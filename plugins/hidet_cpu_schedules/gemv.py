@@ -33,17 +33,20 @@ from hidet_lang import (
 )
 from hidet_lang.types import f32, i64
 
-_MOST_ROWS = 24
+# Beyond so many rows, packing pays. Dot products load whole vectors of A too, which sets them a limit in elements.
+_MOST_ROWS, _MOST_DOT_ELEMENTS = 32, 256
 _DOT_COLUMNS = 4
 # The rows of a [K, N] matrix that are read side by side, for each tile of A; and the columns whose sums wait in L1.
-_STREAMS, _MOST_COLUMNS = 8, 2048
+_STREAMS, _MOST_COLUMNS = 4, 2048
 
 
 def suits_gemv(gemm: Gemm) -> Any:
     """A condition on the sizes, so that a build with a symbolic M decides at run time."""
     if not gemm.strides or len(gemm.runs) > 1:
         return False
-    return logical_and(gemm.m <= _MOST_ROWS, gemm.is_k_major or gemm.n >= gemm.tile.width)
+    if gemm.is_k_major:
+        return gemm.m <= min(_MOST_ROWS, _MOST_DOT_ELEMENTS // gemm.tile.lanes)
+    return logical_and(gemm.m <= _MOST_ROWS, gemm.n >= gemm.tile.width)
 
 
 @cache
@@ -53,6 +56,7 @@ def _dot_products(height: int, dtype: DataType, lanes: int) -> Script:
     The last of the `used` columns stands in for the rest. Meanwhile `ahead` is prefetched, `pace` for each vector read.
     """
     places = [(i, j) for i in range(height) for j in range(_DOT_COLUMNS)]
+    skip = max(1, LINE * f32.nbytes // (lanes * dtype.nbytes))  # one prefetch for each cache line
 
     @inline
     def add(sums: TensorNode, a: Any, b: Any, k: Expr, count: Dim) -> None:
@@ -74,8 +78,8 @@ def _dot_products(height: int, dtype: DataType, lanes: int) -> Script:
             for i, j in places:
                 sums[i, j] = 0
             for step in range(vectors):
-                for j in list(range(0, _DOT_COLUMNS, min(_DOT_COLUMNS, LINE * f32.nbytes // (lanes * dtype.nbytes)))):
-                    prefetch(~ahead[(first * vectors + step * _DOT_COLUMNS + j) * pace])
+                for j in list(range(0, _DOT_COLUMNS, skip)):
+                    prefetch(~ahead[(first * vectors + step * _DOT_COLUMNS + j) * pace], near=True)
                 add(sums, left, right, step * lanes, lanes)
             if k % lanes > 0:
                 add(sums, left, right, vectors * lanes, k % lanes)

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import hidet_ops as ops
-from hidet_core import THREADS, PassContext, option, recording, symbol, trace_from
-from hidet_core.ir import as_dim, substitute
+from hidet_core import PassContext, option, recording, symbol, trace_from
 from tests.support.operators import randn
 
 
@@ -76,8 +75,7 @@ def test_the_workspace_holds_no_copy_of_a_weight():
     x, w = symbol([64, 2048]), symbol([2048, 2048])
     with recording():
         compiled = trace_from([x @ w, x @ w.transpose()], [x, w]).build()
-    [[scratch]] = compiled.graph_execution.slots
-    assert as_dim(substitute(scratch, {THREADS: 2})) < w.nbytes // 10
+    assert not compiled.graph_execution.slots
 
 
 def test_threads_change_no_bit():

@@ -44,6 +44,18 @@ def test_any_size_and_padding_with_infinities_kept_in_their_windows(against_gene
     assert [kernel.schedule for kernel in compiled.kernels].count("winograd") == 2
 
 
+def test_weights_that_are_inputs_are_transformed_in_the_kernel(against_generic, size):
+    def convolutions(x, small, oihw, ohwi):
+        return [ops.conv(x[:, : w.shape[1]], w, padding=1) for w in (small, oihw, ops.transpose(ohwi, [0, 3, 1, 2]))]
+
+    def alter(x, *weights):
+        x[1:, 3, 4, 4], x[1:, 40, 0, 9] = np.inf, np.nan
+
+    shapes = [["n", 80, 9, 10], [3, 16, 3, 3], [70, 80, 3, 3], [37, 3, 3, 80]]
+    compiled = against_generic(convolutions, shapes, [{"n": 1}, {"n": 5}], tolerance=1e-5, alter=alter)
+    assert [kernel.schedule for kernel in compiled.kernels if "conv" in kernel.name] == ["winograd"] * 3
+
+
 @pytest.mark.parametrize("background", [0, 1])
 def test_a_large_pixel_stays_in_its_window(size, background):
     x, w = symbol([1, 32, 9, 10]), weight(20, 32)
@@ -59,15 +71,16 @@ def test_a_large_pixel_stays_in_its_window(size, background):
         np.testing.assert_allclose(found[0, :, row, column], w.numpy()[:, 5, 1, 1] * value, atol=1e-4 * abs(value) + 5)
 
 
-def test_the_operators_own_definition(size):
-    x, w = symbol([1, 16, 5, 6]), weight(3, 16)
+@pytest.mark.parametrize("constant", [True, False])
+def test_the_operators_own_definition(size, constant):
+    x, given, w = symbol([1, 16, 5, 6]), symbol([3, 16, 3, 3]), weight(3, 16)
     with recording():
-        graph = trace_from(ops.conv(x, w, padding=1), x)
+        graph = trace_from(ops.conv(x, w if constant else given, padding=1), [x, given])
     with mock.patch("hidet_core.build.schedule.isinstance", lambda task, kind: kind.__name__ == "Task", create=True):
         compiled = graph.build()
     assert ("winograd_conv", "generic") in [(kernel.name[:13], kernel.schedule) for kernel in compiled.kernels]
     image = asarray(np.random.randn(1, 16, 5, 6).astype(np.float32))
-    np.testing.assert_allclose(compiled(image).numpy(), ops.conv(image, w, padding=1).numpy(), atol=1e-5)
+    np.testing.assert_allclose(compiled(image, w).numpy(), ops.conv(image, w, padding=1).numpy(), atol=1e-5)
 
 
 def test_the_tile_shrinks_as_the_weights_outweigh_the_image():

@@ -9,23 +9,32 @@ import numpy as np
 import hidet_ops as ops
 from hidet_core import Operator, Target, Task, Tensor, TensorNode, asarray, compute, input_like, reduce
 from hidet_core.ir import Dim, Expr, cast, ceil_div, float32, float64, if_then_else, provable, volume
+from hidet_cpu_schedules.conv import weights_in_place
 from hidet_cpu_schedules.microkernel import RegisterTile, register_tile
 from hidet_cpu_schedules.packing import pack
+from hidet_cpu_schedules.strided import Strided
 from hidet_cpu_schedules.winograd.matrices import SIZES, TAPS, transforms
 from hidet_ops.geometry import Geometry, fixed, is_inside
 
-# Costs, in vector multiply-adds: to stream a byte of weights from memory, and to transform one vector of one position.
+# Costs, in vector multiply-adds: to stream a byte of weights from memory, and to transform one vector of one position
+# of the image, or of weights that are not constant.
 _BYTE_COST = 0.33
-_TRANSFORM_COST = 12
+_TRANSFORM_COST, _WEIGHT_TRANSFORM_COST = 12, 8
 # An image of unknown size is taken to be a large one.
 _USUAL_SIDE = 64
+
+
+def _filters_in_place(w: Tensor) -> tuple[Tensor, Strided, bool] | None:
+    """As `weights_in_place`, if each filter is contiguous."""
+    found = weights_in_place(w, 1)
+    return found if found and found[1].strides[1] == 1 else None
 
 
 def best_output_tile(w: Tensor, geometry: Geometry, target: Target) -> int | None:
     """The quickest side of an output tile, or None for no Winograd. Packing follows it, so it ignores the batch."""
     (filters, channels), lanes = fixed(w.shape[:2]), target.lanes(float32)
     plain = (geometry.kernel, geometry.stride, geometry.dilations, geometry.groups) == ((TAPS, TAPS), (1, 1), (1, 1), 1)
-    if not plain or not w.is_const or channels % lanes:
+    if not plain or channels % lanes or not (w.is_const or _filters_in_place(w)):
         return None
     if not all(provable(amount < TAPS) for amount in geometry.padding):  # the range check needs a pixel in each window
         return None
@@ -34,8 +43,10 @@ def best_output_tile(w: Tensor, geometry: Geometry, target: Target) -> int | Non
     def cost(size: int | None) -> float:
         positions, tiles = (size + 2 if size else TAPS) ** 2, math.prod(-(-side // (size or 1)) for side in sides)
         arithmetic = positions * tiles * channels * filters / lanes
-        streaming = positions * channels * filters * float32.nbytes * _BYTE_COST
-        transforming = positions * tiles * (channels + filters) / lanes * _TRANSFORM_COST if size else 0
+        streaming = (positions if w.is_const else TAPS**2) * channels * filters * float32.nbytes * _BYTE_COST
+        weight_vectors = 0 if w.is_const else channels * filters / lanes
+        vectors = tiles * (channels + filters) / lanes * _TRANSFORM_COST + weight_vectors * _WEIGHT_TRANSFORM_COST
+        transforming = positions * vectors if size else 0
         return math.hypot(arithmetic, streaming) + transforming  # the first two overlap, though not perfectly
 
     return min([None, *SIZES], key=cost)
@@ -47,10 +58,21 @@ def _sandwich(matrix: TensorNode, i: Expr, j: Expr, element: Callable[[Expr, Exp
 
 
 class WinogradTask(Task):
-    """The inputs are the image, the weights as [panels, positions, channels, width], and the matrices B and A."""
+    """The inputs are the image, the weights as [panels, positions, channels, width], and the matrices B, A and G.
 
-    def __init__(self, nodes: list[TensorNode], geometry: Geometry, size: int, tile: RegisterTile) -> None:
-        (x, w, spreading, gathering), (batch, *sides, filters) = nodes, geometry.shape
+    Weights with a `view` are not yet transformed, and are given as they are to a `PackedConvOp`.
+    """
+
+    def __init__(
+        self,
+        nodes: list[TensorNode],
+        geometry: Geometry,
+        size: int,
+        tile: RegisterTile,
+        view: Strided | None,
+        oihw: bool,
+    ) -> None:
+        (x, w, spreading, gathering, *mixing), (batch, *sides, filters) = nodes, geometry.shape
         channels, span = x.shape[-1], size + 2
         tiles = [batch, *(ceil_div(side, size) for side in sides), span, span]
 
@@ -63,16 +85,27 @@ class WinogradTask(Task):
 
             return _sandwich(spreading, i, j, read)
 
+        def weight(i: Expr, j: Expr, f: Expr, c: Expr) -> Expr:
+            if view is None:
+                return w[f // tile.width, i * span + j, c, f % tile.width]
+
+            def tap(a: Expr, b: Expr) -> Expr:
+                k = c * TAPS**2 + a * TAPS + b if oihw else (a * TAPS + b) * channels + c
+                return cast(view.read(w, [0, k, f]), float32)
+
+            return _sandwich(mixing[0], i, j, tap)
+
         def product(*indices: Expr) -> Expr:
-            position, panel, place = indices[3] * span + indices[4], indices[5] // tile.width, indices[5] % tile.width
-            return reduce([channels], lambda c: inputs[*indices[:5], c] * w[panel, position, c, place], "sum")
+            return reduce(
+                [channels], lambda c: inputs[*indices[:5], c] * weight(indices[3], indices[4], indices[5], c), "sum"
+            )
 
         def element(n: Expr, h: Expr, v: Expr, f: Expr) -> Expr:
             return _sandwich(gathering, h % size, v % size, lambda i, j: products[n, h // size, v // size, i, j, f])
 
         inputs = compute("inputs", [*tiles, channels], spread)
         products = compute("products", [*tiles, filters], product)
-        attributes = {"geometry": geometry, "size": size, "tile": tile}
+        attributes = {"geometry": geometry, "size": size, "tile": tile, "view": view, "oihw": oihw}
         super().__init__("winograd_conv", nodes, [compute("y", geometry.shape, element)], attributes=attributes)
 
     @property
@@ -82,8 +115,8 @@ class WinogradTask(Task):
 
 
 class WinogradOp(Operator):
-    def __init__(self, *inputs: Tensor, geometry: Geometry, size: int, tile: RegisterTile) -> None:
-        task = WinogradTask([input_like(x, "x") for x in inputs], geometry, size, tile)
+    def __init__(self, *inputs: Tensor, **attributes: Any) -> None:
+        task = WinogradTask([input_like(x, "x") for x in inputs], **attributes)
         super().__init__(inputs, task.attrs, task)
 
 
@@ -102,10 +135,14 @@ class MixTapsOp(Operator):
 
 
 def winograd_conv(x: Tensor, w: Tensor, geometry: Geometry, size: int, target: Target) -> Tensor:
-    filters, channels = w.shape[:2]
-    tile, matrix = register_tile(target, filters), transforms(size).weights
-    panels = pack(ops.transpose(w, [2, 3, 1, 0]).reshape([-1, filters]), tile.width)
-    mixed = MixTapsOp(panels.reshape([panels.shape[0], TAPS**2, -1]), asarray(np.kron(matrix, matrix))).outputs[0]
-    weights = mixed.reshape([*mixed.shape[:2], channels, tile.width])
-    matrices = asarray(transforms(size).inputs), asarray(transforms(size).outputs)
-    return WinogradOp(x, weights, *matrices, geometry=geometry, size=size, tile=tile).outputs[0]
+    (filters, channels), matrix = w.shape[:2], transforms(size).weights
+    # A narrow panel lets a slice of weights that are transformed in each run hold more channels.
+    tile = register_tile(target, filters if w.is_const else min(filters, 2 * target.lanes(float32)))
+    matrices = [asarray(transforms(size).inputs), asarray(transforms(size).outputs)]
+    if found := None if w.is_const else _filters_in_place(w):
+        (weights, view, oihw), matrices = found, [*matrices, asarray(matrix)]
+    else:
+        panels = pack(ops.transpose(w, [2, 3, 1, 0]).reshape([-1, filters]), tile.width)
+        mixed = MixTapsOp(panels.reshape([panels.shape[0], TAPS**2, -1]), asarray(np.kron(matrix, matrix))).outputs[0]
+        weights, view, oihw = mixed.reshape([*mixed.shape[:2], channels, tile.width]), None, False
+    return WinogradOp(x, weights, *matrices, geometry=geometry, size=size, tile=tile, view=view, oihw=oihw).outputs[0]

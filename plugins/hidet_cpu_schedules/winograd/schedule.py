@@ -7,6 +7,9 @@
 
 Where there are tiles enough, each thread does all of that for blocks of its own, and nothing leaves its cache. Where
 the weights outweigh the tiles, the threads spread all the tiles first, and then share the panels.
+
+Weights that are not constant are transformed in each run: in the first case all at once, since they are small, and in
+the second by the thread that multiplies them, a slice of the channels at a time.
 """
 
 from typing import Any
@@ -18,6 +21,7 @@ from hidet_cpu_schedules.microkernel import RegisterTile, microkernel, multiply_
 from hidet_cpu_schedules.sharing import balanced_blocks, minimum, share
 from hidet_cpu_schedules.winograd.operator import WinogradTask
 from hidet_cpu_schedules.winograd.steps import direct_tile, input_transform, output_transform
+from hidet_cpu_schedules.winograd.weights import RawWeights
 from hidet_lang import Script, cast, grid, inline, register_tensor, script, workspace
 from hidet_lang.types import f32, i64
 from hidet_ops.geometry import Geometry, fixed
@@ -36,13 +40,19 @@ def _implement(task: WinogradTask, target: Target, fused: bool | None = None, bl
     (x, w, *_), (y,), size, lanes = task.inputs, task.outputs, task.attrs["size"], target.lanes(f32)
     geometry: Geometry = task.attrs["geometry"]
     tile: RegisterTile = task.attrs["tile"]
-    (panels, positions, channels, width), (batch, height, breadth, filters) = fixed(w.shape), y.shape
+    (batch, height, breadth, _), (channels, filters) = y.shape, fixed([x.shape[-1], y.shape[-1]])
+    width, panels, positions = tile.width, -(-filters // tile.width), (size + 2) ** 2
     places = [batch, ceil_div(height, size), ceil_div(breadth, size)]
     rows = volume(places)
     tiles = ceil_div(rows, tile.rows)
 
     if fused is None:
-        fused = volume(w.shape) * f32.nbytes <= target.caches[1]
+        fused = panels * positions * channels * width * f32.nbytes <= target.caches[1]
+    raw = RawWeights(task) if task.attrs["view"] else None
+    sliced = raw is not None and not fused
+    slices = -(-positions * channels * width * f32.nbytes // target.caches[1]) if sliced else 1
+    kc = -(-channels // lanes // slices) * lanes
+    turns, weight_pitch = -(-channels // kc), _odd_lines(kc * width) if raw else kc * width
     tile_bytes = positions * tile.rows * (width + channels * fused) * f32.nbytes
     most = block or max(_TILES_TO_HIDE_WEIGHTS, target.caches[1] // 2 // tile_bytes)
     block_rows = minimum(most * tile.rows, rows)
@@ -58,18 +68,43 @@ def _implement(task: WinogradTask, target: Target, fused: bool | None = None, bl
         return image, corner, line, channels, -top, x.shape[1] - top, -left, x.shape[2] - left
 
     @inline
-    def multiply(inputs: TensorNode, skipped: Dim, products: TensorNode, panel: Expr, first: Expr, count: Expr) -> None:
+    def multiply(
+        inputs: TensorNode, skipped: Dim, weights: Any, products: TensorNode, panel: Expr, first: Expr, count: Expr
+    ) -> None:
         """The products of `count` register tiles from `first` on. `inputs` lacks the rows before `skipped`."""
-        weights, starts = flat_view(w), register_tensor(i64, [tile.rows])
+        starts, origin = register_tensor(i64, [tile.rows]), first * rows // tiles
         for i in range(tile.rows):
             starts[i] = i * channels
-        pace, origin = min(LINE, ceil_div(width, count)), first * rows // tiles
-        for position, t in grid(positions, count):
-            row, tall = share(first + t, tiles, rows)
-            matrix = (panel * positions + position) * channels * width
-            operands = ~inputs[position, (row - skipped) * channels], starts, starts, 1, channels, ~weights[matrix]
-            ahead = ~weights[matrix + channels * (width + t * pace)]
-            multiply_tile(tall, kernels, *operands, ~products[position, (row - origin) * width], False, ahead, pace)
+        pace = 0 if sliced else min(LINE, ceil_div(width, count))
+        for turn in grid(turns):
+            k = kc if channels % kc == 0 else min(kc, channels - turn * kc)
+            if raw and sliced:
+                for c in range(0, k, lanes):
+                    raw.transform(panel, turn * kc + c, ~weights[c * width], weight_pitch)
+            for position, t in grid(positions, count):
+                row, tall = share(first + t, tiles, rows)
+                matrix = ((0 if sliced else panel) * positions + position) * weight_pitch
+                operands = (
+                    ~inputs[position, (row - skipped) * channels + turn * kc],
+                    starts,
+                    starts,
+                    1,
+                    k,
+                    ~weights[matrix],
+                )
+                ahead = ~weights[matrix + weight_pitch + k * t * pace]
+                multiply_tile(
+                    tall, kernels, *operands, ~products[position, (row - origin) * width], turn > 0, ahead, pace
+                )
+
+    @inline
+    def recompute(image: TensorNode, panel: Expr, row: Expr, outputs: TensorNode) -> None:
+        count, (_, corner, *bounds) = lanes if raw else channels, window(image, row)
+        for i, f in grid(size * size, width, attrs=".v"):
+            outputs[i, f] = 0.0
+        for c in range(0, channels, count):
+            weights = raw.pack(panel, c) if raw else ~w[panel, 0, 0, 0]
+            direct_tile(size, lanes, width, count, not raw)(image, corner + c, *bounds, weights, outputs)
 
     @inline
     def finish(image: TensorNode, products: Expr, panel: Expr, row: Expr) -> None:
@@ -79,7 +114,7 @@ def _implement(task: WinogradTask, target: Target, fused: bool | None = None, bl
         for j in grid(lanes, attrs="v"):
             total += outputs[size * size, j]
         if not primitives.isfinite(total):
-            direct_tile(size, lanes, width)(*window(image, row), ~w[panel, 0, 0, 0], outputs)
+            recompute(image, panel, row, outputs)
         n, down, across = unravel(row, places)
         extents = [
             step if provable(whole % step == 0) else minimum(step, whole - index * step)
@@ -95,6 +130,11 @@ def _implement(task: WinogradTask, target: Target, fused: bool | None = None, bl
         if shared is not None:
             for row in grid(rows, attrs="p"):
                 spread(*window(image, row), ~shared[0, row * channels], input_pitch)
+        whole = None if sliced else workspace(f32, [panels * positions * weight_pitch]) if raw else flat_view(w)
+        if raw and whole:
+            for panel, group in grid(panels, channels // lanes, attrs="pp"):
+                place = panel * positions * weight_pitch + group * lanes * width
+                raw.transform(panel, group * lanes, ~whole[place], weight_pitch)
         sharers = 1 if fused else panels
         blocks = balanced_blocks(ceil_div(tiles, most), tiles, sharers)
         for part, number in grid(sharers, blocks, attrs="pp"):
@@ -102,11 +142,12 @@ def _implement(task: WinogradTask, target: Target, fused: bool | None = None, bl
             first, count = share(number, blocks, tiles)
             top, bottom = first * rows // tiles, (first + count) * rows // tiles
             inputs = shared or workspace(f32, [positions, input_pitch])
+            weights = whole or workspace(f32, [positions * weight_pitch])
             if fused:
                 for row in range(top, bottom):
                     spread(*window(image, row), ~inputs[0, (row - top) * channels], input_pitch)
             for panel in grid(panels // sharers):
-                multiply(inputs, top if fused else 0, products, part + panel, first, count)
+                multiply(inputs, top if fused else 0, weights, products, part + panel, first, count)
                 for row in range(top, bottom):
                     finish(image, ~products[0, (row - top) * width], part + panel, row)
 

@@ -3,8 +3,10 @@
 # mypy: disable-error-code="valid-type"
 
 import math
+from collections.abc import Sequence
 from functools import cache
 
+from hidet_core import TensorNode
 from hidet_core.ir import Expr
 from hidet_cpu_schedules.winograd.matrices import TAPS, times, transforms
 from hidet_lang import Script, attrs, cast, fma, grid, inline, register_tensor, script, vload, vstore
@@ -84,6 +86,24 @@ def input_transform(size: int, lanes: int) -> Script:
 
 
 @cache
+def weight_transform(size: int, lanes: int, width: int) -> Script:
+    """Spreads `taps[3, 3, lanes, width]`, some channels of a panel, over the positions, `pitch` apart in `out`."""
+    matrix, plane = transforms(size).weights, lanes * width
+
+    @script
+    def mix(taps: ~f32, out: ~f32, pitch: i64) -> None:
+        attrs.func_kind = "cpu_internal"
+        for place in range(0, plane, lanes):
+            columns = [[vload(~taps[(a * TAPS + b) * plane + place], lanes) for a in range(TAPS)] for b in range(TAPS)]
+            mixed = [times(matrix, column) for column in columns]
+            for i, row in enumerate(zip(*mixed, strict=True)):
+                for j, value in enumerate(times(matrix, row)):
+                    vstore(~out[(i * (size + 2) + j) * pitch + place], value)
+
+    return mix
+
+
+@cache
 def output_transform(size: int, lanes: int, width: int) -> Script:
     """Gathers a tile's `width` filters from the positions, `pitch` apart, into `out[size, size, width]`.
 
@@ -113,33 +133,35 @@ def output_transform(size: int, lanes: int, width: int) -> Script:
 
 
 @cache
-def direct_tile(size: int, lanes: int, width: int) -> Script:
-    """The same tile by the definition, with the weights recovered from their transform.
+def direct_tile(size: int, lanes: int, width: int, count: int, transformed: bool) -> Script:
+    """Adds `count` channels to the same tile by the definition. `transformed` weights are first recovered.
 
     The transforms would spread an infinity, a NaN or the rounding error of a large value over the whole tile.
     """
     span, matrices = size + 2, transforms(size)
+
+    @inline
+    def read_taps(w: TensorNode, c: Expr, f: Expr) -> Sequence[Sequence[Expr]]:
+        side, kept = (span, matrices.kept) if transformed else (TAPS, range(TAPS))
+        rows = [[vload(~w[((i * side + j) * count + c) * width + f], lanes) for j in kept] for i in kept]
+        if not transformed:
+            return rows
+        columns = [times(matrices.recovery, column) for column in zip(*rows, strict=True)]
+        return [times(matrices.recovery, row) for row in zip(*columns, strict=True)]
 
     @script
     def direct(
         x: ~f32, corner: i64, line: i64, channels: i64, top: i64, bottom: i64, left: i64, right: i64, w: ~f32, out: ~f32
     ) -> None:
         attrs.func_kind = "cpu_internal"
-        for place in range(0, size * size * width, lanes):
-            vstore(~out[place], cast(0, f32.vector(lanes)))
         pixels = register_tensor(f32, [span, span])
-        for c in range(channels):
+        for c in range(count):
             for i, j in grid(span, span):
                 pixels[i, j] = x[corner + i * line + j * channels + c] if top <= i < bottom and left <= j < right else 0
             for f in range(0, width, lanes):
                 taps = register_tensor(f32.vector(lanes), [TAPS, TAPS])
-                kept = [
-                    [vload(~w[((i * span + j) * channels + c) * width + f], lanes) for i in matrices.kept]
-                    for j in matrices.kept
-                ]
-                columns = [times(matrices.recovery, column) for column in kept]
-                for a, row in enumerate(zip(*columns, strict=True)):
-                    for b, tap in enumerate(times(matrices.recovery, row)):
+                for a, row in enumerate(read_taps(w, c, f)):
+                    for b, tap in enumerate(row):
                         taps[a, b] = tap
                 for i, j in grid(size, size, attrs=".u"):
                     total = vload(~out[(i * size + j) * width + f], lanes)
