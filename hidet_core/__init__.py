@@ -10,7 +10,7 @@ from hidet_core.build.schedule import Schedule, find_schedules
 from hidet_core.build.tuner import DefaultBuild, Tuner, TuningRequest
 from hidet_core.cache.fingerprint import build_fingerprint
 from hidet_core.cache.store import cached
-from hidet_core.compile import compile
+from hidet_core.compile import compile, import_model
 from hidet_core.errors import (
     BuildError,
     HidetError,
@@ -141,6 +141,7 @@ __all__ = [
     "hookimpl",
     "hookspec",
     "host_call",
+    "import_model",
     "input_like",
     "known_values",
     "load_compiled_graph",

@@ -64,6 +64,7 @@ def _model_file(model: Any, options: ImportOptions) -> ModelFile | None:
 
 
 def import_model(model: Any, options: ImportOptions) -> FlowGraph:
+    """The graph of anything that `compile` accepts, before any pass."""
     if isinstance(model, FlowGraph):
         return _adapt(model, options)
     if (kind := saved_kind(model)) == "flow graph":

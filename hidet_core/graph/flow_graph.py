@@ -198,13 +198,13 @@ class FlowGraph:
             new.update(zip(op.outputs, clone.outputs, strict=True))
         return [new.get(y, y) for y in self.outputs]
 
-    def build(self, *, space: int | None = 0, arch: str | None = None) -> CompiledGraph:
+    def build(self, *, space: int | None = 0, arch: str | None = None, typical_sizes: Any = None) -> CompiledGraph:
         """Compile for this machine, unless `arch` names another. `optimize` is not applied; call it first.
 
-        `space` 1 or 2 tunes the kernels, and None leaves that to `option.search_space`.
+        `space` 1 or 2 tunes the kernels, at `typical_sizes` as in `compile`; None leaves that to `option.search_space`.
         """
         level = SEARCH_SPACE.checked(get_search_space() if space is None else space, "build")
-        compiled: CompiledGraph = compiler().build(self, arch, space=level)
+        compiled: CompiledGraph = compiler().build(self, arch, space=level, typical_sizes=typical_sizes)
         return compiled
 
     def cuda_graph(self) -> Any:

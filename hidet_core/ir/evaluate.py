@@ -15,7 +15,7 @@ from hidet_core.ir.expr import Call, Const, Dim, Expr, Failure, Load, Readable, 
 from hidet_core.ir.placement import ScatterCompute, SortCompute
 from hidet_core.ir.semantics import Array
 from hidet_core.ir.task import Task
-from hidet_core.ir.traverse import is_arithmetic, symbols_in
+from hidet_core.ir.traverse import is_arithmetic
 
 Sizes = Mapping[Symbol, int]
 
@@ -206,11 +206,6 @@ def size_evaluator(sizes: Sizes) -> Callable[[Dim], int]:
         return int(_outermost(sizes, "a size").value(size))
 
     return value
-
-
-def size_or_text(sizes: Sizes, size: Dim) -> int | str:
-    """The value of `size`; or, for showing, its spelling if it has other symbols than these."""
-    return size_evaluator(sizes)(size) if sizes.keys() >= set(symbols_in([size])) else str(size)
 
 
 _EXACT: dict[str, Callable[[int, int], int]] = {

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from ctypes import c_double
 from functools import cached_property
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ from hidet_core.runtime.replace import PathLike, temporary_folder
 from hidet_core.runtime.signature import TensorSpec
 from hidet_core.runtime.timing import measure
 from hidet_core.runtime.variant import Variant, read_variant, write_variant
-from hidet_core.runtime.views import GraphMeta, find_view
+from hidet_core.runtime.views import VIEWS
 from hidet_core.runtime.weights import Origin
 from hidet_core.tensor.creation import asarray
 from hidet_core.tensor.device import Device, as_device
@@ -130,19 +131,23 @@ class CompiledGraph:
         return self._plan
 
     @property
-    def meta(self) -> GraphMeta:
+    def meta(self) -> SimpleNamespace:
         """Its `inputs`, `outputs`, `device`, `archs` and `num_kernels`, as one record."""
-        return GraphMeta(self.inputs, self.outputs, self._device, self.archs, len(self.kernels))
+        fields = {name: getattr(self, name) for name in ("inputs", "outputs", "device", "archs")}
+        return SimpleNamespace(**fields, num_kernels=len(self.kernels))
+
+    def _view(self, name: str) -> Any:
+        return VIEWS.find("provides", name).record.make(self._variant, self._device, self._threads)
 
     @property
     def graph_module(self) -> Any:
         """A `CompiledModule` whose `launch(*inputs, *outputs)` runs the graph on its present weights."""
-        return find_view("graph_module").make(self._variant, self._device, self._threads)
+        return self._view("graph_module")
 
     @cached_property
     def compiled_tasks(self) -> list[Any]:
         """Each of `kernels` as a `CompiledTask`, which takes its weights as inputs. They share the graph's code."""
-        return list(find_view("compiled_tasks").make(self._variant, self._device, self._threads))
+        return list(self._view("compiled_tasks"))
 
     @property
     def device(self) -> Device:

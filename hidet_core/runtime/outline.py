@@ -23,4 +23,5 @@ def write_outline(outline: Outline) -> list[list[Any]]:
 
 
 def read_outline(rows: list[list[Any]] | None) -> Outline:
+    """The outline in a saved graph; empty if it has none."""
     return tuple(OutlineNode(name, kind, tuple(sources), tuple(reads)) for name, kind, sources, reads, *_ in rows or ())

@@ -1,4 +1,6 @@
 """Callables that own weights."""
 
+import hidet_ops.nn
 from hidet_ops.nn import *
-from hidet_ops.nn import __all__ as __all__
+
+__all__ = hidet_ops.nn.__all__

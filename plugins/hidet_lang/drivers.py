@@ -22,7 +22,7 @@ from hidet_lang.handwritten import HandwrittenTask, with_own_kernels
 from hidet_lang.runtime.arguments import size_input
 from hidet_lang.runtime.module import cache_home
 from hidet_lang.runtime.task import CompiledTask
-from hidet_lang.runtime.views import each_rival, each_step, open_sizes, task_functions
+from hidet_lang.runtime.views import each_alternative, each_step, open_sizes, task_functions
 
 
 class _TaskOp(Operator):
@@ -69,7 +69,7 @@ def build_task(
     if len(own) > 1:
         candidates = each_step(_graph_of(own, sizes, device).build(arch=arch).variant)
     else:
-        candidates = each_rival(variant)
+        candidates = each_alternative(variant)
     compiled = CompiledTask._of(
         task_functions(variant, candidates, len(sizes), device, option.get_num_threads()), cache_home
     )

@@ -8,6 +8,7 @@ import tomllib
 
 import pytest
 
+import hidet_onnx
 from tests.support.processes import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
@@ -17,6 +18,14 @@ PUBLIC = re.compile(
     r"hidet_core(\.ir(\.primitives)?|\.runtime)?|hidet_lang(\.(ir|types|mapping|layout|cuda|runtime|drivers))?"
     r"|hidet_ops(\.(?!plugin)[a-z]\w*)?|hidet_offload(\.patterns)?|hidet_tuning(\.worker)?"
 )
+HIDET = ROOT / "plugins/hidet"
+# The public names of plugins that no other plugin builds on.
+FROM_PLUGINS = {"hidet_cpu", *(f"hidet_onnx.{name}" for name in hidet_onnx.__all__)}
+# These list or alter the registry and the cache themselves, which is not for a plugin to do.
+ADMINISTRATIVE = {
+    *(f"cli/{name}" for name in ("cache", "doctor", "new_plugin", "plugins")),
+    *(f"testing/{name}" for name in ("building", "rules", "schedules")),
+}
 
 
 def is_public(module, name=None):
@@ -56,6 +65,26 @@ def test_a_plugin_of_ours_imports_only_public_names(folder):
     assert files
     found = [f"{file.name}: {name}" for file in files for name in trespasses(file.read_text(), package)]
     assert not found, "\n".join(found)
+
+
+def test_the_package_hidet_only_hands_on_private_names():
+    """What it takes from a private module is public under `hidet`, since it lists that in its own `__all__`."""
+    for file in HIDET.rglob("*.py"):
+        parts = file.relative_to(HIDET.parent).with_suffix("").parts
+        if not {"cli", "testing", "__main__"} & set(parts):
+            module = importlib.import_module(".".join(parts).removesuffix(".__init__"))
+            taken = {name.rpartition(".")[2] for name in trespasses(file.read_text(), "hidet") if "*" not in name}
+            assert taken <= set(getattr(module, "__all__", ())), file
+
+
+def test_the_commands_and_checks_import_only_public_names():
+    files = [*HIDET.glob("cli/*.py"), *HIDET.glob("testing/*.py")]
+    found = {
+        f"{file.parent.name}/{file.stem}": private
+        for file in files
+        if (private := set(trespasses(file.read_text(), "hidet")) - FROM_PLUGINS)
+    }
+    assert found.keys() == ADMINISTRATIVE, found
 
 
 @pytest.mark.parametrize(

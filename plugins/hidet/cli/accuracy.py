@@ -15,8 +15,17 @@ from typing import Any
 import hidet
 from hidet.cli.inputs import Arrays, copied, inputs_for, print_heading
 from hidet.cli.text import counted, print_table, printable, some_nodes
-from hidet_core import FlowGraph, ImportOptions, Operator, PassContext, Tensor, optimize, recording, symbol
-from hidet_core.compile import import_model
+from hidet_core import (
+    FlowGraph,
+    ImportOptions,
+    Operator,
+    PassContext,
+    Tensor,
+    import_model,
+    optimize,
+    recording,
+    symbol,
+)
 from hidet_core.ir import relative_error
 from hidet_ops.attention import AttentionOp
 from hidet_ops.conv import ConvOp, ConvTransposeOp

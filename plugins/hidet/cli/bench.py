@@ -5,7 +5,6 @@ import time
 import warnings
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,10 +12,9 @@ import numpy as np
 from hidet.cli.building import add_model, add_threads, obtain, settings
 from hidet.cli.inputs import Arrays, add_inputs, copied, inputs_for
 from hidet.cli.reference import is_onnx, tolerance_for
-from hidet.cli.text import counted, print_json, print_table, printable, some_nodes
+from hidet.cli.text import counted, kernel_cells, kernel_record, print_json, print_table, printable
 from hidet_core import THREADS, Command, CompiledGraph, HidetValueError, option
 from hidet_core.ir import relative_error
-from hidet_core.ir.evaluate import size_or_text
 from hidet_core.runtime import interleaved
 
 _MIN_CALLS = 3
@@ -71,25 +69,17 @@ def _latency(rounds: list[list[float]]) -> dict[str, Any]:
 
 
 def _gflops(flops: int | None, ms: float) -> float | None:
-    """A graph with a program may run a kernel any number of times, so its arithmetic is not counted."""
     return None if flops is None else flops / ms / 1e6 if ms else 0.0
 
 
 def _kernels(compiled: CompiledGraph, feeds: Arrays, threads: int, repeat: int) -> list[dict[str, Any]]:
-    sizes = compiled.graph_execution.signature.bind([feeds[name].shape for name in compiled.input_names])
-    value = partial(size_or_text, {THREADS: threads} | {symbol: n for symbol, n in sizes.items() if isinstance(n, int)})
+    plan = compiled.graph_execution
+    bound = plan.signature.bind([feeds[name].shape for name in compiled.input_names])
+    sizes = {THREADS: threads} | {symbol: n for symbol, n in bound.items() if isinstance(n, int)}
+    records = [kernel_record(step, plan, sizes) for step in compiled.kernels]
     return [
-        {
-            "step": position,
-            "name": step.name,
-            "provider": step.provider,
-            "nodes": step.sources,
-            "output_shapes": [list(map(value, spec.shape)) for spec in step.outputs],
-            "ms": ms,
-            "flops": (flops := int(value(step.flops)) if compiled.graph_execution.has_fixed_work else None),
-            "gflops": _gflops(flops, ms),
-        }
-        for position, (step, ms) in enumerate(zip(compiled.kernels, compiled.time_kernels(feeds, repeat), strict=True))
+        {"step": position, **record, "ms": ms, "gflops": _gflops(record["flops"], ms)}
+        for position, (record, ms) in enumerate(zip(records, compiled.time_kernels(feeds, repeat), strict=True))
     ]
 
 
@@ -142,9 +132,8 @@ def _print(report: dict[str, Any], arguments: Namespace) -> None:
     if arguments.against:
         lower, median, upper = report["speedup"].values()
         error = "infinite" if report["relative_error"] is None else f"{report['relative_error']:.1e}"
-        print(
-            f"\nhidet has {median:.2f} times the speed of {arguments.against} (quartiles {lower:.2f} and {upper:.2f})"
-        )
+        quartiles = f"quartiles {lower:.2f} and {upper:.2f}"
+        print(f"\nhidet has {median:.2f} times the speed of {arguments.against} ({quartiles})")
         print(f"the relative error between their outputs is {error}")
 
     kernels = sorted(report["kernels"], key=lambda kernel: -kernel["ms"])
@@ -156,13 +145,8 @@ def _print(report: dict[str, Any], arguments: Namespace) -> None:
         kernels[shown:] = [others | {"ms": ms, "gflops": _gflops(flops, ms)}]
     table = [("step", "ms", "share", "GFLOP/s", "kernel", "output", "nodes")]
     for each in kernels:
-        figures = (
-            f"{each['ms']:.3f}",
-            f"{each['ms'] / total:.1%}",
-            "" if each["gflops"] is None else f"{each['gflops']:.1f}",
-        )
-        shapes = " ".join("x".join(map(str, shape)) for shape in each["output_shapes"])
-        table.append((each["step"], *figures, each["name"], shapes, some_nodes(each["nodes"])))
+        ms, gflops = each["ms"], "" if each["gflops"] is None else f"{each['gflops']:.1f}"
+        table.append((each["step"], f"{ms:.3f}", f"{ms / total:.1%}", gflops, each["name"], *kernel_cells(each)))
     print()
     print_table(table, ">>>><<<")
 

@@ -7,11 +7,8 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import hidet
-from hidet_core import CompiledGraph, HidetValueError, SubgraphRewriteRule, option
-from hidet_core.passes.context import derived_context
-from hidet_core.runtime.archive import reading
-from hidet_core.runtime.compiled_graph import GRAPH_FILE, read_graph
-from hidet_core.runtime.identify import saved_kind
+from hidet_core import CompiledGraph, HidetValueError, PassContext, SubgraphRewriteRule, option
+from hidet_core.runtime import GRAPH_FILE, read_graph, reading, saved_kind
 
 T = TypeVar("T")
 
@@ -130,7 +127,7 @@ def compile_options(arguments: Namespace) -> dict[str, Any]:
 @contextmanager
 def settings(arguments: Namespace) -> Iterator[None]:
     """Apply the options that are not arguments of `hidet.compile`."""
-    with option.context(), derived_context({}) as context:
+    with option.context(), PassContext() as context:
         if arguments.quantize is not None:
             context.add_quantize_rules(_RULE_SETS[arguments.quantize]())
         if arguments.threads is not None:

@@ -22,10 +22,8 @@ from hidet.cli.building import add_model, add_threads, compile_options, is_compi
 from hidet.cli.inputs import Arrays, add_inputs, copied, inputs_for, print_heading
 from hidet.cli.reference import Reference, Value, exposing, find_reference, tolerance_for
 from hidet.cli.text import counted, print_table
-from hidet_core import Command, CompiledGraph, FlowGraph, HidetValueError, ImportOptions, option
-from hidet_core.build.pipeline import build
+from hidet_core import Command, CompiledGraph, FlowGraph, HidetValueError, ImportOptions, as_device
 from hidet_core.ir import relative_error
-from hidet_core.tensor.device import as_device
 
 
 @frozen
@@ -65,9 +63,8 @@ class _Examiner:
         del options["donate"]  # it names outputs that this part may lack
         if optimised:
             return self.differences(hidet.compile(graph, **options), values)
-        space = option.get_search_space() if options["space"] is None else options["space"]
-        search: dict[str, Any] = {"space": space, "typical_sizes": options["typical_sizes"]} if tuned else {}
-        return self.differences(build(graph, options["arch"], **search), values)
+        search = {key: options[key] for key in ("space", "typical_sizes") if tuned}
+        return self.differences(graph.build(arch=options["arch"], **search), values)
 
     def bisect(self) -> tuple[Value, list[Value], Difference] | None:
         """The value that brings the fault, the cut just after it, and what differs there."""

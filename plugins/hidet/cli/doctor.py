@@ -12,10 +12,8 @@ from attrs import frozen
 
 import hidet
 from hidet.cli.plugins import examine_plugins
-from hidet_core import Command, HidetError, PluginError, option
-from hidet_core.build.backend import find_backend
+from hidet_core import Command, HidetError, PluginError, find_backend, option, usable_cores
 from hidet_core.plugin.config import user_config_file
-from hidet_core.plugin.cores import usable_cores
 from hidet_core.plugin.registry import registry
 from hidet_core.tensor.storage import BACKENDS
 

@@ -13,11 +13,9 @@ from numpy.typing import NDArray
 from hidet.cli.building import by_name, parse_size
 from hidet.cli.npz import read_npz
 from hidet.cli.text import printable
-from hidet_core import HidetIndexError, HidetValueError, TensorSpec
-from hidet_core.errors import suggest
-from hidet_core.ir import bfloat16
-from hidet_core.ir.evaluate import size_evaluator
-from hidet_core.runtime.signature import Signature
+from hidet_core import HidetIndexError, HidetValueError, TensorSpec, suggest
+from hidet_core.ir import bfloat16, size_evaluator
+from hidet_core.runtime import Signature
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 

@@ -2,27 +2,32 @@
 
 import math
 from argparse import ArgumentParser, Namespace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from attrs import frozen
 
 from hidet.cli.building import add_model, chosen_variants, is_compiled, obtain, refuse_building
-from hidet.cli.bundles import find_bundle, print_bundle
+from hidet.cli.bundles import print_bundle
 from hidet.cli.inputs import add_inputs, shapes_for
 from hidet.cli.overwrite import will_write
-from hidet.cli.picture import picture
-from hidet.cli.text import amount, counted, print_json, print_table, printable, some_nodes, spec_record
+from hidet.cli.picture import Outline, picture
+from hidet.cli.text import (
+    amount,
+    counted,
+    kernel_cells,
+    kernel_record,
+    print_json,
+    print_table,
+    printable,
+    size_or_text,
+    some_nodes,
+    spec_record,
+)
 from hidet_core import THREADS, Command, HidetValueError, TensorSpec, option
-from hidet_core.ir.evaluate import size_evaluator, size_or_text
-from hidet_core.runtime.archive import reading
-from hidet_core.runtime.compiled_graph import GRAPH_FILE
-from hidet_core.runtime.outline import Outline, read_outline
-from hidet_core.runtime.plan import bucket_of
-from hidet_core.runtime.replace import replacing
-from hidet_core.runtime.variant import Variant, read_variant
-from hidet_core.tensor.storage import ALIGNMENT
+from hidet_core.ir import size_evaluator
+from hidet_core.runtime import ALIGNMENT, GRAPH_FILE, Variant, bucket_of, read_outline, read_variant, reading, replacing
+from hidet_lang.runtime import saved_contents
 
 
 @frozen
@@ -54,13 +59,11 @@ def _report(subject: _Subject, arguments: Namespace) -> dict[str, Any]:
     plan, signature, threads = variant.plan, variant.plan.signature, option.get_num_threads()
     bound = signature.bind(shapes_for(arguments, signature))
     sizes = {symbol: size for symbol, size in bound.items() if isinstance(size, int)}
-    value = size_evaluator({THREADS: threads} | sizes)
-
-    shown = partial(size_or_text, {THREADS: threads} | sizes)
+    value = size_evaluator(known := {THREADS: threads} | sizes)
 
     def nbytes(specs: tuple[TensorSpec, ...]) -> int | None:
         """None if only a run can tell."""
-        if any(isinstance(shown(size), str) for spec in specs for size in spec.shape):
+        if any(isinstance(size_or_text(known, size), str) for spec in specs for size in spec.shape):
             return None
         return sum(spec.dtype.nbytes * math.prod(map(value, spec.shape)) for spec in specs)
 
@@ -91,15 +94,7 @@ def _report(subject: _Subject, arguments: Namespace) -> dict[str, Any]:
             else sum(-(-max(map(value, slot)) // ALIGNMENT) * ALIGNMENT for slot in plan.slots),
         },
         "kernels": [
-            {
-                "name": step.name,
-                "provider": step.provider,
-                "schedule": step.schedule,
-                "knobs": dict(step.knobs),
-                "nodes": step.sources,
-                "output_shapes": [list(map(shown, spec.shape)) for spec in step.outputs],
-                "flops": value(step.flops) if plan.has_fixed_work else None,
-            }
+            kernel_record(step, plan, known) | {"schedule": step.schedule, "knobs": dict(step.knobs)}
             for step in plan.choose(plan.table.get(bucket_of(map(value, signature.symbols)), plan.defaults)).steps
         ],
         "declined": [{"composite": x.composite, "nodes": x.sources, "reason": x.reason} for x in variant.declined],
@@ -131,15 +126,14 @@ def _print(report: dict[str, Any]) -> None:
     )
     table: list[tuple[object, ...]] = [("step", "kernel", "plugin", "MFLOP", "output", "nodes")]
     for position, each in enumerate(report["kernels"]):
-        shapes = " ".join("x".join(map(str, shape)) for shape in each["output_shapes"])
         mflop = "" if each["flops"] is None else f"{each['flops'] / 1e6:.1f}"
-        table.append((position, each["name"], each["provider"], mflop, shapes, some_nodes(each["nodes"])))
+        table.append((position, each["name"], each["provider"], mflop, *kernel_cells(each)))
     print()
     print_table(table, "><<><<")
     if report["declined"]:
         declined = [(each["composite"], some_nodes(each["nodes"]), each["reason"]) for each in report["declined"]]
         print()
-        print_table([("turned down", "nodes", "why"), *declined], "<<<")
+        print_table([("not offloaded", "nodes", "why"), *declined], "<<<")
 
 
 def _print_text(text: str) -> None:
@@ -157,7 +151,7 @@ def _configure(parser: ArgumentParser) -> None:
 
 
 def _run(arguments: Namespace) -> int:
-    if bundle := find_bundle(arguments.model):
+    if bundle := saved_contents(arguments.model):
         print_bundle(arguments, *bundle)
         return 0
     if arguments.picture is not None:

@@ -13,7 +13,7 @@ from numpy.lib.format import read_array, write_array
 from numpy.typing import NDArray
 
 from hidet_core import HidetValueError
-from hidet_core.runtime.replace import replacing
+from hidet_core.runtime import replacing
 
 _SUFFIX = ".npy"
 

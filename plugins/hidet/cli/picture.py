@@ -13,14 +13,18 @@ lane for each value that is still needed. A kernel stands level with the operato
 import html
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 from attrs import frozen
 
 from hidet.cli.text import printable
 from hidet_core import Plan
-from hidet_core.runtime.outline import Outline, OutlineNode
+from hidet_core.runtime import OutlineNode
+
+Outline: TypeAlias = tuple[OutlineNode, ...]
 
 _ROW, _LANE, _LETTER, _MARGIN, _TOP = 22, 12, 7.25, 16, 64
+_ENDS = ("input", "output")
 _LONGEST = (40, 60, 64)
 _COLOURS = ("#0969da", "#bc4c00", "#1a7f37", "#8250df", "#bf3989", "#0a7b83", "#9a6700", "#cf222e")
 _STYLE = (
@@ -49,26 +53,22 @@ def _bands(before: Outline, after: Outline) -> tuple[list[int], list[int]]:
     """For each node of each graph, the step that it stands level with."""
     holders: dict[str, list[int]] = {}
     for position, kernel in enumerate(after):
-        for source in () if kernel.name in ("input", "output") else kernel.sources:
+        for source in () if kernel.name in _ENDS else kernel.sources:
             holders.setdefault(source, []).append(position)
 
     def own(node: OutlineNode) -> int:
         def fit(position: int) -> tuple[bool, int, int]:
             kernel = after[position]
-            return (
-                node.name.lower() in kernel.name.replace("_", ""),
-                len({*node.sources} & {*kernel.sources}),
-                -position,
-            )
+            named = node.name.lower() in kernel.name.replace("_", "")
+            return named, len({*node.sources} & {*kernel.sources}), -position
 
         return max((position for source in node.sources for position in holders.get(source, ())), key=fit, default=-1)
 
     if not holders or not before:
         return [0] * len(before), [0] * len(after)
-    kernels = [-1 if node.name in ("input", "output") else position for position, node in enumerate(after)]
-    return _settled(before, [-1 if node.name in ("input", "output") else own(node) for node in before]), _settled(
-        after, kernels
-    )
+    operators = [-1 if node.name in _ENDS else own(node) for node in before]
+    kernels = [-1 if node.name in _ENDS else position for position, node in enumerate(after)]
+    return _settled(before, operators), _settled(after, kernels)
 
 
 def _settled(nodes: Outline, wanted: list[int]) -> list[int]:
@@ -130,7 +130,7 @@ class _Panel:
                 turn = f"V{y - _ROW * 0.6:.0f}Q{start} {y} {x} {y}"
                 edges.append(f'<path d="M{start} {_middle(self.rows[read])}{turn}" stroke="{colour}"/>')
             colour = _COLOURS[lanes[position] % len(_COLOURS)]
-            fill = "#fff" if node.name in ("input", "output") else colour
+            fill = "#fff" if node.name in _ENDS else colour
             tip = "\n".join(html.escape(printable(line)) for line in (f"{node.name}: {node.type}", *node.sources))
             texts = "".join(
                 f'<text class="{kind}" x="{start:.0f}" y="{y + 4}">{html.escape(text)}</text>'
@@ -155,7 +155,7 @@ def picture(before: Outline, plan: Plan) -> str:
     """If `before` is empty, only the kernels are drawn."""
     after = kernel_outline(plan)
     left, right = (dict(_in_band(bands)) for bands in _bands(before, after))
-    operators = sum(node.name not in ("input", "output") for node in before)
+    operators = sum(node.name not in _ENDS for node in before)
     panels = (
         _Panel(f"Before fusion: {operators} operators", before, {}),
         _Panel(f"After fusion: {len(plan.steps)} kernels", after, {}),

@@ -5,9 +5,8 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from hidet.cli.text import print_table
-from hidet_core import Command, HidetValueError, Hook, PluginWarning
+from hidet_core import Command, HidetValueError, Hook, PluginWarning, suggest
 from hidet_core.build.schedule import SCHEDULES
-from hidet_core.errors import suggest
 from hidet_core.graph.frontend import FRONTENDS
 from hidet_core.passes.graph_pass import PASSES
 from hidet_core.passes.resolve import RESOLVE_RULES

@@ -7,11 +7,9 @@ from attrs import frozen
 from numpy.typing import NDArray
 
 from hidet.cli.inputs import Arrays
-from hidet_core import FlowGraph, ImportOptions, Tensor, asarray, option
-from hidet_core.compile import import_model
-from hidet_core.graph.frontend import FRONTENDS
+from hidet_core import FlowGraph, Frontend, Hook, ImportOptions, Tensor, asarray, import_model, option
 from hidet_core.ir import bfloat16
-from hidet_core.runtime.identify import saved_kind
+from hidet_core.runtime import saved_kind
 
 Evaluate: TypeAlias = Callable[[Arrays], Arrays]
 
@@ -41,7 +39,8 @@ def tolerance_for(array: NDArray[Any]) -> float:
 
 
 def is_onnx(model: str) -> bool:
-    frontend = next((each.name for each in FRONTENDS.records() if each.accepts(model)), None)
+    frontends = Hook.of("register_frontend", Frontend).records()
+    frontend = next((each.name for each in frontends if each.accepts(model)), None)
     return frontend == "onnx" and saved_kind(model) is None
 
 

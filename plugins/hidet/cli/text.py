@@ -2,10 +2,11 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hidet_core import TensorSpec
+from hidet_core import Plan, Step, TensorSpec
+from hidet_core.ir import Dim, Symbol, size_evaluator, symbols_in
 
 _NODES_SHOWN = 3
 
@@ -46,6 +47,27 @@ def print_table(rows: Sequence[Sequence[object]], alignment: str) -> None:
 def spec_record(spec: TensorSpec) -> dict[str, Any]:
     shape = [size if isinstance(size, int) else str(size) for size in spec.shape]
     return {"name": spec.name, "dtype": spec.dtype.name, "shape": shape}
+
+
+def size_or_text(sizes: Mapping[Symbol, int], size: Dim) -> int | str:
+    """The value of `size`; or its spelling, if it is data-dependent."""
+    return size_evaluator(sizes)(size) if sizes.keys() >= set(symbols_in([size])) else str(size)
+
+
+def kernel_record(step: Step, plan: Plan, sizes: Mapping[Symbol, int]) -> dict[str, Any]:
+    """A plan with loops or branches may run a kernel any number of times, so its FLOPs are not counted."""
+    return {
+        "name": step.name,
+        "provider": step.provider,
+        "nodes": step.sources,
+        "output_shapes": [[size_or_text(sizes, size) for size in spec.shape] for spec in step.outputs],
+        "flops": size_or_text(sizes, step.flops) if plan.has_fixed_work else None,
+    }
+
+
+def kernel_cells(record: dict[str, Any]) -> tuple[str, str]:
+    """The columns "output" and "nodes" of a table of kernels."""
+    return " ".join("x".join(map(str, shape)) for shape in record["output_shapes"]), some_nodes(record["nodes"])
 
 
 def print_json(report: dict[str, Any]) -> None:

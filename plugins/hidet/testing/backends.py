@@ -14,8 +14,7 @@ import hidet_ops as ops
 from hidet.ir import dtypes
 from hidet.testing.building import Shapes, trace
 from hidet.testing.results import compare, expect
-from hidet_core import CompiledGraph, HidetIndexError, HidetValueError, Tensor, asarray, symbol, trace_from
-from hidet_core.errors import suggest
+from hidet_core import CompiledGraph, HidetIndexError, HidetValueError, Tensor, asarray, suggest, symbol, trace_from
 
 
 def _random(*shape: int) -> NDArray[np.float32]:

@@ -7,11 +7,20 @@ from numpy.typing import NDArray
 
 from hidet.testing.building import Shapes, trace, without
 from hidet.testing.results import compare, expect, magnitudes
-from hidet_core import FlowGraph, HidetTypeError, HidetValueError, Operator, ResolveRule, SubgraphRewriteRule, asarray
-from hidet_core.build.backend import find_backend
+from hidet_core import (
+    FlowGraph,
+    HidetTypeError,
+    HidetValueError,
+    Operator,
+    ResolveRule,
+    SubgraphRewriteRule,
+    asarray,
+    find_backend,
+    subgraph_rewrite_pass,
+)
 from hidet_core.passes.context import derived_context
 from hidet_core.passes.resolve import RESOLVE_RULES, resolve_pass
-from hidet_core.passes.rewrite import REWRITE_RULES, subgraph_rewrite_pass
+from hidet_core.passes.rewrite import REWRITE_RULES
 from hidet_core.plugin.registry import DIRECT, Contribution
 
 

@@ -36,9 +36,9 @@ class CompiledFunction:
         return vars(self)
 
     def __copy__(self) -> "CompiledFunction":
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        return twin
+        clone = object.__new__(type(self))
+        vars(clone).update(vars(self))
+        return clone
 
     @property
     def lib_path(self) -> Path:

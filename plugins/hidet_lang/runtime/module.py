@@ -130,7 +130,7 @@ class CompiledModule:
         sources = self._sources()
         generated = [text for name, text in sources.items() if "kernel" in name] or list(sources.values())
         text = b"\n".join(generated).decode(errors="replace")
-        return (_coloured(text) if color else text) if sources else None
+        return (_highlighted(text) if color else text) if sources else None
 
     def save(self, folder: PathLike) -> None:
         """Write it, and its source for reading, into `folder`, which is made if need be."""
@@ -146,7 +146,7 @@ class CompiledModule:
             archive.content = {"functions": write_functions(archive, self)}
 
 
-def _coloured(code: str) -> str:
+def _highlighted(code: str) -> str:
     try:
         pygments, lexers, formatters = (import_module(f"pygments{part}") for part in ("", ".lexers", ".formatters"))
     except ImportError:

@@ -60,7 +60,7 @@ def _parameters(plan: Plan, sizes: int) -> list[Parameter]:
 
 
 def _launch(name: str, variant: Variant, sizes: int, device: Device, threads: int) -> CompiledFunction:
-    """The function that takes the plan's outputs too, other than those that overwrite an input. It has no rivals."""
+    """The function that also takes the outputs that overwrite no input. It runs the default kernels."""
     plan, signature = variant.plan.choose(variant.plan.defaults), variant.plan.signature
     first, count = len(signature.inputs), len(signature.outputs)
     own = [position for position in range(count) if position not in plan.donated]
@@ -88,8 +88,8 @@ def graph_module(variant: Variant, device: Device, threads: int) -> CompiledModu
     return CompiledModule._of({"launch": _launch("launch", _shared(variant), 0, device, threads)})
 
 
-def each_rival(variant: Variant) -> list[Variant]:
-    """For a plan of one step: one that runs the step as it is, and one for each of its rivals."""
+def each_alternative(variant: Variant) -> list[Variant]:
+    """For a plan of one step: one that runs the step as it is, and one for each alternative kernel."""
     [step] = variant.plan.steps
     return [evolve(variant, plan=variant.plan.choose((choice,))) for choice in range(len(step.alternatives) + 1)]
 
@@ -127,34 +127,31 @@ def _alone(variant: Variant, position: int, blocks: dict[int, list[Dim]]) -> tup
     known = {THREADS, *Signature((*inputs, *sizes), ()).symbols}
     guards = tuple(guard for guard in plan.signature.guards if known.issuperset(symbols_in([guard.condition])))
 
-    # Any of a slot's tenants may be this step's scratch memory. Its code cannot depend on a size that it is not given.
+    # Any tensor in a slot may be this step's scratch memory. Its code cannot depend on a size that it is not given.
     first_slot = len(plan.signature.inputs) + len(plan.signature.outputs) + len(variant.weight_specs)
     scratch = [slot for x in launches for slot in x.buffers[len(step.inputs) + len(step.outputs) :]]
     unknown = dict.fromkeys(set(symbols) - known, 1)
     asked = dict(enumerate(map(list, plan.slots), first_slot)) | blocks
-    tenants = [as_dim(substitute(as_expr(size), unknown)) for slot in scratch for size in asked[slot]]
+    nbytes = [as_dim(substitute(as_expr(size), unknown)) for slot in scratch for size in asked[slot]]
     donated = {0: len(step.inputs)} if step.in_place else {}
-    new = Plan(Signature((*inputs, *sizes), step.outputs, guards), (tuple(tenants),) if tenants else (), (), donated)
+    new = Plan(Signature((*inputs, *sizes), step.outputs, guards), (tuple(nbytes),) if nbytes else (), (), donated)
 
     def buffer(argument: int, _: int) -> int:
         return argument if argument < len(step.inputs) else argument + len(donated) + len(sizes)
 
-    rivals = tuple(_renumbered(rival, plan, new, buffer) for rival in step.alternatives)
+    alternatives = tuple(_renumbered(each, plan, new, buffer) for each in step.alternatives)
     # The tuner's buckets say nothing of a data-dependent dim.
     places = [plan.symbols.index(symbol) - 1 for symbol in new.signature.symbols]
     rows = plan.table.items() if all(i < len(plan.signature.symbols) for i in places) else ()
     table = {tuple(bucket[i] for i in places): (choices[position],) for bucket, choices in rows}
     # Its weights are inputs now, which may be others at each call.
     call = step.call and evolve(step.call, inputs=tuple(evolve(x, constant=False) for x in step.call.inputs))
-    new = evolve(
-        new.of_steps([evolve(_renumbered(step, plan, new, buffer), alternatives=rivals, call=call)]), table=table
-    )
+    alone = evolve(_renumbered(step, plan, new, buffer), alternatives=alternatives, call=call)
+    new = evolve(new.of_steps([alone]), table=table)
     return evolve(variant, plan=new, weight_specs=(), weights=()), len(sizes)
 
 
 def compiled_tasks(variant: Variant, device: Device, threads: int) -> list[CompiledTask]:
     blocks = variant.plan.program.blocks
     steps = [_alone(_shared(variant), position, blocks) for position in range(len(variant.plan.steps))]
-    return [
-        CompiledTask._of(task_functions(alone, each_rival(alone), sizes, device, threads)) for alone, sizes in steps
-    ]
+    return [CompiledTask._of(task_functions(x, each_alternative(x), sizes, device, threads)) for x, sizes in steps]
