@@ -31,9 +31,9 @@ class Schedule:
     implement: Callable[..., Any]
     task: type[Task] = field(default=Task, kw_only=True)
     primitive: type | None = field(default=None, kw_only=True)
-    applies: Callable[[Any, Target], bool] = field(default=lambda task, target: True, kw_only=True)
+    applies: Callable[[Any, Any], bool] = field(default=lambda task, target: True, kw_only=True)
     prologues: Callable[[Any], Collection[int]] = field(default=lambda task: (), kw_only=True)
-    candidates: Callable[[Any, Target, int], Sequence[Mapping[str, Any]]] = field(
+    candidates: Callable[[Any, Any, int], Sequence[Mapping[str, Any]]] = field(
         default=lambda task, target, space: (), kw_only=True
     )
     priority: int = field(default=0, kw_only=True)

@@ -9,14 +9,14 @@ from hidet_core.ir.dtypes import DataType
 class Target:
     """All that rules and schedules may know of the hardware. `caches` holds one core's data caches, L1 first.
 
-    `features` are the back end's words for what else it can do.
+    `features` are the back end's words for what else it can do. A back end may add fields in a subclass.
     """
 
     backend: str
     arch: str
     vector_bytes: int
-    vector_registers: int
-    caches: tuple[int, ...]
+    vector_registers: int = 0
+    caches: tuple[int, ...] = ()
     features: tuple[str, ...] = ()
 
     def lanes(self, dtype: DataType) -> int:

@@ -1,49 +1,61 @@
 """The GPUs that we build for. Each is a row in a table."""
 
 from hidet_core import HidetValueError, Target, option
-from hidet_cuda.driver import absence, driver_version, require_gpu
+from hidet_cuda.driver import absence, driver_version
 from hidet_cuda.gpu import Gpu, find_gpu
 
-# The KiB of shared memory that one block may have, and the MiB of second-level cache on a common part.
+# For a common GPU of each: its multiprocessors, the KiB of shared memory for a block, and the rates of `CudaTarget`.
 ARCHITECTURES = {
-    "sm_75": (64, 4),
-    "sm_80": (163, 40),
-    "sm_86": (99, 6),
-    "sm_87": (163, 4),
-    "sm_89": (99, 48),
-    "sm_90": (227, 50),
-    "sm_100": (227, 126),
-    "sm_120": (99, 64),
+    "sm_75": (40, 64, 64, 512),  # T4
+    "sm_80": (108, 163, 64, 1024),  # A100
+    "sm_86": (72, 99, 128, 512),  # A10
+    "sm_87": (16, 163, 128, 1024),  # Jetson AGX Orin
+    "sm_89": (58, 99, 128, 512),  # L4
+    "sm_90": (132, 227, 128, 2048),  # H100 SXM
+    "sm_90a": (132, 227, 128, 2048),
+    "sm_100": (148, 227, 128, 4096),  # B200
+    "sm_120": (170, 99, 128, 512),  # RTX 5090
 }
 _TEGRA = 8, 7
 
 
 def capability(arch: str) -> tuple[int, int]:
-    return divmod(int(arch.removeprefix("sm_")), 10)
+    return divmod(int(arch.removeprefix("sm_").removesuffix("a")), 10)
 
 
 def _runs(gpu: Gpu, arch: str) -> bool:
-    """A cubin runs on its own generation, from its own minor version on. That promise leaves out Tegra."""
+    """A cubin runs on its own generation, from its own minor version on; except for Tegra, and with the suffix "a"."""
     major, minor = capability(arch)
-    if _TEGRA in (gpu.capability, (major, minor)):
+    if arch.endswith("a") or _TEGRA in (gpu.capability, (major, minor)):
         return gpu.capability == (major, minor)
     return gpu.capability[0] == major and gpu.capability[1] >= minor
 
 
-def _own_arch() -> str:
-    require_gpu()
-    if fitting := [arch for arch in ARCHITECTURES if _runs(find_gpu(), arch)]:
-        return fitting[-1]
-    return "sm_{}{}".format(*find_gpu().capability)
+def _own_arch(gpu: Gpu) -> str:
+    fitting = [arch for arch in ARCHITECTURES if _runs(gpu, arch) and not arch.endswith("a")]
+    return fitting[-1] if fitting else "sm_{}{}".format(*gpu.capability)
 
 
 def find_target(arch: str | None) -> Target:
-    """`caches` holds a block's shared memory, and then the second-level cache."""
-    name = arch if arch is not None else option.cuda.get_arch() or _own_arch()
+    """The table's figures for an architecture that is named here or by the option; otherwise the first GPU's own."""
+    from hidet_lang.cuda import CudaTarget  # noqa: PLC0415 - a saved file runs without the kernel language
+
+    name = arch if arch is not None else option.cuda.get_arch()
+    if gpu := find_gpu() if name is None else None:
+        name = _own_arch(gpu)
     if not isinstance(name, str) or name not in ARCHITECTURES:
         raise HidetValueError(f"unknown CUDA architecture {name!r}; expected one of: {', '.join(ARCHITECTURES)}")
-    shared, cache = ARCHITECTURES[name]
-    return Target(backend="cuda", arch=name, vector_bytes=16, vector_registers=255, caches=(shared << 10, cache << 20))
+    multiprocessors, shared_kib, fma_rate, mma_rate = ARCHITECTURES[name]
+    return CudaTarget(
+        backend="cuda",
+        arch=name,
+        vector_bytes=16,
+        capability=capability(name),
+        multiprocessors=gpu.multiprocessors if gpu else multiprocessors,
+        shared_bytes=gpu.shared_bytes if gpu else shared_kib << 10,
+        fma_rate=fma_rate,
+        mma_rate=mma_rate,
+    )
 
 
 def lacking(arch: str, toolkit: int, gpu: Gpu | None = None) -> str | None:

@@ -24,6 +24,7 @@ class Gpu:
         self._handle = call("cuDeviceGet", index)
         self.capability = self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
         self.shared_bytes = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
         self._lock = threading.RLock()
         # Finalisers add to this, since they may run in any thread and at any time. See `tidy`.
         self.deferred: deque[Callable[[], object]] = deque()

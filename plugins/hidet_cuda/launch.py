@@ -39,28 +39,67 @@ def launch_shape(name: str, record: Mapping[str, Any], sizes: Sequence[int], gpu
             f"{name} needs a grid of {grid} blocks of {block} threads; "
             f"CUDA allows {list(_MOST_BLOCKS)} blocks of 1 to 1024 threads"
         )
+    if any(map(int.__mod__, grid, cluster := record.get("cluster", []))):
+        raise HidetValueError(f"{name} needs a grid of {grid} blocks, which clusters of {cluster} do not divide")
     if not 0 <= shared <= gpu.shared_bytes:
         raise HidetValueError(f"{name} needs {shared} bytes of shared memory; {gpu.name} has {gpu.shared_bytes}")
     return [*grid, *block, shared]
 
 
-class Launch:
-    """`function`, with a `launch_shape`, on the `words` of a table."""
+class TensorMap:
+    """TMA's description of the tensor whose address is a `word` of the table, and of the tiles in which it is read."""
 
-    def __init__(self, name: str, function: Any, shape: Sequence[int], table: Table, words: Sequence[int]) -> None:
-        self._name, self._function, self._shape, self.words = name, function, shape, words
-        start = table.ctypes.data
-        self._arguments = (c_void_p * len(words))(*(start + table.itemsize * word for word in words))
+    def __init__(self, name: str, record: Mapping[str, Any], sizes: Sequence[int], table: Table, word: int) -> None:
+        driver, self._table, self.word = bindings("driver"), table, word
+        shape, nbytes = [evaluate(size, sizes) for size in reversed(record["shape"])], record["element_bytes"]
+        strides = [nbytes * math.prod(shape[:axis]) for axis in range(1, len(shape))]
+        if min(shape) < 1:
+            raise HidetValueError(f"{name} reads {shape[::-1]} by TMA, but that takes no empty tensor")
+        if any(stride % 16 for stride in strides):
+            raise HidetValueError(f"{name} reads {shape[::-1]} by TMA, but that takes rows of a multiple of 16 bytes")
+        # Elements are only moved, so their size is all that matters of their type.
+        self._head = getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * nbytes}"), len(shape)
+        self._tail = (
+            *([driver.cuuint64_t(size) for size in each] for each in (shape, strides)),
+            *([driver.cuuint32_t(size) for size in each] for each in (record["box"][::-1], [1] * len(shape))),
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_NONE,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        self._address: int | None = None
+
+    def pointer(self) -> int:
+        """Where the map is, for the tensor's present address."""
+        if (address := int(self._table[self.word])) != self._address:
+            self._encoded, self._address = call("cuTensorMapEncodeTiled", *self._head, address, *self._tail), address
+        return int(self._encoded.getPtr())
+
+
+class Launch:
+    """`function`, with a `launch_shape`, on the `words` of a table and then on `maps`."""
+
+    def __init__(
+        self, name: str, function: Any, shape: Sequence[int], table: Table, words: list[int], maps: list[TensorMap]
+    ) -> None:
+        self._name, self._function, self._shape, self._maps = name, function, shape, maps
+        self.words, start = words + [each.word for each in maps], table.ctypes.data
+        self._arguments = (c_void_p * len(self.words))(*(start + table.itemsize * word for word in words))
         self._launch = bindings("driver").cuLaunchKernel
 
+    def _pointers(self) -> int:
+        if self._maps:
+            self._arguments[-len(self._maps) :] = [each.pointer() for each in self._maps]
+        return addressof(self._arguments)
+
     def __call__(self, stream: Any) -> None:
-        (status,) = self._launch(self._function, *self._shape, stream, addressof(self._arguments), 0)
+        (status,) = self._launch(self._function, *self._shape, stream, self._pointers(), 0)
         if status:
             raise failure(f"the launch of {self._name}", status)
 
     def node_parameters(self) -> Any:
         parameters = bindings("driver").CUDA_KERNEL_NODE_PARAMS()
-        parameters.func, parameters.kernelParams = self._function, addressof(self._arguments)
+        parameters.func, parameters.kernelParams = self._function, self._pointers()
         for field, value in zip(_NODE_FIELDS, self._shape, strict=True):
             setattr(parameters, field, value)
         return parameters

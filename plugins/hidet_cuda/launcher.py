@@ -22,7 +22,7 @@ from hidet_cuda.allocator import allocator_of, gpu_holding
 from hidet_cuda.architectures import find_target
 from hidet_cuda.driver import bindings, call
 from hidet_cuda.gpu import Gpu, find_gpu
-from hidet_cuda.launch import KernelGraph, Launch, Table, Work, launch_shape
+from hidet_cuda.launch import KernelGraph, Launch, Table, TensorMap, Work, launch_shape
 from hidet_cuda.sizes import positions_in
 from hidet_cuda.streams import Event, Stream, stream_to_run_on
 from hidet_offload import Invocation, LibraryCalls, Workspace
@@ -99,7 +99,13 @@ class Launcher:
             if step.call:
                 yield from step.sizes
             for record in records:
-                yield from (step.sizes[i] for i in positions_in([record["grid"], record["block"], record["shared"]]))
+                shapes = [
+                    record["grid"],
+                    record["block"],
+                    record["shared"],
+                    [x["shape"] for x in record.get("maps", ())],
+                ]
+                yield from (step.sizes[i] for i in positions_in(shapes))
 
     def __call__(
         self, addresses: "Array[c_void_p]", sizes: "Array[c_int64]", seconds: "Array[c_double] | None"
@@ -148,7 +154,10 @@ class Launcher:
                     words += [self._size_words[step.sizes[i]] for i in record["sizes"]]
                     if record["fails"]:
                         words, last_fallible = [*words, _STATUS, _FIRST_TAG + number], work
-                    work.append(Launch(step.name, self._function(gpu, record, shape[-1]), shape, table, words))
+                    maps = [
+                        TensorMap(step.name, x, own_sizes, table, buffers[x["buffer"]]) for x in record.get("maps", ())
+                    ]
+                    work.append(Launch(step.name, self._function(gpu, record, shape[-1]), shape, table, words, maps))
             steps.append(work)
         if last_fallible:
             last_fallible.append(partial(_record_status_event, table))

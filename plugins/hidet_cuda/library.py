@@ -2,7 +2,8 @@
 
 A binary's `details["kernels"]` has, for each of the plan's kernels, the launches that make it up. A launch names its
 `function` and `file`, and its `grid`, `block` and `shared` bytes in the form of `sizes`. Its arguments are positions
-among the step's `buffers` and `sizes`; then, if it `fails`, the status word and the step's number.
+among the step's `buffers` and `sizes`; then, if it `fails`, the status word and the step's number; then its tensor
+`maps`, if it has any. The blocks of a `cluster` are compiled into the function, and must divide the grid.
 """
 
 from collections.abc import Mapping
@@ -15,8 +16,8 @@ from hidet_cuda.driver import bindings, call
 from hidet_cuda.gpu import Gpu
 from hidet_cuda.launcher import Launcher
 
-# The version of `details`, and of the arguments that kernels take.
-ABI = 1
+# The newest version of `details`, and of the arguments that kernels take. Only tensor maps need version 2.
+ABI = 2
 
 _SHARED_WITHOUT_OPT_IN = 48 << 10
 

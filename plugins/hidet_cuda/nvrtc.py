@@ -115,6 +115,7 @@ def compile_kernels(
         [{"function": launch.name, "file": f"{homes[launch.name]}.cubin", **launch.record} for launch in kernel]
         for kernel in kernels
     ]
+    abi = ABI if any("maps" in launch for kernel in records for launch in kernel) else 1
     major, minor = capability(target.arch)
     features = ["tf32"] if PassContext.current().configs.get("mma") == "mma" else []  # for the libraries' steps
     binary = Binary(
@@ -124,6 +125,6 @@ def compile_kernels(
         rank=10 * major + minor,
         files={f"{name}.cubin": (folder / f"{name}.cubin").read_bytes() for name in units},
         sources={name: text.encode() for name, text in texts.items()},
-        details={"abi": ABI, "toolkit": version()[0], "kernels": records, "features": features},
+        details={"abi": abi, "toolkit": version()[0], "kernels": records, "features": features},
     )
     return CudaLibrary(binary, folder)

@@ -39,13 +39,13 @@ from hidet_core.ir import (
     select,
     volume,
 )
-from hidet_cuda_schedules.operands import is_free
-from hidet_cuda_schedules.product import has_ampere_instructions, uses_tensor_cores
+from hidet_cuda_schedules.prologues import is_free
 from hidet_cuda_schedules.tensor_cores import SIDE, fetch_columns, fetch_rows, multiply_pair, spill, zeros
 from hidet_cuda_schedules.tiles import Tiles, below, lanes_dividing
 from hidet_lang import Script, as_tensor_pointer, attrs, cast, grid, inline, register_tensor, script, shared_tensor
 from hidet_lang.cuda import (
     WARP,
+    CudaTarget,
     blockIdx,
     coordinates,
     cp_async_commit_group,
@@ -83,7 +83,7 @@ class UseFlashAttention(ResolveRule):
 
     def resolve(self, op: AttentionOp) -> list[Tensor] | None:
         (q, k, v, *_), (y,), configs = op.inputs, op.outputs, PassContext.current().configs
-        has_cores = has_ampere_instructions(configs["target"]) and uses_tensor_cores(y.dtype, configs)
+        has_cores = configs["target"].mma(y.dtype) and configs.get("mma") != "simt"
         if not configs.get("use_attention", True) or y.dtype.nbytes != 2 or not has_cores:
             return None
         fits = all(isinstance(size, int) and 0 < size <= _LONGEST_HEAD for size in (q.shape[-1], v.shape[-1]))
@@ -185,10 +185,11 @@ def _divide(out: TensorNode, totals: TensorNode, zero_rows: Any, keys: Dim) -> N
             out[i, j, half * 2 + e] = select(kept, out[i, j, half * 2 + e] * scale, 0.0)
 
 
-def _implement(task: FlashAttentionTask, target: Target, warps: int = 4, strips: int = 1) -> Script:
+def _implement(task: FlashAttentionTask, target: CudaTarget, warps: int = 4, strips: int = 1) -> Script:
     """Each of the `warps` takes `strips` of 16 queries."""
     (q, k, v, *_), (y,) = task.inputs, task.outputs
-    batches, queries, keys = y.shape[:-2], y.shape[-2], k.shape[-2]
+    batches, queries, keys, mma = y.shape[:-2], y.shape[-2], k.shape[-2], target.mma(y.dtype)
+    assert mma is not None
     height, threads, dtype = warps * strips * SIDE, warps * WARP, y.dtype
     blocks, head_steps, value_pairs = (
         ceil_div(queries, height),
@@ -230,7 +231,7 @@ def _implement(task: FlashAttentionTask, target: Target, warps: int = 4, strips:
             for step, pair in grid(head_steps, _KEYS // SIDE, attrs="uu"):
                 fetch_columns(right, (), k_tiles, tile % 2, pair * SIDE, step * SIDE, True)
                 for i in grid(strips, attrs="u"):
-                    multiply_pair(~left[i, step, 0], right, (), scores, i, pair)
+                    multiply_pair(mma, ~left[i, step, 0], right, (), scores, i, pair)
             _mask(scores, task, batch, first + own, tile * _KEYS)
             _online_softmax(scores, out, peaks, totals)
             for step in grid(_KEYS // SIDE, attrs="u"):
@@ -240,7 +241,7 @@ def _implement(task: FlashAttentionTask, target: Target, warps: int = 4, strips:
                 for pair in grid(value_pairs, attrs="u"):
                     fetch_columns(right, (), v_tiles, tile % 2, pair * SIDE, step * SIDE, False)
                     for i in grid(strips, attrs="u"):
-                        multiply_pair(~weights[i, 0], right, (), out, i, pair)
+                        multiply_pair(mma, ~weights[i, 0], right, (), out, i, pair)
             cp_async_wait_group(0)
             syncthreads()
 

@@ -1,11 +1,11 @@
-"""Channels-last convolution as an implicit GEMM: a `Product` whose left operand is never laid out.
+"""Channels-last convolution as an implicit GEMM: a `Gemm` whose left operand is never laid out.
 
     row        one output pixel
     column     one filter
-    depth      the taps of the window, and under each its channels, which are contiguous
+    K          the taps of the window, and under each its channels, which are contiguous
 
-A chunk of the depth is 16 bytes of one pixel, so it is one asynchronous copy, or zeros if the pixel is padding.
-Groups are the product's batches. A depthwise convolution is no product, and the generic schedule suits it.
+A chunk of K is 16 bytes of one pixel, so it is one asynchronous copy, or zeros if the pixel is padding.
+Groups are the GEMM's batches. A depthwise convolution is no GEMM, and the generic schedule suits it.
 """
 
 from collections.abc import Sequence
@@ -25,11 +25,12 @@ from hidet_core import (
     reduce,
 )
 from hidet_core.ir import Expr, cast, float32, is_static, unravel, volume
-from hidet_cuda_schedules.product import Product, ProductTask, Settings, is_tiled
+from hidet_cuda_schedules.gemm import Gemm, GemmTask, Settings, is_tiled
 from hidet_cuda_schedules.tiles import CHUNK
 from hidet_lang.cuda import coordinates
 from hidet_ops.geometry import Geometry, fixed
 from hidet_ops.layout import carry_channels_last
+from hidet_ops.transform import TransposeOp
 
 # An image's 3 channels are padded to this many, for the copies to be 8 or 16 bytes.
 _FEWEST_CHANNELS = 4
@@ -42,7 +43,7 @@ class ImplicitGemmOp(Operator):
         image, w = input_like(x, "x"), input_like(weights, "weights")
         (groups, filters, padded), pixels = w.shape, geometry.shape[:-1]
         channels, area = volume([x.shape[-1] // groups]), volume(pixels[1:])
-        depth = volume([*geometry.kernel, channels])
+        k_size = volume([*geometry.kernel, channels])
 
         def patch(group: Expr, pixel: Sequence[Expr], k: Expr) -> Expr:
             *taps, channel = unravel(k, [*geometry.kernel, channels])
@@ -51,20 +52,20 @@ class ImplicitGemmOp(Operator):
         def element(*i: Expr) -> Expr:
             group, column = unravel(i[-1], [groups, filters])
             total = reduce(
-                [depth], lambda k: cast(patch(group, i[:-1], k), float32) * cast(w[group, column, k], float32), "sum"
+                [k_size], lambda k: cast(patch(group, i[:-1], k), float32) * cast(w[group, column, k], float32), "sum"
             )
             return cast(total, x.dtype)
 
         y, attributes = compute("y", geometry.shape, element), {"geometry": geometry, "settings": settings}
-        task = ProductTask("conv", [image, w], [y], attributes=attributes | {"free": ()})
-        task.product = Product(
+        task = GemmTask("conv", [image, w], [y], attributes=attributes | {"free": ()})
+        task.gemm = Gemm(
             batches=groups,
             rows=volume(pixels),
             columns=filters,
-            depth=depth,
+            k_size=k_size,
             a=lambda group, row, k: patch(group, (row // area, *coordinates(row % area, pixels[1:])), k),
             b=lambda group, column, k: w[group, column, k],
-            b_depth=padded,
+            padded_k=padded,
             transposed=True,
             c=y,
             place=lambda group, row, column: (*unravel(row, pixels), group * filters + column),
@@ -72,7 +73,7 @@ class ImplicitGemmOp(Operator):
         super().__init__([x, weights], attributes, task)
 
 
-class ChannelwiseOp(Operator):
+class DepthwiseConvOp(Operator):
     """A depthwise convolution. `weights` are [*kernel, channels]."""
 
     def __init__(self, x: Tensor, weights: Tensor, geometry: Geometry) -> None:
@@ -93,12 +94,19 @@ def _has_fast_form(op: Operator) -> bool:
     return is_tiled(op) and is_static([x.shape[1], *w.shape]) and 0 not in (w.size, x.size)
 
 
+def _channels_last(w: Tensor) -> Tensor:
+    """A weight that is an input is transposed at each run, unless its memory is OHWI already."""
+    if isinstance(w.op, TransposeOp) and list(w.op.attrs["axes"]) == [0, w.ndim - 1, *range(1, w.ndim - 1)]:
+        return w.op.inputs[0]
+    return ops.transpose(w, [0, *range(2, w.ndim), 1])
+
+
 def _convolve(op: Operator, x: Tensor, w: Tensor, context: PassContext) -> Tensor:
     (y,), geometry, (filters, channels) = op.outputs, Geometry.of(op), fixed(w.shape[:2])
     groups = geometry.groups
-    x, w = x.astype(y.dtype), ops.transpose(w.astype(y.dtype), [0, *range(2, w.ndim), 1])
+    x, w = x.astype(y.dtype), _channels_last(w).astype(y.dtype)
     if channels == 1 and filters == groups > 1:
-        return ChannelwiseOp(x, ops.transpose(w.squeeze(-1), [*range(1, w.ndim - 1), 0]), geometry).outputs[0]
+        return DepthwiseConvOp(x, ops.transpose(w.squeeze(-1), [*range(1, w.ndim - 1), 0]), geometry).outputs[0]
     if groups == 1 and channels == _FEWEST_CHANNELS - 1:
         x, w = (ops.pad(z, [0] * (2 * z.ndim - 1) + [1]) for z in (x, w))
     matrices = ops.reshape(w, [groups, filters // groups, -1])

@@ -1,4 +1,4 @@
-"""A warp's share of a product on ordinary cores, from the same tiles as the tensor cores read.
+"""A warp's share of a GEMM on ordinary cores, from the same tiles as the tensor cores read.
 
 The lanes are 4 rows by 8 columns, and each repeats that pattern over the warp's sums. Every read of shared memory is
 4 elements wide. The 8 lanes that are served together read one row of a, and 8 different chunks of b:

@@ -1,9 +1,9 @@
-"""Choose the kernels for a product: by a model of the hardware where its sizes are known, and else at each run.
+"""Choose the kernels for a GEMM: by a model of the hardware where its sizes are known, and else at each run.
 
     one row                few tiles                          many tiles
-    `few_rows`             small ones, perhaps split-K        large ones
+    `gemv`                 small ones, perhaps split-K        large ones
 
-The model's figures are nominal ones for an A100. They have only to rank the tilings, and the tuner can overrule them.
+The model's figures are the target's peak rates. They have only to rank the tilings, and the tuner can overrule them.
 """
 
 import math
@@ -12,12 +12,13 @@ from typing import Any
 
 from attrs import asdict, evolve, frozen
 
-from hidet_core import Schedule, Target, UnsupportedError
+from hidet_core import Schedule, UnsupportedError
 from hidet_core.ir import Const, Dim, Symbol, as_expr, float32, is_static, rewrite, select, simplify, volume
-from hidet_cuda_schedules.one_row import MOST_ROWS, few_rows
-from hidet_cuda_schedules.product import Product, ProductTask, Settings, has_ampere_instructions
-from hidet_cuda_schedules.tiled import Tiling, add_parts, tiled_product
+from hidet_cuda_schedules.gemm import Gemm, GemmTask, Settings
+from hidet_cuda_schedules.gemv import MOST_ROWS, gemv_kernel
+from hidet_cuda_schedules.tiled import Tiling, split_k_reduce, tiled_gemm
 from hidet_lang import Script, as_tensor_pointer, inline, script, workspace
+from hidet_lang.cuda import CudaTarget, MmaConfig
 
 _TENSOR_CORES = (
     Tiling(128, 128, 64, 2, 2),
@@ -37,9 +38,8 @@ _MORE_FOR_TENSOR_CORES = (
 _MORE_FOR_CUDA_CORES = Tiling(128, 128, 128, 4, 2), Tiling(64, 128, 64, 2, 2), Tiling(32, 64, 64, 2, 2)
 _PARTS = 1, 2, 4, 8, 16
 
-_MULTIPROCESSORS = 108
-# For one multiprocessor in one clock: products on ordinary cores, bytes of operands on tensor cores, bytes from L2.
-_FMAS, _MMA_BYTES, _L2_BYTES = 64, 2048, 32
+# What one multiprocessor reads from L2 in one clock.
+_L2_BYTES = 32
 _CLOCKS_TO_START_A_BLOCK, _CLOCKS_TO_ADD_PARTS = 1000, 4000
 # What a symbolic size is taken to be in a small run, and in a large one.
 _SMALL, _LARGE = 128, 1 << 16
@@ -50,7 +50,7 @@ class _Sizes:
     batches: int
     rows: int
     columns: int
-    depth: int
+    k_size: int
 
     def tiles(self, tiling: Tiling) -> int:
         return self.batches * -(-self.rows // tiling.rows) * -(-self.columns // tiling.columns)
@@ -70,53 +70,53 @@ def _least(size: Dim) -> int:
 
 @frozen
 class _Chooser:
-    product: Product
+    gemm: Gemm
     settings: Settings
-    target: Target
+    target: CudaTarget
 
     def clocks(self, choice: _Choice, sizes: _Sizes) -> float:
-        tiling, dtype = choice.tiling, self.product.dtype
+        tiling, dtype = choice.tiling, self.gemm.dtype
         blocks = sizes.tiles(tiling) * choice.parts
-        rate = _MMA_BYTES / dtype.nbytes if self.settings.tensor_cores else _FMAS
+        rate = self.target.mma_rate * 2 / dtype.nbytes if self.settings.tensor_cores else self.target.fma_rate
         each_k = tiling.rows * tiling.columns / rate + (tiling.rows + tiling.columns) * dtype.nbytes / _L2_BYTES
-        depth = math.ceil(sizes.depth / choice.parts / tiling.depth(dtype)) * tiling.depth(dtype)
-        traffic = 8 * blocks * tiling.rows * tiling.columns / (_L2_BYTES * _MULTIPROCESSORS)
+        k_size = math.ceil(sizes.k_size / choice.parts / tiling.k_tile(dtype)) * tiling.k_tile(dtype)
+        traffic = 8 * blocks * tiling.rows * tiling.columns / (_L2_BYTES * self.target.multiprocessors)
         adding = _CLOCKS_TO_ADD_PARTS + traffic if choice.parts > 1 else 0
-        return -(-blocks // _MULTIPROCESSORS) * (_CLOCKS_TO_START_A_BLOCK + depth * each_k) + adding
+        return -(-blocks // self.target.multiprocessors) * (_CLOCKS_TO_START_A_BLOCK + k_size * each_k) + adding
 
-    def _deepened(self, tiling: Tiling) -> Tiling:
+    def _with_more_stages(self, tiling: Tiling) -> Tiling:
         """With a fourth slot, if two blocks still share a multiprocessor."""
-        deeper = evolve(tiling, slots=tiling.slots + 1)
-        return deeper if 2 * deeper.shared_bytes(self.product.kept(1)) < self.target.caches[0] else tiling
+        longer = evolve(tiling, slots=tiling.slots + 1)
+        return longer if 2 * longer.shared_bytes(self.gemm.kept(1)) < self.target.shared_bytes else tiling
 
     def choices(self, space: int = 0) -> Iterator[_Choice]:
         cores = self.settings.tensor_cores
-        tilings: list[Tiling] = list(map(self._deepened, _TENSOR_CORES if cores else _CUDA_CORES))
+        tilings: list[Tiling] = list(map(self._with_more_stages, _TENSOR_CORES if cores else _CUDA_CORES))
         if space:
             tilings += _MORE_FOR_TENSOR_CORES if cores else _MORE_FOR_CUDA_CORES
         if space > 1:
             tilings = [evolve(tiling, slots=slots) for tiling in tilings for slots in (2, 3, 4, 5)]
         for tiling in tilings:
             for parts in [self.settings.parts] if self.settings.parts else _PARTS:
-                if tiling.shared_bytes(self.product.kept(parts)) <= self.target.caches[0]:
+                if tiling.shared_bytes(self.gemm.kept(parts)) <= self.target.shared_bytes:
                     yield _Choice(tiling, parts)
 
     def best(self, sizes: _Sizes) -> _Choice:
-        """The depth is split only to give idle multiprocessors work, or when that is asked for."""
+        """K is split only to give idle multiprocessors work, or when that is asked for."""
         wanted = [
             choice
             for choice in self.choices()
-            if choice.parts in (1, self.settings.parts) or sizes.tiles(choice.tiling) < _MULTIPROCESSORS
+            if choice.parts in (1, self.settings.parts) or sizes.tiles(choice.tiling) < self.target.multiprocessors
         ]
         return min(wanted, key=lambda choice: self.clocks(choice, sizes))
 
     def guess(self, rows: int) -> _Sizes:
         """The sizes, with `rows` for a symbolic number of those, and modest figures for any others."""
-        product = self.product
-        tall = product.rows if isinstance(product.rows, int) else max(rows, _least(product.rows))
-        columns, depth = (x if isinstance(x, int) else max(_SMALL, _least(x)) for x in (product.columns, product.depth))
-        many = 1 if isinstance(product.batches, int) or not isinstance(product.rows, int) else max(1, rows // _SMALL)
-        return _Sizes(_least(product.batches) * many, tall, columns, depth)
+        gemm = self.gemm
+        tall = gemm.rows if isinstance(gemm.rows, int) else max(rows, _least(gemm.rows))
+        columns, k_size = (x if isinstance(x, int) else max(_SMALL, _least(x)) for x in (gemm.columns, gemm.k_size))
+        many = 1 if isinstance(gemm.batches, int) or not isinstance(gemm.rows, int) else max(1, rows // _SMALL)
+        return _Sizes(_least(gemm.batches) * many, tall, columns, k_size)
 
     def small_and_large(self) -> tuple[_Choice, _Choice, int]:
         """Two choices, and the most elements of the result for which the first is the better."""
@@ -129,53 +129,54 @@ class _Chooser:
 
 
 @inline
-def _launch(product: Product, choice: _Choice, tensor_cores: bool, chosen: Any) -> None:
+def _launch(gemm: Gemm, choice: _Choice, mma: MmaConfig | None, chosen: Any) -> None:
     """`chosen` is when this runs. At other times it takes no workspace."""
-    shape = [choice.parts, product.batches, product.rows, product.columns]
+    shape = [choice.parts, gemm.batches, gemm.rows, gemm.columns]
     if choice.parts == 1:
-        tiled_product(product, choice.tiling, tensor_cores)()
+        tiled_gemm(gemm, choice.tiling, mma)()
     else:
         partial = as_tensor_pointer(workspace(float32, [select(chosen, volume(shape), 0)]), float32, shape)
-        tiled_product(product, choice.tiling, tensor_cores, partial)()
-        add_parts(product, partial)()
+        tiled_gemm(gemm, choice.tiling, mma, partial)()
+        split_k_reduce(gemm, partial)()
 
 
-def _implement(task: ProductTask, target: Target, parts: int = 0, **tiling: int) -> Script:
-    product, settings = task.product, task.attrs["settings"]
-    if settings.tensor_cores and not has_ampere_instructions(target):
+def _implement(task: GemmTask, target: CudaTarget, parts: int = 0, **tiling: int) -> Script:
+    gemm, settings = task.gemm, task.attrs["settings"]
+    mma = target.mma(gemm.dtype) if settings.tensor_cores else None
+    if settings.tensor_cores and mma is None:
         raise UnsupportedError(f"set_mma('mma') works from sm_80 on, and this is a build for {target.arch}")
-    small, large, limit = _Chooser(product, settings, target).small_and_large()
+    small, large, limit = _Chooser(gemm, settings, target).small_and_large()
     if tiling:
         small = large = _Choice(Tiling(**tiling), parts)
-    sizes = [product.batches, product.rows, product.columns]
-    rows = _least(product.rows)
-    streams = product.transposed and not tiling and settings.parts in (None, 1)
-    has_few_rows = streams and 0 < rows <= (MOST_ROWS if is_static([product.rows]) else 1) and product.rows == rows
+    sizes = [gemm.batches, gemm.rows, gemm.columns]
+    rows = _least(gemm.rows)
+    streams = gemm.transposed and not tiling and settings.parts in (None, 1)
+    is_gemv = streams and 0 < rows <= (MOST_ROWS if is_static([gemm.rows]) else 1) and gemm.rows == rows
 
     @script
     def launch() -> None:
-        if has_few_rows:
-            few_rows(product, rows)()
+        if is_gemv:
+            gemv_kernel(gemm, rows)()
         elif small != large and volume(sizes) <= limit:
-            _launch(product, small, settings.tensor_cores, volume(sizes) <= limit)
+            _launch(gemm, small, mma, volume(sizes) <= limit)
         else:
-            _launch(product, large, settings.tensor_cores, True)
+            _launch(gemm, large, mma, True)
 
     return launch
 
 
-def _candidates(task: ProductTask, target: Target, space: int) -> list[dict[str, int]]:
+def _candidates(task: GemmTask, target: CudaTarget, space: int) -> list[dict[str, int]]:
     """Each tiling with the parts that suit it best; or with all that may, if those are to be searched."""
-    chooser = _Chooser(task.product, task.attrs["settings"], target)
+    chooser = _Chooser(task.gemm, task.attrs["settings"], target)
     sizes = chooser.guess(_LARGE)
     ranked = sorted(chooser.choices(space), key=lambda choice: chooser.clocks(choice, sizes))
     kept: dict[object, _Choice] = {}
     for choice in ranked:
-        if choice.parts == 1 or chooser.settings.parts or choice.parts * choice.tiling.depth_bytes <= sizes.depth:
+        if choice.parts == 1 or chooser.settings.parts or choice.parts * choice.tiling.k_bytes <= sizes.k_size:
             kept.setdefault(choice if chooser.settings.search else choice.tiling, choice)
     return [{**asdict(choice.tiling), "parts": choice.parts} for choice in kept.values()]
 
 
 SCHEDULE = Schedule(
-    "product", "cuda", _implement, task=ProductTask, prologues=lambda task: task.attrs["free"], candidates=_candidates
+    "gemm", "cuda", _implement, task=GemmTask, prologues=lambda task: task.attrs["free"], candidates=_candidates
 )

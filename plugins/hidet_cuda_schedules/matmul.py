@@ -1,12 +1,12 @@
-"""Matmul as a `Product`. A weight is stored [columns, depth], which serves every tiling and the one-row kernel."""
+"""Matmul as a `Gemm`. A weight is stored [N, K], which serves every tiling and the GEMV kernel."""
 
 from typing import Any
 
 import hidet_ops as ops
 from hidet_core import Operator, PassContext, ResolveRule, Tensor, compute, input_like, reduce
 from hidet_core.ir import Expr, Shape, broadcast_indices, cast, float32, unravel, volume
-from hidet_cuda_schedules.operands import is_free, runs_along
-from hidet_cuda_schedules.product import Product, ProductTask, Settings, is_tiled
+from hidet_cuda_schedules.gemm import Gemm, GemmTask, Settings, is_tiled
+from hidet_cuda_schedules.prologues import is_free, runs_along
 from hidet_ops.matmul import MatmulOp
 
 
@@ -17,7 +17,7 @@ class TiledMatmulOp(Operator):
         self, a: Tensor, b: Tensor, shape: Shape, transposed: bool, settings: Settings, free: tuple[int, ...]
     ) -> None:
         left, right = input_like(a, "a"), input_like(b, "b")
-        # The rows of the product take in the innermost batch axes that `b` does not have.
+        # The rows of the GEMM take in the innermost batch axes that `b` does not have.
         shared = next((i for i, size in enumerate(reversed(b.shape[:-2])) if size != 1), len(shape) - 2)
         batches, rows = shape[: -2 - shared], shape[-2 - shared : -1]
 
@@ -38,12 +38,12 @@ class TiledMatmulOp(Operator):
 
         c = compute("c", shape, element)
         attributes = {"shape": shape, "transposed": transposed, "settings": settings, "free": free}
-        task = ProductTask("matmul", [left, right], [c], attributes=attributes)
-        task.product = Product(
+        task = GemmTask("matmul", [left, right], [c], attributes=attributes)
+        task.gemm = Gemm(
             batches=volume(batches),
             rows=volume(rows),
             columns=shape[-1],
-            depth=a.shape[-1],
+            k_size=a.shape[-1],
             a=lambda batch, row, k: from_a(outer(batch, row), k),
             b=lambda batch, column, k: from_b(outer(batch, 0), column, k),
             transposed=transposed,
@@ -68,8 +68,8 @@ class TileMatmul(ResolveRule):
         operands = a if a.ndim > 1 else ops.unsqueeze(a, 0), b.transpose(-2, -1) if transposed else b
         free = tuple(i for i, x in enumerate(operands) if is_free(x))
         settings = Settings.of(c.dtype, PassContext.current().configs)
-        (product,) = TiledMatmulOp(*operands, shape, transposed, settings, free).outputs
-        return [product if a.ndim > 1 else ops.reshape(product, c.shape)]
+        (gemm,) = TiledMatmulOp(*operands, shape, transposed, settings, free).outputs
+        return [gemm if a.ndim > 1 else ops.reshape(gemm, c.shape)]
 
 
 RULE = MatmulOp, TileMatmul()

@@ -1,4 +1,4 @@
-"""A warp's share of a product on tensor cores: fragments by ldmatrix, and then mma.sync.
+"""A warp's share of a GEMM on tensor cores: fragments by ldmatrix, and then mma.sync.
 
          b: pairs of [k, 8] fragments
         +----+----+----+----+
@@ -50,9 +50,10 @@ def fetch_columns(
 
 
 @inline
-def multiply_pair(a: Expr, b: TensorNode, index: tuple[Any, ...], sums: TensorNode, i: Dim, pair: Dim) -> None:
+def multiply_pair(
+    config: MmaConfig, a: Expr, b: TensorNode, index: tuple[Any, ...], sums: TensorNode, i: Dim, pair: Dim
+) -> None:
     """Add the fragment at the address `a` times the two in `b[index]`, to two boxes of `sums`."""
-    config = MmaConfig(b.dtype)
     for half in [0, 1]:
         mma_sync(config, a, ~b[*index, half * config.b_elements], ~sums[i, 2 * pair + half, 0])
 
@@ -76,9 +77,11 @@ def spill(sums: TensorNode, tiles: Tiles, row: Dim, column: Dim) -> None:
 class TensorCores:
     """The warp that makes the `shape` of sums whose corner in the block's tile is `corner`."""
 
-    def __init__(self, a: Tiles, b: Tiles, transposed: bool, shape: tuple[int, int], corner: tuple[Dim, Dim]) -> None:
+    def __init__(
+        self, config: MmaConfig, a: Tiles, b: Tiles, transposed: bool, shape: tuple[int, int], corner: tuple[Dim, Dim]
+    ) -> None:
         self._a, self._b, self._transposed, self._corner = a, b, transposed, corner
-        self._config = MmaConfig(a.memory.dtype)
+        self._config = config
         self._down, self._pairs, self._steps = shape[0] // SIDE, shape[1] // SIDE, a.shape[1] // self._config.k
         self._sums = zeros(self._down, 2 * self._pairs)
         self._left = register_tensor(a.memory.dtype, [2, self._down, self._config.a_elements])
@@ -103,7 +106,7 @@ class TensorCores:
             else:
                 self._fetch(advance(), 0)
             for i, j in grid(self._down, self._pairs, attrs="uu"):
-                multiply_pair(~self._left[step % 2, i, 0], self._right, (step % 2, j), self._sums, i, j)
+                multiply_pair(self._config, ~self._left[step % 2, i, 0], self._right, (step % 2, j), self._sums, i, j)
 
     def finish(self, result: Tiles) -> None:
         spill(self._sums, result, *self._corner)

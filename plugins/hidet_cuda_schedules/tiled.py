@@ -1,16 +1,17 @@
-"""The tiled product: a block makes one tile of the result, through a pipeline of asynchronous copies.
+"""The tiled GEMM: a block makes one tile of the result, through a pipeline of asynchronous copies.
 
     global memory      slots in shared memory          registers           shared memory      global memory
      a, b  --cp.async-->  [ ][ ][ ][ ]  --each warp-->   sums   --at last-->  one tile  --16 bytes-->  c
            (prologues)     while one is multiplied,                          (the slots' own)  (epilogue)
                            the rest are being filled
 
-With split-K, each of several blocks sums a part of the depth into the workspace, and a second launch adds the parts
+With split-K, each of several blocks sums a part of K into the workspace, and a second launch adds the parts
 in order and runs the epilogue. There are no atomics, so one input always gives the same bits.
 
 What a warp does with a slot is an `Engine`. Hopper's wgmma would be another, and TMA another way to fill the slots.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -20,12 +21,13 @@ from attrs import frozen
 from hidet_core import DataType, TensorNode
 from hidet_core.ir import Dim, Expr, ceil_div, float32, logical_and, uint8, unravel, volume
 from hidet_cuda_schedules.cuda_cores import CudaCores
-from hidet_cuda_schedules.product import Product
+from hidet_cuda_schedules.gemm import Gemm
 from hidet_cuda_schedules.tensor_cores import TensorCores
 from hidet_cuda_schedules.tiles import Tiles, below, lanes_dividing
 from hidet_lang import Script, as_tensor_pointer, attrs, grid, inline, script, shared_tensor
 from hidet_lang.cuda import (
     WARP,
+    MmaConfig,
     blockIdx,
     coordinates,
     cp_async_commit_group,
@@ -43,18 +45,18 @@ class Engine(Protocol):
         """The first slot has been filled."""
 
     def multiply(self, slot: Expr, advance: Callable[[], Expr]) -> None:
-        """Add a slot's product. Call `advance` once the slot has been read: it waits for the next, and names it."""
+        """Multiply a slot's tiles into the sums. Then `advance` waits for the next slot, and names it."""
 
     def finish(self, result: Tiles) -> None: ...
 
 
 @frozen
 class Tiling:
-    """A block makes `rows` by `columns` with `warps_down` by `warps_across`, taking `depth_bytes` of k at a time."""
+    """A block makes `rows` by `columns` with `warps_down` by `warps_across`, taking `k_bytes` of k at a time."""
 
     rows: int
     columns: int
-    depth_bytes: int
+    k_bytes: int
     warps_down: int
     warps_across: int
     slots: int = 3
@@ -63,11 +65,11 @@ class Tiling:
     def threads(self) -> int:
         return WARP * self.warps_down * self.warps_across
 
-    def depth(self, dtype: DataType) -> int:
-        return self.depth_bytes // dtype.nbytes
+    def k_tile(self, dtype: DataType) -> int:
+        return self.k_bytes // dtype.nbytes
 
     def shared_bytes(self, result: DataType) -> int:
-        return max(self.slots * (self.rows + self.columns) * self.depth_bytes, self.rows * self.columns * result.nbytes)
+        return max(self.slots * (self.rows + self.columns) * self.k_bytes, self.rows * self.columns * result.nbytes)
 
 
 def _tile_of(block: Expr, batches: Dim, parts: int, down: Dim, across: Dim) -> tuple[Any, ...]:
@@ -87,29 +89,29 @@ def _advance(slots: int, next_tile: Dim) -> Dim:
     return next_tile % slots
 
 
-def tiled_product(product: Product, tiling: Tiling, tensor_cores: bool, partial: TensorNode | None = None) -> Script:
+def tiled_gemm(gemm: Gemm, tiling: Tiling, mma: MmaConfig | None, partial: TensorNode | None = None) -> Script:
     """The kernel. With `partial`, of [parts, batches, rows, columns], it leaves its sums there."""
-    dtype, threads, slots, depth = product.dtype, tiling.threads, tiling.slots, tiling.depth(product.dtype)
+    dtype, threads, slots, k_tile = gemm.dtype, tiling.threads, tiling.slots, tiling.k_tile(gemm.dtype)
     parts = 1 if partial is None else int(partial.shape[0])  # type: ignore[arg-type]
-    down, across = ceil_div(product.rows, tiling.rows), ceil_div(product.columns, tiling.columns)
-    steps = ceil_div(product.depth, depth)
-    share, kept = ceil_div(steps, parts), product.kept(parts)
+    down, across = ceil_div(gemm.rows, tiling.rows), ceil_div(gemm.columns, tiling.columns)
+    steps = ceil_div(gemm.k_size, k_tile)
+    share, kept = ceil_div(steps, parts), gemm.kept(parts)
     warp_shape = tiling.rows // tiling.warps_down, tiling.columns // tiling.warps_across
-    b_shape = (tiling.columns, depth) if product.transposed else (depth, tiling.columns)
-    make_engine: Callable[..., Engine] = TensorCores if tensor_cores else CudaCores
+    b_shape = (tiling.columns, k_tile) if gemm.transposed else (k_tile, tiling.columns)
+    make_engine: Callable[..., Engine] = functools.partial(TensorCores, mma) if mma else CudaCores
 
     def operand(
-        tiles: Tiles, read: Any, size: Dim, deep: Dim, tile: int, corner: tuple[Any, ...], flipped: bool
+        tiles: Tiles, read: Any, size: Dim, k_size: Dim, tile: int, corner: tuple[Any, ...], flipped: bool
     ) -> Any:
-        """What starts to fill a slot with some step of the depth."""
+        """What starts to fill a slot with some step of K."""
         batch, first = corner
 
         def fill(slot: Dim, step: Dim) -> None:
             def at(i: Dim, j: Dim) -> tuple[Dim, Dim]:
-                return (first + j, step * depth + i) if flipped else (first + i, step * depth + j)
+                return (first + j, step * k_tile + i) if flipped else (first + i, step * k_tile + j)
 
             def inside(i: Dim, j: Dim) -> Expr:
-                return logical_and(below(at(i, j)[0], size, tile), below(at(i, j)[1], deep, depth))
+                return logical_and(below(at(i, j)[0], size, tile), below(at(i, j)[1], k_size, k_tile))
 
             tiles.fill(slot, threads, inside, lambda i, j: read(batch, *at(i, j)))
 
@@ -117,37 +119,33 @@ def tiled_product(product: Product, tiling: Tiling, tensor_cores: bool, partial:
 
     def store(result: Tiles, batch: Dim, part: Dim, row: Dim, column: Dim) -> None:
         def inside(i: Dim, j: Dim) -> Expr:
-            return logical_and(
-                below(row + i, product.rows, tiling.rows), below(column + j, product.columns, tiling.columns)
-            )
+            return logical_and(below(row + i, gemm.rows, tiling.rows), below(column + j, gemm.columns, tiling.columns))
 
         def place(i: Dim, j: Dim) -> tuple[TensorNode, Any]:
             here = batch, row + i, column + j
-            return (product.c, tuple(product.place(*here))) if partial is None else (partial, (part, *here))
+            return (gemm.c, tuple(gemm.place(*here))) if partial is None else (partial, (part, *here))
 
-        result.drain(lanes_dividing(product.columns, kept), threads, inside, place)
+        result.drain(lanes_dividing(gemm.columns, kept), threads, inside, place)
 
     @script
     def tiled() -> None:
         attrs.func_kind = "cuda_kernel"
-        attrs.cuda.grid_dim = volume([product.batches, parts, down, across])
+        attrs.cuda.grid_dim = volume([gemm.batches, parts, down, across])
         attrs.cuda.block_dim = threads
-        batch, part, tile_row, tile_column = _tile_of(blockIdx.x, product.batches, parts, down, across)
+        batch, part, tile_row, tile_column = _tile_of(blockIdx.x, gemm.batches, parts, down, across)
         row, column, first = tile_row * tiling.rows, tile_column * tiling.columns, part * share
         count = min(share, steps - first)
 
         memory = shared_tensor(uint8, [tiling.shared_bytes(kept)])
-        a = Tiles(as_tensor_pointer(memory, dtype, [slots, tiling.rows, depth]))
-        b = Tiles(as_tensor_pointer(~memory[slots * tiling.rows * tiling.depth_bytes], dtype, [slots, *b_shape]))
+        a = Tiles(as_tensor_pointer(memory, dtype, [slots, tiling.rows, k_tile]))
+        b = Tiles(as_tensor_pointer(~memory[slots * tiling.rows * tiling.k_bytes], dtype, [slots, *b_shape]))
         fills = [
-            operand(a, product.a, product.rows, product.depth, tiling.rows, (batch, row), False),
-            operand(
-                b, product.b, product.columns, product.b_depth, tiling.columns, (batch, column), not product.transposed
-            ),
+            operand(a, gemm.a, gemm.rows, gemm.k_size, tiling.rows, (batch, row), False),
+            operand(b, gemm.b, gemm.columns, gemm.padded_k, tiling.columns, (batch, column), not gemm.transposed),
         ]
         warp_row, warp_column = coordinates(threadIdx.x // WARP, [tiling.warps_down, tiling.warps_across])
         corner = warp_row * warp_shape[0], warp_column * warp_shape[1]
-        engine = make_engine(a, b, product.transposed, warp_shape, corner)
+        engine = make_engine(a, b, gemm.transposed, warp_shape, corner)
 
         for step in range(slots - 1):
             if step < count:
@@ -173,10 +171,10 @@ def tiled_product(product: Product, tiling: Tiling, tensor_cores: bool, partial:
     return tiled
 
 
-def add_parts(product: Product, partial: TensorNode) -> Script:
+def split_k_reduce(gemm: Gemm, partial: TensorNode) -> Script:
     """The second launch of split-K."""
     parts, *shape = partial.shape
-    lanes = lanes_dividing(product.columns, float32)
+    lanes = lanes_dividing(gemm.columns, float32)
 
     @script
     def add() -> None:
@@ -189,6 +187,6 @@ def add_parts(product: Product, partial: TensorNode) -> Script:
                 here, total = unravel(first + j, shape), 0.0
                 for part in range(parts):  # type: ignore[arg-type]
                     total += partial[part, *here]
-                product.c[product.place(*here)] = total
+                gemm.c[gemm.place(*here)] = total
 
     return add

@@ -135,6 +135,9 @@ def inline_calls(body: Block) -> Block:
     return transform(body, rule)
 
 
+_ONLY_READING = "vload", "prefetch", "cuda.tensor_map"
+
+
 def written(function: Function) -> set[object]:
     """The tensors that the function may store to, through any view or call."""
     stored: set[object] = set()
@@ -154,7 +157,7 @@ def written(function: Function) -> set[object]:
             case Store(place):
                 stored.add(place.tensor)
         roots = expressions(statement)
-        users = [node for node in walk(*roots) if isinstance(node, Call) and node.op not in ("vload", "prefetch")]
+        users = [node for node in walk(*roots) if isinstance(node, Call) and node.op not in _ONLY_READING]
         pointers = [x for x in (*roots, *(arg for node in users for arg in node.args)) if x.dtype.kind == "address"]
         stored |= {addressed(x).tensor for x in pointers if isinstance(x, Call) and x.op == "address"}
     for bind in reversed(views):

@@ -7,7 +7,7 @@ from typing import Any
 
 from attrs import frozen
 
-from hidet_core import DataType, HidetTypeError, HidetValueError, TensorNode, data_type
+from hidet_core import DataType, HidetTypeError, HidetValueError, Target, TensorNode, data_type
 from hidet_core.ir import (
     Call,
     Dim,
@@ -29,15 +29,17 @@ from hidet_core.ir import (
     uint8,
     uint32,
     unravel,
+    volume,
 )
 from hidet_lang.builder import current
-from hidet_lang.intrinsics import address, addressed
+from hidet_lang.intrinsics import ADDRESS, address, addressed
 from hidet_lang.launch import CUDA, Coordinates, instruct
 from hidet_lang.mapping import TaskMapping, repeat
 from hidet_lang.statements import UNBOUNDED, Allocate, Bind, Buffer, Declare, If, Store
 
 __all__ = [
     "WARP",
+    "CudaTarget",
     "MmaConfig",
     "blockDim",
     "blockIdx",
@@ -52,6 +54,8 @@ __all__ = [
     "fma",
     "gridDim",
     "ldmatrix",
+    "mbarrier_init",
+    "mbarrier_wait",
     "mma_sync",
     "shfl_down_sync",
     "shfl_sync",
@@ -61,6 +65,7 @@ __all__ = [
     "syncthreads",
     "syncwarp",
     "threadIdx",
+    "tma_load",
     "warp_reduce",
 ]
 
@@ -186,14 +191,44 @@ def cp_async_wait_all() -> None:
     cp_async_wait_group(0)
 
 
-# Tensor cores
-
-
 def _pointer(value: Any) -> Expr:
     """The address of a tensor or of an element; or an address, as it is."""
     if isinstance(value, TensorNode | Load):
         return address(value[[0] * value.ndim] if isinstance(value, TensorNode) else value)
     return address(addressed(value))
+
+
+def mbarrier_init(barrier: Expr, count: int) -> None:
+    """Make the uint64 at a shared address a barrier, each phase of which ends after `count` calls of `tma_load`.
+
+    One thread does this, before a `syncthreads`.
+    """
+    instruct("mbarrier_init", _pointer(barrier), cast(count, uint32))
+
+
+def mbarrier_wait(barrier: Expr, phase: Dim) -> None:
+    """Wait until the barrier's phase of this number, counting from 0, has ended and its copies have landed."""
+    instruct("mbarrier_wait", _pointer(barrier), cast(phase % 2, uint32))
+
+
+def tma_load(tile: TensorNode, source: TensorNode, corner: Sequence[Dim], barrier: Expr) -> None:
+    """From sm_90 on, one thread starts to fill a shared `tile` from `corner` of `source`, with zeros beyond its edges.
+
+    `source` is a whole argument of the kernel, whose rows are multiples of 16 bytes. The launch makes its tensor map.
+    """
+    box, nbytes = [size for size in tile.shape if isinstance(size, int)], tile.dtype.nbytes
+    if tile.dtype is not source.dtype or not 1 <= len(box) == tile.ndim == source.ndim == len(corner) <= 5:
+        raise HidetTypeError(
+            "tma_load needs a fixed tile, a source and a corner of one dtype and one rank, from 1 to 5"
+        )
+    if not 1 <= min(box) <= max(box) <= 256 or box[-1] * nbytes % 16:
+        raise HidetValueError(f"a tile of TMA has sizes up to 256 and rows of a multiple of 16 bytes, unlike {box}")
+    tensor_map = Call(CUDA + "tensor_map", (_pointer(source), *map(as_expr, (*source.shape, *box))), ADDRESS)
+    arguments = _pointer(tile), tensor_map, _pointer(barrier), cast(volume(box) * nbytes, uint32)
+    instruct("tma_load", *arguments, *(cast(i, int32) for i in reversed(corner)))
+
+
+# Tensor cores
 
 
 def ldmatrix(regs: Sequence[Any], smem_addr: Expr, *, trans: bool = False) -> None:
@@ -209,27 +244,30 @@ def ldmatrix(regs: Sequence[Any], smem_addr: Expr, *, trans: bool = False) -> No
 
 @frozen
 class MmaConfig:
-    """A warp's product of [m, k] by [k, n], summed in float32. The maps say which elements a lane holds, in order."""
+    """A warp's `mma.sync` of [m, k] by [k, n], on GPUs from the compute capability `since` on.
+
+    The maps say which elements a lane holds, in order.
+    """
 
     input_dtype: DataType
-    m = 16
-    n = 8
-    output_dtype = float32
+    m: int
+    n: int
+    k: int
+    output_dtype: DataType
+    since: tuple[int, int]
 
     @staticmethod
     def m16n8k16_f16_f32() -> MmaConfig:
-        """The operands are float16."""
-        return MmaConfig(float16)
+        return _MMA_INSTRUCTIONS[0]
 
     @staticmethod
     def m16n8k16_bf16_f32() -> MmaConfig:
-        """The operands are bfloat16."""
-        return MmaConfig(bfloat16)
+        return _MMA_INSTRUCTIONS[1]
 
     @staticmethod
     def m16n8k8_tf32_f32() -> MmaConfig:
         """The operands are float32, and are rounded to 10 bits of mantissa."""
-        return MmaConfig(float32)
+        return _MMA_INSTRUCTIONS[2]
 
     @property
     def _packed(self) -> int:
@@ -237,24 +275,16 @@ class MmaConfig:
         return 4 // self.input_dtype.nbytes
 
     @property
-    def k(self) -> int:
-        """The length of the sum: 16, or 8 for TF32."""
-        return 8 * self._packed
-
-    @property
     def a_elements(self) -> int:
-        """The elements of A that one lane holds."""
-        return 4 * self._packed
+        return self.m * self.k // WARP
 
     @property
     def b_elements(self) -> int:
-        """The elements of B that one lane holds."""
-        return 2 * self._packed
+        return self.k * self.n // WARP
 
     @property
     def c_elements(self) -> int:
-        """The accumulators that one lane holds."""
-        return 4
+        return self.m * self.n // WARP
 
     @property
     def a_load_map(self) -> TaskMapping:
@@ -272,10 +302,37 @@ class MmaConfig:
         return repeat(2, 1, attrs="uu").spatial(8, 4).repeat(1, 2, attrs="uu")
 
 
+# Each row has its line of assembly in the back end's instructions.cuh.
+_MMA_INSTRUCTIONS = (
+    MmaConfig(float16, 16, 8, 16, float32, since=(8, 0)),
+    MmaConfig(bfloat16, 16, 8, 16, float32, since=(8, 0)),
+    MmaConfig(float32, 16, 8, 8, float32, since=(8, 0)),
+)
+
+
 def mma_sync(config: MmaConfig, a_addr: Any, b_addr: Any, c_addr: Any) -> None:
     """`c += a @ b`, by the whole warp. Each is a register tensor, or the address at which a lane's elements begin."""
     a, b, c = map(_pointer, (a_addr, b_addr, c_addr))
-    given = [addressed(pointer).dtype for pointer in (a, b, c)]
-    if given != [config.input_dtype, config.input_dtype, float32] or given[0] not in (float16, bfloat16, float32):
-        raise HidetTypeError(f"this mma_sync takes two of {config.input_dtype} and one of float32, not {given}")
+    given, operand, total = [addressed(x).dtype for x in (a, b, c)], config.input_dtype, config.output_dtype
+    if given != [operand, operand, total]:
+        raise HidetTypeError(f"this mma_sync takes two of {operand} and one of {total}, not {given}")
     instruct("mma", a, b, c)
+
+
+@frozen(kw_only=True)
+class CudaTarget(Target):
+    """The `Target` of CUDA schedules. `shared_bytes` is the most for one block.
+
+    `fma_rate` and `mma_rate` are one multiprocessor's peak multiply-adds per clock: in float32, and on its tensor cores
+    in 16 bits.
+    """
+
+    capability: tuple[int, int]
+    multiprocessors: int
+    shared_bytes: int
+    fma_rate: int
+    mma_rate: int
+
+    def mma(self, dtype: DataType) -> MmaConfig | None:
+        """The tensor-core instruction for operands of `dtype`, if this GPU has one."""
+        return next((x for x in _MMA_INSTRUCTIONS if x.input_dtype is dtype and x.since <= self.capability), None)

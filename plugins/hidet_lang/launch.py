@@ -24,6 +24,7 @@ class LaunchAttributes:
     __slots__ = ()
     grid_dim: Any
     block_dim: Any
+    cluster_dim: Any
     dynamic_smem_bytes: Any
     min_blocks: Any
 

@@ -40,22 +40,22 @@ class ConvOp(Operator):
         self, data: Tensor, weight: Tensor, stride: Sizes = 1, dilations: Sizes = 1, groups: int = 1, padding: Sizes = 0
     ) -> None:
         (x, w), guards, groups = _operands(data, weight, "conv"), Guards(), integer(groups, "groups")
-        filters, depth, *kernel = w.shape
+        filters, group_channels, *kernel = w.shape
         group_filters = _per_group(filters, groups, guards)
-        reason = f"conv with the weight {list(w.shape)} and groups={groups} needs {depth * groups} channels"
-        guards.unify(x.shape[1], as_dim(depth * groups), f"{reason}, not {x.shape[1]}")
+        reason = f"conv with the weight {list(w.shape)} and groups={groups} needs {group_channels * groups} channels"
+        guards.unify(x.shape[1], as_dim(group_channels * groups), f"{reason}, not {x.shape[1]}")
         windows = windows_over(x.shape[2:], kernel, stride, dilations, padding)
         dtype = numeric_type("conv", x, w)
         wide = accumulator_type(dtype)
 
         def element(n: Expr, o: Expr, *outputs: Expr) -> Expr:
-            first = o // group_filters * depth if groups > 1 else 0
+            first = o // group_filters * group_channels if groups > 1 else 0
 
             def term(c: Expr, *taps: Expr) -> Expr:
                 pixel = read_tap(x, (n, first + c), windows, outputs, taps, 0)
                 return cast(cast(pixel, wide) * cast(w[o, c, *taps], wide), wide)
 
-            return cast(reduce([depth, *kernel], term, "sum"), dtype)
+            return cast(reduce([group_channels, *kernel], term, "sum"), dtype)
 
         y = compute("y", [x.shape[0], filters, *(window.count(guards) for window in windows)], element)
         attributes = {**window_attributes(windows), "groups": groups}
@@ -77,7 +77,7 @@ class ConvTransposeOp(Operator):
     ) -> None:
         (x, w), guards, groups = _operands(data, weight, "conv_transpose"), Guards(), integer(groups, "groups")
         channels, group_filters, *kernel = w.shape
-        depth = _per_group(channels, groups, guards)
+        group_channels = _per_group(channels, groups, guards)
         reason = f"conv_transpose with the weight {list(w.shape)} needs {channels} channels, not {x.shape[1]}"
         guards.unify(x.shape[1], channels, reason)
         windows = windows_over(x.shape[2:], kernel, stride, dilations, padding)
@@ -86,7 +86,7 @@ class ConvTransposeOp(Operator):
         wide = accumulator_type(dtype)
 
         def element(n: Expr, o: Expr, *outputs: Expr) -> Expr:
-            first, member = (o // group_filters * depth, o % group_filters) if groups > 1 else (0, o)
+            first, member = (o // group_filters * group_channels, o % group_filters) if groups > 1 else (0, o)
 
             def term(c: Expr, *taps: Expr) -> Expr:
                 sources, covered = [], []
@@ -97,7 +97,7 @@ class ConvTransposeOp(Operator):
                 product = cast(x[n, first + c, *sources], wide) * cast(w[first + c, member, *taps], wide)
                 return if_then_else(simplify(logical_and(*covered)), product, 0)
 
-            return cast(reduce([depth, *kernel], term, "sum"), dtype)
+            return cast(reduce([group_channels, *kernel], term, "sum"), dtype)
 
         sizes = [
             (window.size - 1) * window.stride + window.span + more - window.leading - window.trailing

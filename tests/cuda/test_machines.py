@@ -1,18 +1,22 @@
 """Building where there is no GPU, and running where it is the wrong one or none."""
 
 import re
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
 import pytest
 
 import hidet
-from hidet_cuda.architectures import ARCHITECTURES
+from hidet_cuda.architectures import ARCHITECTURES, find_target
+from hidet_cuda.gpu import find_gpu
 from tests.cuda_rig import gpu
 from tests.support.gpus import compile_for_gpu, spilled_bytes
 from tests.support.onnx_models import make_model, randn
 from tests.support.processes import Sandbox
 
+SAMPLES = Path(__file__).with_name("samples")
 OWN = "sm_{}{}".format(*hidet.cuda.compute_capability())
 OTHER = "sm_90" if OWN != "sm_90" else "sm_80"
 
@@ -103,3 +107,31 @@ def test_options_are_checked():
         hidet.graph.PassContext().set_mma("wmma")
     with hidet.graph.PassContext().set_mma("mma"), pytest.raises(hidet.UnsupportedError, match="from sm_80 on"):
         compile_for_gpu(lambda a: a @ a, [[8, 8]], arch="sm_75")
+
+
+@pytest.mark.skipif(not gpu.simulated, reason="the sample is for sm_80")
+def test_a_file_of_version_1_runs_and_replays():
+    """The sample is `relu(take(w, i) @ w)`, where `w` is a float16 matrix of [8, 8] that counts from -30."""
+    loaded, w = hidet.load_compiled_graph(SAMPLES / "graph-v1.hidet"), np.arange(-30, 34).reshape(8, 8)
+    graph, rows = loaded.cuda_graph(), np.int64([7, 0, 5])
+    for run in loaded.run_async, graph.run, graph.run:
+        with pytest.raises(hidet.HidetIndexError):
+            run([hidet.asarray(rows + 1, device="cuda")])
+        (y,) = run([hidet.asarray(rows, device="cuda")])
+        np.testing.assert_array_equal(y.cpu().numpy(), np.maximum(w[rows] @ w, 0).astype(np.float16))
+
+
+def test_the_target_has_the_gpus_own_figures_unless_an_architecture_is_named():
+    with mock.patch.object(find_gpu(), "multiprocessors", 7):
+        assert (find_target(None).multiprocessors, find_target("sm_90").multiprocessors) == (7, 132)
+    assert find_target(None).shared_bytes == find_gpu().shared_bytes
+    assert find_target("sm_75").mma(hidet.float16) is None and find_target("sm_90a").mma(hidet.float32).k == 8
+
+
+def test_a_gemm_is_split_for_the_multiprocessors_that_its_tiles_leave_idle():
+    def launches(multiprocessors):
+        with mock.patch.object(find_gpu(), "multiprocessors", multiprocessors):
+            compiled = compile_for_gpu(lambda a, b: a @ b, [[64, 8192], [8192, 256]], "float16")
+        return len(compiled.binary.details["kernels"][0])
+
+    assert (launches(1), launches(100)) == (1, 2)

@@ -49,3 +49,17 @@ def test_the_machine_code(arch):
     assert "HMMA.16816.F32" in opcodes
     assert {opcode[-3:] for opcode in opcodes if opcode.startswith(("LDG.", "LDGSTS"))} == {"128"}
     assert not any(spilled_bytes(compiled).values())
+
+
+def test_a_weight_that_is_an_input_is_copied_only_if_its_layout_differs(check):
+    def kernels(shape, to_oihw):
+        def fn(x, w):
+            return ops.conv2d(x.transpose([0, 3, 1, 2]), w.transpose(to_oihw), padding=1).transpose([0, 2, 3, 1])
+
+        compiled = check(fn, [[1, 5, 5, 8], shape], dtype="float16")
+        assert "cp_async<16>" in source(compiled)
+        return len(compiled.kernels)
+
+    as_given, from_ohwi = [0, 1, 2, 3], [0, 3, 1, 2]
+    assert (kernels([16, 8, 3, 3], as_given), kernels([16, 8, 1, 1], as_given)) == (2, 1)
+    assert kernels([16, 3, 3, 8], from_ohwi) == 1

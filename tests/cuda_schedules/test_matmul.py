@@ -8,8 +8,8 @@ import hidet
 from hidet import ops
 from hidet_cuda.architectures import find_target
 from hidet_cuda_schedules import dispatch
+from hidet_cuda_schedules.gemm import Settings
 from hidet_cuda_schedules.matmul import TiledMatmulOp
-from hidet_cuda_schedules.product import Settings
 from tests.cuda_rig import gpu
 from tests.support.gpus import compile_for_gpu, launched, machine_code, settings, source, spilled_bytes
 from tests.support.marks import sampled
@@ -35,7 +35,8 @@ def units(*chosen):
 
 def task_of(operands, result, dtype, mma, form):
     a, b = (hidet.symbol(shape, dtype, "cuda") for shape in operands)
-    return TiledMatmulOp(a, b, result, form != "plain", Settings(bool(mma) or dtype != "float32", None, False), ()).task
+    chosen = Settings.of(a.dtype, {"mma": mma, "target": find_target(None)})
+    return TiledMatmulOp(a, b, result, form != "plain", chosen, ()).task
 
 
 def launches(compiled):
@@ -117,7 +118,7 @@ def test_split_k(check, dtype, mma, tolerance):
             assert len(launches(check(fn, [[2, 17, 200], [2, 200, 20], [20]], dtype=dtype))) == count
 
 
-def test_the_depth_is_split_by_default_only_if_the_tiles_are_few():
+def test_k_is_split_by_default_only_if_the_tiles_are_few():
     def count(m, n, k):
         return len(launches(compile_for_gpu(PRODUCTS["plain"], shapes("plain", m, n, k), "float16", arch="sm_80")))
 
@@ -128,7 +129,7 @@ def test_the_depth_is_split_by_default_only_if_the_tiles_are_few():
 
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 37, 768), (3, 5, 4104), (4, 9, 77)])
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
-def test_few_rows(check, dtype, m, n, k):
+def test_gemv(check, dtype, m, n, k):
     compiled = check(lambda a, b, c: a @ b.transpose(0, 1) + c, [[m, k], [n, k], [n]], dtype=dtype)
     assert "shfl" in source(compiled)
     assert "cp_async" not in source(compiled)
@@ -153,7 +154,7 @@ def test_the_default_main_loop_has_no_bank_conflict(forced, dtype, mma, toleranc
     with settings(mma):
         default = compile_for_gpu(PRODUCTS[form], [[size, size]] * 2, dtype)
         task = task_of([[size, size]] * 2, (size, size), dtype, mma, form)
-        chosen, *_ = dispatch._Chooser(task.product, task.attrs["settings"], find_target(None)).small_and_large()
+        chosen, *_ = dispatch._Chooser(task.gemm, task.attrs["settings"], find_target(None)).small_and_large()
         with forced(dispatch.SCHEDULE, {**asdict(chosen.tiling), "parts": chosen.parts}):
             compiled = compile_for_gpu(PRODUCTS[form], shapes(form, 128, 128, 640), dtype)
     assert launches(compiled)[0]["shared"] == launches(default)[0]["shared"]
@@ -169,7 +170,7 @@ def test_the_default_main_loop_has_no_bank_conflict(forced, dtype, mma, toleranc
     ("dtype", "mma", "opcode"),
     [("float16", None, "16816.F32"), ("bfloat16", None, "16816.F32.BF16"), ("float32", "mma", "1688.F32.TF32")],
 )
-def test_the_machine_code_of_a_large_product(dtype, mma, opcode, arch):
+def test_the_machine_code_of_a_large_gemm(dtype, mma, opcode, arch):
     with settings(mma):
         compiled = compile_for_gpu(PRODUCTS["plain"], [[4096, 4096]] * 2, dtype, arch=arch)
     (opcodes,) = machine_code(compiled, "matmul")

@@ -62,8 +62,8 @@ def test_a_sum_of_levels_beyond_float16_is_scaled_first(rows, parts):
 
 def test_the_machine_code_of_a_large_product():
     compiled = compile_for_gpu(product(*weights(1024, 1024)), [["m", 1024]], "float16", arch="sm_80")
-    one_row, *_ = launches = machine_code(compiled, "matmul")
-    assert "LDG.E.128.CONSTANT" in one_row
+    kernel, *_ = launches = machine_code(compiled, "matmul")
+    assert "LDG.E.128.CONSTANT" in kernel
     assert any("HMMA.16816.F32" in opcodes for opcodes in launches)
     assert not any(opcode.startswith(("LDG.E.S8", "LDG.E.U8")) for opcodes in launches for opcode in opcodes)
     assert not any(spilled_bytes(compiled).values())

@@ -8,7 +8,7 @@ after a hash of its text, so equal ones are compiled once.
 
 import hashlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from attrs import evolve, frozen
@@ -18,6 +18,7 @@ from hidet_core.ir import Call, Const, Expr, Fusion, Symbol, Var, as_expr, logic
 from hidet_cuda.codegen.widen import widen
 from hidet_cuda.codegen.writer import KernelWriter
 from hidet_cuda.sizes import encode
+from hidet_lang.cuda import CudaTarget
 from hidet_lang.ir import (
     CUDA,
     Bind,
@@ -30,15 +31,17 @@ from hidet_lang.ir import (
     If,
     InvalidKernel,
     Statement,
+    addressed,
     all_statements,
     braced,
     inline_calls,
     lower,
 )
 
-_SETTINGS = {CUDA + name for name in ("grid_dim", "block_dim", "dynamic_smem_bytes", "min_blocks")}
+_SETTINGS = {CUDA + name for name in ("grid_dim", "block_dim", "cluster_dim", "dynamic_smem_bytes", "min_blocks")}
 _BARRIERS = {CUDA + "syncthreads", CUDA + "syncwarp"}
 _MOST_ARGUMENTS = 4096 // 8
+_MOST_BLOCKS_IN_A_CLUSTER = 8
 
 
 @frozen
@@ -52,11 +55,15 @@ class Launch:
 
 @frozen
 class _Kernel:
-    """`settings` are those of `attrs.cuda`, in terms of the function's sizes; the first is `where`."""
+    """`settings` are those of `attrs.cuda`, in terms of the function's sizes; the first is `where`.
+
+    `values` are those of the variables at its top level, in the same terms.
+    """
 
     body: Block
     where: Statement
     settings: Mapping[str, Sequence[Expr]]
+    values: Mapping[Var, Expr]
 
 
 def _is_setting(statement: Statement) -> bool:
@@ -79,7 +86,7 @@ def _kernel(block: Block, before: Block, chosen: Expr) -> _Kernel:
     if nested := next(filter(_is_setting, all_statements(body)), None):
         raise InvalidKernel(nested, "attrs.cuda belongs at the top of a cuda_kernel, which no kernel may call")
     settings["grid_dim"][0] = simplify(select(substitute(chosen, values), settings["grid_dim"][0], 0))
-    return _Kernel(body, next(filter(_is_setting, block)), settings)
+    return _Kernel(body, next(filter(_is_setting, block)), settings, values)
 
 
 def _kernels(block: Block, before: Block, chosen: Expr) -> Iterator[_Kernel]:
@@ -121,8 +128,39 @@ def _restricted(kernel: _Kernel, params: Sequence[Var | TensorNode], inputs: int
     return set(range(inputs if any(map(_is_barrier, statements)) else len(params)))
 
 
+def _cluster(kernel: _Kernel) -> list[int]:
+    given = kernel.settings.get("cluster_dim", [])
+    sizes = [int(size.value) for size in given if isinstance(size, Const) and size.value > 0]
+    if len(sizes) < len(given) or math.prod(sizes) > _MOST_BLOCKS_IN_A_CLUSTER:
+        raise InvalidKernel(kernel.where, f"a cluster has fixed sizes and 1 to 8 blocks, unlike {list(given)}")
+    return sizes
+
+
+def _tensor_map(
+    call: Call, kernel: _Kernel, tensors: Sequence[TensorNode], position: Callable[[Expr], int]
+) -> dict[str, Any]:
+    pointer, *sizes = call.args
+    views: dict[object, Expr] = {s.buffer: s.address for s in all_statements(kernel.body) if isinstance(s, Bind)}
+    while (first := addressed(pointer)).tensor in views and all(i is as_expr(0) for i in first.indices):
+        pointer = views[first.tensor]
+    if first.tensor not in tensors or any(i is not as_expr(0) for i in first.indices):
+        raise InvalidKernel(kernel.where, "the source of tma_load must be a whole argument of the kernel")
+    encoded = [encode(simplify(substitute(size, kernel.values)), position) for size in sizes]
+    shape, box = encoded[: len(sizes) // 2], encoded[len(sizes) // 2 :]
+    return {
+        "buffer": tensors.index(first.tensor),
+        "element_bytes": addressed(call.args[0]).dtype.nbytes,
+        "shape": shape,
+        "box": box,
+    }
+
+
 def _write(
-    kernel: _Kernel, params: Sequence[Var | TensorNode], sizes: dict[Symbol, int], target: Target, restricted: set[int]
+    kernel: _Kernel,
+    params: Sequence[Var | TensorNode],
+    sizes: dict[Symbol, int],
+    target: CudaTarget,
+    restricted: set[int],
 ) -> Launch:
     """Numbers in `sizes` any symbol that it needs."""
 
@@ -141,17 +179,22 @@ def _write(
         writer.declaration(tensors[i]).replace("*", "*" + "__restrict__ " * (i in restricted)) for i in buffers
     ]
     arguments += [*map(writer.declaration, scalars), *(["int32_t *status", "int64_t tag"] if writer.fails else [])]
+    arguments += [f"const __grid_constant__ hidet_tensor_map map{i}" for i in range(len(writer.tensor_maps))]
     if len(arguments) > _MOST_ARGUMENTS:
         raise UnsupportedError(f"a CUDA kernel takes at most {_MOST_ARGUMENTS} tensors and sizes, not {len(arguments)}")
 
     settings = kernel.settings
     shared = simplify(writer.shared_bytes + settings.get("dynamic_smem_bytes", [as_expr(0)])[0])
-    if isinstance(shared, Const) and shared.value > target.caches[0]:
+    if isinstance(shared, Const) and shared.value > target.shared_bytes:
         raise InvalidKernel(
             kernel.where, f"{shared} bytes of shared memory are more than {target.arch} has for a block"
         )
     bounds = [simplify(math.prod(settings["block_dim"])), *settings.get("min_blocks", [as_expr(1)])]
     limits = f"__launch_bounds__({bounds[0]}, {bounds[1]}) " if all(isinstance(x, Const) for x in bounds) else ""
+    if (writer.tensor_maps or "cluster_dim" in settings) and target.capability < (9, 0):
+        raise InvalidKernel(kernel.where, f"clusters and TMA work from sm_90 on, and this is a build for {target.arch}")
+    if cluster := _cluster(kernel):
+        limits += f"__cluster_dims__({', '.join(map(str, cluster))}) "
     head = f'extern "C" __global__ void {limits}@({", ".join(arguments)})'
     text = "\n".join(braced(head, writer.body.scopes[0].lines))
     name = f"kernel_{hashlib.sha256(text.encode()).hexdigest()[:12]}"
@@ -163,10 +206,15 @@ def _write(
         "sizes": list(map(position, scalars)),
         "fails": writer.fails,
     }
+    if cluster:
+        record["cluster"] = cluster
+    if writer.tensor_maps:
+        record["maps"] = [_tensor_map(call, kernel, tensors, position) for call in writer.tensor_maps]
     return Launch(name, text.replace("@", name, 1), record)
 
 
 def generate(fusion: Fusion, function: Function, target: Target) -> KernelCode:
+    assert isinstance(target, CudaTarget)
     if isinstance(function, Function):
         function = evolve(function, body=inline_calls(function.body))
     lowered, workspace_bytes = lower(fusion, function, None)

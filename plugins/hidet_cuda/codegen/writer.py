@@ -48,6 +48,7 @@ class KernelWriter(CWriter):
         super().__init__(Names(), reassigned(body))
         self._offsets, self.shared_bytes = _place_shared(body)
         self.fails = False
+        self.tensor_maps: dict[Call, int] = {}
 
     def type_of(self, expr: Expr) -> str:
         return "int32_t" if is_narrow(expr) else super().type_of(expr)
@@ -72,6 +73,8 @@ class KernelWriter(CWriter):
                 return f"hidet_fail<{self.type(expr.dtype)}>(status, tag, {self.text(status)})"
             case Call("data", (x,)) if is_narrow(x):
                 return f"((int64_t){self.text(x)})"
+            case Call("cuda.tensor_map"):
+                return f"&map{self.tensor_maps.setdefault(expr, len(self.tensor_maps))}"
             case Call("cuda.later", (x,)):
                 return self.text(x)
             case Call(op, args) if op.startswith(CUDA):

@@ -68,7 +68,7 @@ HIDET_SHUFFLE(shfl_xor)
 template <int bytes> HIDET_DEVICE void hidet_cp_async(void *to, const void *from, int32_t given) {
 #if __CUDA_ARCH__ >= 800
     uint32_t address = hidet_shared_address(to);
-    if constexpr (bytes == 16)  // only this size may pass by the first-level cache
+    if constexpr (bytes == 16)  // only this size may pass by L1
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(given) : "memory");
     else
         asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(address), "l"(from), "n"(bytes), "r"(given)
@@ -90,6 +90,38 @@ template <int unfinished> HIDET_DEVICE void hidet_cp_async_wait() {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.wait_group %0;" ::"n"(unfinished) : "memory");
 #endif
+}
+
+// TMA. The launcher encodes each tensor map. Coordinates start with the innermost axis.
+
+struct __align__(64) hidet_tensor_map { uint64_t opaque[16]; };
+
+HIDET_DEVICE void hidet_mbarrier_init(void *barrier, uint32_t count) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(hidet_shared_address(barrier)), "r"(count) : "memory");
+    asm volatile("fence.proxy.async;" ::: "memory");
+}
+
+HIDET_DEVICE void hidet_mbarrier_wait(void *barrier, uint32_t parity) {
+    for (uint32_t ended = 0; !ended;)
+        asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                     : "=r"(ended) : "r"(hidet_shared_address(barrier)), "r"(parity) : "memory");
+}
+
+#define HIDET_TMA(rank, corner)                                                                                  \
+    if constexpr (sizeof...(indices) == rank)                                                                    \
+        asm volatile("cp.async.bulk.tensor." #rank "d.shared::cluster.global.mbarrier::complete_tx::bytes "      \
+                     "[%0], [%1, {" corner "}], [%2];" ::"r"(hidet_shared_address(tile)), "l"(map), "r"(at),     \
+                     "r"(i[0]), "r"(i[1]), "r"(i[2]), "r"(i[3]), "r"(i[4]) : "memory")
+
+template <class... I>
+HIDET_DEVICE void hidet_tma_load(void *tile, const hidet_tensor_map *map, void *barrier, uint32_t bytes, I... indices) {
+    const int32_t i[5] = {indices...}, at = hidet_shared_address(barrier);
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(at), "r"(bytes) : "memory");
+    HIDET_TMA(1, "%3");
+    HIDET_TMA(2, "%3, %4");
+    HIDET_TMA(3, "%3, %4, %5");
+    HIDET_TMA(4, "%3, %4, %5, %6");
+    HIDET_TMA(5, "%3, %4, %5, %6, %7");
 }
 
 // Tensor cores.

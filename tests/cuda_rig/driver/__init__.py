@@ -2,7 +2,7 @@
 
 import ctypes
 
-from . import calls, devices, graphs, kernels, memory, streams
+from . import calls, devices, graphs, kernels, memory, streams, tensor_maps
 from .calls import state
 from .streams import drain, recover
 
@@ -10,7 +10,7 @@ __all__ = ["drain", "install", "recover", "state"]
 
 _FUNCTIONS = {
     name: function
-    for module in (devices, graphs, kernels, memory, streams)
+    for module in (devices, graphs, kernels, memory, streams, tensor_maps)
     for name, function in vars(module).items()
     if isinstance(function, calls.EntryPoint)
 }

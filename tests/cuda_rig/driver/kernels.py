@@ -181,6 +181,8 @@ def _check_launch(function: Function, grid: tuple[int, ...], block: tuple[int, .
     for kind, extents in (("GRID", grid), ("BLOCK", block)):
         fits = all(1 <= extent <= limits[f"MAX_{kind}_DIM_{axis}"] for axis, extent in zip("XYZ", extents, strict=True))
         require(fits, "INVALID_VALUE", f"{name} cannot have a {kind.lower()} of {extents}")
+    cluster = function.bounds.get("reqnctapercluster", ())
+    require(not any(map(int.__mod__, grid, cluster)), "INVALID_CLUSTER_SIZE", f"{cluster} does not divide {grid}")
     bound, required = function.thread_bound, (*function.bounds.get("reqntid", block), 1, 1)[:3]
     require(threads <= bound, "INVALID_VALUE", f"{name} takes at most {bound} threads, not {threads}")
     require(block == required, "INVALID_VALUE", f"{name} requires a block of {required}, not {block}")

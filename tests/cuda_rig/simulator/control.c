@@ -45,6 +45,11 @@ OPERATION(bar) {
     move(w, lanes, i - w->block->launch->code + 1);
 }
 
+void sleep_lanes(Warp *w, Instruction *i, u32 lanes) {
+    w->asleep |= lanes;
+    move(w, lanes, i - w->block->launch->code);
+}
+
 OPERATION(nop) {}
 OPERATION(trap) { fault(w, __builtin_ctz(lanes), FAILED, "trap"); }
 OPERATION(assertfail) { fault(w, __builtin_ctz(lanes), ASSERT, "an assertion failed"); }
@@ -79,9 +84,9 @@ static u32 lanes_at(Warp *w, u32 pc) {
 
 static void run_warp(Warp *w) {
     Instruction *code = w->block->launch->code;
-    for (u32 ready; (ready = w->live & ~w->at_barrier & ~w->parked);) {
+    for (u32 ready; (ready = w->live & ~w->at_barrier & ~w->parked & ~w->asleep);) {
         u32 pc = lowest_pc(w, ready);
-        u32 group = w->running = lanes_at(w, pc) & w->live & ~w->at_barrier;
+        u32 group = w->running = lanes_at(w, pc) & w->live & ~w->at_barrier & ~w->asleep;
         u32 meeting = lowest_pc(w, ready & ~group), first = pc;
         w->parked &= ~group;
         while (w->running == group && pc != meeting) {
@@ -97,11 +102,22 @@ static void run_warp(Warp *w) {
         }
         move(w, w->running, pc);
     }
-    if (w->parked) {
+    if (w->parked && !w->asleep) {
         int lane = __builtin_ctz(w->parked);
         w->current = code + w->pc[lane];
         fault(w, lane, TIMEOUT, "deadlock: lanes %#x wait in vain for the rest of their member mask", w->parked);
     }
+}
+
+// Wakes the lanes that wait for an mbarrier; false if there are none.
+static bool wake(Block *block, Warp *warps, u32 count) {
+    bool found = false;
+    for (Warp *w = warps; w < warps + count; w++) {
+        if (w->asleep && !block->progressed) fault(w, __builtin_ctz(w->asleep), TIMEOUT, "deadlock at an mbarrier");
+        found |= w->asleep != 0;
+        w->asleep = 0;
+    }
+    return found;
 }
 
 // Lets the block through its barrier; false if every thread has ended instead.
@@ -162,9 +178,10 @@ static void run_block(Block *block, Warp *warps, u32 threads, u64 index) {
             w->pc[l] = w->copies[l].count = w->copies[l].committed = 0;
         }
     }
-    do
+    do {
+        block->progressed = false;
         for (u32 n = 0; n < count; n++) run_warp(&warps[launch->reverse ? count - 1 - n : n]);
-    while (release(block, warps, count));
+    } while (wake(block, warps, count) || release(block, warps, count));
 }
 
 static int run_grid(Block *block, Warp *warps, u32 threads) {

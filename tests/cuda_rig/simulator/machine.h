@@ -74,6 +74,7 @@ typedef struct {
     History *history;
     u32 time, synchronised;  // time passes at each synchronisation of a warp or of the block
     u64 branches;
+    bool progressed;  // whether an mbarrier has changed since the warps last took their turns
     jmp_buf escape;
 } Block;
 
@@ -84,6 +85,7 @@ struct Warp {
     u8 *local;
     u32 index, synchronised, pc[32];
     u32 live, running, at_barrier, parked;  // sets of lanes; parked ones wait for the rest of a member mask
+    u32 asleep;                             // these wait for an mbarrier
     Copies copies[32];
 };
 
@@ -93,6 +95,7 @@ struct Warp {
 #define EACH(l, lanes) for (u32 rest_ = (lanes), l; rest_ && (l = __builtin_ctz(rest_), 1); rest_ &= rest_ - 1)
 
 _Noreturn void fault(Warp *w, int lane, enum Status status, const char *format, ...);
+void sleep_lanes(Warp *w, Instruction *i, u32 lanes);
 u8 *locate(Warp *w, int lane, enum Space space, u64 address, u32 size, const char *verb);
 void load_matrix_rows(Warp *w, Instruction *i, u8 *rows[32]);
 void decode(double out[32], const u64 in[32], Type type, int shift, int flags);

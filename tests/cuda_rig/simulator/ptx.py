@@ -74,7 +74,15 @@ def _function(head: re.Match, body: str, line: int) -> Function:
     kind, results, name, parameters, rest = head.groups("")
     lists = [tuple(variable(part) for part in text.split(",") if part.strip()) for text in (results, parameters)]
     bounds = {key: tuple(map(int, re.findall(r"\d+", numbers))) for key, numbers in re.findall(r"\.(\w+)([^.]*)", rest)}
-    if unknown := bounds.keys() - {"maxntid", "reqntid", "minnctapersm", "maxnreg", "noreturn"}:
+    if unknown := bounds.keys() - {
+        "maxntid",
+        "reqntid",
+        "minnctapersm",
+        "maxnreg",
+        "noreturn",
+        "explicitcluster",
+        "reqnctapercluster",
+    }:
         raise UnsupportedError(f"unknown directive .{min(unknown)} on {name}")
     return Function(name, kind == "entry", *lists, bounds, body, line)
 

@@ -123,7 +123,7 @@ def four_axes(shape: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def lower_attention(call: LibraryCall) -> list[Invocation]:
     """The keys are stored a key to a row, which is the shape in which the library wants them."""
-    if int(call.target.arch.removeprefix("sm_")) < 80:
+    if call.target.capability < (8, 0):
         raise NotImplementedError(f"cuDNN's attention needs sm_80, not {call.target.arch}; build without the library")
     operands = [*call.inputs, *call.outputs]
     shapes = [four_axes(x.shape) for x in operands]

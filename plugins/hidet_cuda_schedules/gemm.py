@@ -1,27 +1,27 @@
-"""Matmul and convolution are both batches of matrix products, whose operands are read through functions."""
+"""Matmul and convolution are both batches of GEMMs, whose operands are read through functions."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from attrs import Factory, frozen
 
-from hidet_core import DataType, Operator, Target, Task, TensorNode
+from hidet_core import DataType, Operator, Task, TensorNode
 from hidet_core.ir import Dim, Expr, bfloat16, float16, float32
 
 
 @frozen(kw_only=True)
-class Product:
+class Gemm:
     """`c[place(batch, row, column)]` is the sum over k of `a(batch, row, k) * b(batch, column, k)`.
 
     Memory runs along k for `a`; for `b` too if it is `transposed`, and otherwise along the columns. `a` has
     the type `dtype`, to which the tiled kernels convert `b`. In memory `b` is `b_stored`, which may be narrower.
-    Zeros make it `b_depth` deep, so that it can be copied in whole chunks.
+    Zeros make it `padded_k` long, so that it can be copied in whole chunks.
     """
 
     batches: Dim
     rows: Dim
     columns: Dim
-    depth: Dim
+    k_size: Dim
     a: Callable[[Any, Any, Any], Expr]
     b: Callable[[Any, Any, Any], Expr]
     transposed: bool
@@ -29,7 +29,7 @@ class Product:
     place: Callable[[Any, Any, Any], Sequence[Dim]]
     dtype: DataType = Factory(lambda self: self.c.dtype, takes_self=True)
     b_stored: DataType = Factory(lambda self: self.dtype, takes_self=True)
-    b_depth: Dim = Factory(lambda self: self.depth, takes_self=True)
+    padded_k: Dim = Factory(lambda self: self.k_size, takes_self=True)
 
     def kept(self, parts: int) -> DataType:
         """The type in which a block's sums leave its registers."""
@@ -38,7 +38,7 @@ class Product:
 
 @frozen
 class Settings:
-    """What `set_mma` and `set_parallel_k` come to for one product. With `parts` None, the schedule chooses."""
+    """What `set_mma` and `set_parallel_k` come to for one GEMM. With `parts` None, the schedule chooses."""
 
     tensor_cores: bool
     parts: int | None
@@ -48,25 +48,16 @@ class Settings:
     def of(dtype: DataType, configs: Mapping[str, Any]) -> "Settings":
         parallel_k = configs.get("parallel_k", "default")
         parts = {"disabled": 1, "default": None, "search": None}.get(parallel_k, parallel_k)
-        return Settings(uses_tensor_cores(dtype, configs), parts, parallel_k == "search")
+        asked, by_default = configs.get("mma"), dtype.nbytes == 2 and configs["target"].mma(dtype) is not None
+        return Settings(asked == "mma" if asked else by_default, parts, parallel_k == "search")
 
 
-class ProductTask(Task):
+class GemmTask(Task):
     """`attrs` has its `settings`, and the inputs whose prologues are `free`."""
 
-    product: Product
-
-
-def has_ampere_instructions(target: Target) -> bool:
-    """cp.async, and the shapes of mma.sync that we use."""
-    return int(target.arch.removeprefix("sm_")) >= 80
-
-
-def uses_tensor_cores(dtype: DataType, configs: Mapping[str, Any]) -> bool:
-    asked = configs.get("mma")
-    return bool(asked == "mma") if asked else dtype.nbytes == 2 and has_ampere_instructions(configs["target"])
+    gemm: Gemm
 
 
 def is_tiled(op: Operator) -> bool:
-    """Whether this product's type is one that the tiled kernels have. Operands of other types are converted."""
+    """Whether this GEMM's type is one that the tiled kernels have. Operands of other types are converted."""
     return op.outputs[0].dtype in (float16, bfloat16, float32)
