@@ -159,6 +159,8 @@ def _default_block(gemm: Gemm, target: Target) -> int:
 
 def _candidates(gemm: Gemm, space: int) -> list[dict[str, Any]]:
     """Knobs for `_implement`. Each of space 1 changes one thing; space 2 adds their combinations."""
+    if provable(suits_gemv(gemm)):
+        return []
     blocks, shares = (1, 4, 12), ("rows", "panels")
     knobs: list[dict[str, Any]] = [{"by": by} for by in shares]
     knobs += [{"block": block} for block in blocks] + [{"slice_share": share} for share in (2, 16)]
@@ -246,9 +248,11 @@ def _blocked(
 
 
 def _implement(gemm: Gemm, target: Target, **knobs: Any) -> Script:
+    is_split = "split" in knobs or isinstance(PassContext.current().configs.get("parallel_k"), int)
+
     @script
     def kernel() -> None:
-        if suits_gemv(gemm):
+        if not is_split and suits_gemv(gemm):
             gemv(gemm, target)
         else:
             _blocked(gemm, target, **knobs)

@@ -18,7 +18,7 @@ from typing import Any
 
 import hidet_ops as ops
 from hidet_core import Operator, ResolveRule, Task, Tensor, compute, input_like, reduce
-from hidet_core.ir import Expr, Shape, float32, if_then_else, logical_and, ravel, simplify, volume
+from hidet_core.ir import Expr, Shape, float32, if_then_else, logical_and, provable, ravel, simplify, volume
 from hidet_cpu_schedules.layout import has_fast_form
 from hidet_ops.conv import ConvOp
 from hidet_ops.geometry import Geometry, fixed, is_inside
@@ -46,9 +46,12 @@ class UncheckedConvOp(ConvOp):
 
 
 class Col2ImOp(Operator):
-    """Sums `products`, NHWC with the channels (groups, *kernel, filters), into the output that `geometry` describes."""
+    """Sums the NHWC `products` into the output that `geometry` describes.
 
-    def __init__(self, products: Tensor, geometry: Geometry) -> None:
+    Their channels are (groups, *kernel, filters), or (groups, filters, *kernel) with `taps_last`.
+    """
+
+    def __init__(self, products: Tensor, geometry: Geometry, taps_last: bool) -> None:
         x, filters = input_like(products, "products"), geometry.shape[-1] // geometry.groups
         axes = list(zip(geometry.kernel, geometry.stride, geometry.dilations, geometry.padding, strict=False))
 
@@ -63,7 +66,10 @@ class Col2ImOp(Operator):
                     pixel.append((output + leading) // stride - back)
                     taps.append(offset // dilation)
                     hits += [offset % dilation == 0, taps[-1] < size]
-                place = ravel([group, *taps, member], [geometry.groups, *geometry.kernel, filters])
+                if taps_last:
+                    place = ravel([channel, *taps], [geometry.shape[-1], *geometry.kernel])
+                else:
+                    place = ravel([group, *taps, member], [geometry.groups, *geometry.kernel, filters])
                 lands = simplify(logical_and(*hits, is_inside(pixel, x.shape[1:-1])))
                 return if_then_else(lands, x[n, *pixel, place], 0)
 
@@ -74,15 +80,16 @@ class Col2ImOp(Operator):
             return sum(rest, first)
 
         y = compute("y", geometry.shape, element)
-        super().__init__([products], {"geometry": geometry}, Task("col2im", [x], [y]))
+        super().__init__([products], {"geometry": geometry, "taps_last": taps_last}, Task("col2im", [x], [y]))
 
 
-def _by_col2im(x: Tensor, w: Tensor, geometry: Geometry) -> Tensor:
+def _by_col2im(x: Tensor, w: Tensor, geometry: Geometry, in_place: bool) -> Tensor:
     groups, rank = geometry.groups, len(geometry.kernel)
     grouped = w.reshape([groups, w.shape[0] // groups, *w.shape[1:]])
-    weights = ops.transpose(grouped, [0, *range(3, grouped.ndim), 2, 1]).reshape([-1, grouped.shape[1], *[1] * rank])
+    order = [0, *range(2, grouped.ndim), 1] if in_place else [0, *range(3, grouped.ndim), 2, 1]
+    weights = ops.transpose(grouped, order).reshape([-1, grouped.shape[1], *[1] * rank])
     products = UncheckedConvOp(x.astype(float32), weights, groups=groups).outputs[0]
-    return Col2ImOp(ops.transpose(products, [0, *range(2, rank + 2), 1]), geometry).outputs[0]
+    return Col2ImOp(ops.transpose(products, [0, *range(2, rank + 2), 1]), geometry, in_place).outputs[0]
 
 
 def _phase_weights(w: Tensor, stride: tuple[int, ...], groups: int) -> Tensor:
@@ -127,8 +134,12 @@ class TransposedAsConv(ResolveRule):
             return None
         geometry = Geometry.of(op)
         axes = zip(geometry.kernel, geometry.stride, geometry.dilations, strict=True)
-        if all(stride == 1 or (size % stride == 0 and dilation == 1) for size, stride, dilation in axes):
+        # Weights that are not constant would be reordered in each run. If they outnumber the products, col2im does that.
+        in_place = not w.is_const and provable(volume([x.shape[0], *x.shape[2:]]) < w.shape[0] // geometry.groups)
+        if not in_place and all(
+            stride == 1 or (size % stride == 0 and dilation == 1) for size, stride, dilation in axes
+        ):
             image = _by_phases(x, w, geometry, extra)
         else:
-            image = _by_col2im(x, w, geometry).astype(y.dtype)
+            image = _by_col2im(x, w, geometry, in_place).astype(y.dtype)
         return [ops.transpose(image, [0, y.ndim - 1, *range(1, y.ndim - 1)])]

@@ -19,7 +19,7 @@ from hidet_ops.geometry import Geometry, fixed, is_inside
 # Costs, in vector multiply-adds: to stream a byte of weights from memory, and to transform one vector of one position
 # of the image, or of weights that are not constant.
 _BYTE_COST = 0.33
-_TRANSFORM_COST, _WEIGHT_TRANSFORM_COST = 12, 8
+_TRANSFORM_COST, _WEIGHT_TRANSFORM_COST = 12, 16
 # An image of unknown size is taken to be a large one.
 _USUAL_SIDE = 64
 

@@ -57,7 +57,9 @@ def _implement(task: WinogradTask, target: Target, fused: bool | None = None, bl
     most = block or max(_TILES_TO_HIDE_WEIGHTS, target.caches[1] // 2 // tile_bytes)
     block_rows = minimum(most * tile.rows, rows)
     input_pitch, product_pitch = _odd_lines((block_rows if fused else rows) * channels), _odd_lines(block_rows * width)
-    kernels = {each: microkernel(each, tile) for each in tile_heights(rows, tile.rows)}
+    kernels = {
+        each: microkernel(each, tile, segments=(f32, kc) if sliced else None) for each in tile_heights(rows, tile.rows)
+    }
 
     def window(image: TensorNode, row: Dim) -> tuple[Any, ...]:
         """The arguments that tell a step where a tile's inputs lie."""
@@ -75,7 +77,7 @@ def _implement(task: WinogradTask, target: Target, fused: bool | None = None, bl
         starts, origin = register_tensor(i64, [tile.rows]), first * rows // tiles
         for i in range(tile.rows):
             starts[i] = i * channels
-        pace = 0 if sliced else min(LINE, ceil_div(width, count))
+        pace = tile.rows if sliced else min(LINE, ceil_div(width, count))
         for turn in grid(turns):
             k = kc if channels % kc == 0 else min(kc, channels - turn * kc)
             if raw and sliced:
@@ -83,18 +85,28 @@ def _implement(task: WinogradTask, target: Target, fused: bool | None = None, bl
                     raw.transform(panel, turn * kc + c, ~weights[c * width], weight_pitch)
             for position, t in grid(positions, count):
                 row, tall = share(first + t, tiles, rows)
+                start = (row - skipped) * channels + turn * kc
                 matrix = ((0 if sliced else panel) * positions + position) * weight_pitch
                 operands = (
-                    ~inputs[position, (row - skipped) * channels + turn * kc],
+                    ~inputs[position, start],
                     starts,
                     starts,
                     1,
                     k,
                     ~weights[matrix],
                 )
-                ahead = ~weights[matrix + weight_pitch + k * t * pace]
+                # A slice of weights is in L2 already, and has pushed the inputs out of it.
+                ahead = ~inputs[position + 1, start] if sliced else ~weights[matrix + weight_pitch + k * t * pace]
                 multiply_tile(
-                    tall, kernels, *operands, ~products[position, (row - origin) * width], turn > 0, ahead, pace
+                    tall,
+                    kernels,
+                    *operands,
+                    ~products[position, (row - origin) * width],
+                    turn > 0,
+                    ahead,
+                    pace,
+                    None,
+                    channels,
                 )
 
     @inline
