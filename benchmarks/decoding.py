@@ -14,12 +14,13 @@ from attrs import frozen
 from tokenizers import Tokenizer
 
 from benchmarks.ceilings import Probe
+from benchmarks.engines import EAGER, Engine
 from benchmarks.errors import BenchmarkError
-from benchmarks.generators import CHECKPOINTS, COMPILED_GENERATE, EAGER_GENERATE, app, checkpoint
+from benchmarks.generators import CHECKPOINTS, app, checkpoint, generating
 from benchmarks.models import Case
 from benchmarks.program import add_timing_options, at_least, run_program
-from benchmarks.race import Ratio, Settings
-from benchmarks.report import as_json, heading, spread
+from benchmarks.race import Comparison, Ratio, Settings, compare
+from benchmarks.report import as_json, comparison_line, heading, spread
 from benchmarks.rounds import medians, started
 from examples.chat.build import PRECISIONS
 from examples.chat.models import load_decoder
@@ -44,6 +45,7 @@ class Rate:
     agreeing: int
     ratio: Ratio
     share: Ratio
+    peak_bytes: int
 
 
 @frozen
@@ -56,6 +58,7 @@ class Decoding:
     gigabytes_per_second: list[float]
     bound: float
     rates: list[Rate]
+    comparisons: list[Comparison]
 
 
 def bytes_per_token(folder: Path) -> int:
@@ -67,29 +70,39 @@ def bytes_per_token(folder: Path) -> int:
     return sum(size for op in graph.nodes if isinstance(op, MatmulOp) and isinstance(size := op.inputs[1].nbytes, int))
 
 
-def measure(name: str, folder: Path, precisions: Sequence[str] | None, count: int, settings: Settings) -> Decoding:
-    """With no `precisions`, it races `generate`. Whatever is in float32 must choose the tokens that eager does."""
+def measure(name: str, folder: Path, engines: Sequence[Engine], count: int, settings: Settings) -> Decoding:
+    """Eager `generate` is timed only beside compiled ones. Whatever is in float32 must choose the same tokens."""
     prompt = np.array(Tokenizer.from_file(str(folder / "tokenizer.json")).encode(_PROMPT).ids)
     case = Case(name, f"{count} tokens", folder, {"prompt": prompt, "count": np.array(count)})
-    engines = [EAGER_GENERATE, *([COMPILED_GENERATE] if precisions is None else map(app, precisions))]
+    engines = [generating()[EAGER.name], *engines]
     with started(case, engines, settings) as workers, tempfile.TemporaryDirectory(prefix="hidet-benchmark-") as scratch:
         tokens = {worker.engine.name: worker.ask("run", case.feeds)["tokens"] for worker in workers}
-        agreeing = {engine: int(np.cumprod(own == tokens[EAGER_GENERATE.name]).sum()) for engine, own in tokens.items()}
-        for engine in "float32", COMPILED_GENERATE.name:
+        agreeing = {engine: int(np.cumprod(own == tokens[EAGER.name]).sum()) for engine, own in tokens.items()}
+        for engine in "float32", *generating():
             if agreeing.get(engine, count) < count:
                 raise BenchmarkError(f"{engine} and transformers disagree on token {agreeing[engine]} of {case}")
-        probe, timed = Probe(Path(scratch)), workers if precisions is None else workers[1:]
+        probe, timed = Probe(Path(scratch)), workers if engines[1].needs_module else workers[1:]
         runs = [lambda: probe.measure(settings.threads).gigabytes_per_second]
         runs += [partial(worker.ask, "time", case.feeds, settings.seconds) for worker in timed]
         bandwidths, *times = interleaved(operator.call, runs, settings.rounds)
         rounds = {worker.engine.name: own for worker, own in zip(timed, times, strict=True)}
+        peaks = {worker.engine.name: worker.ask("peak_bytes") for worker in timed}
     first, size = next(iter(rounds.values())), bytes_per_token(folder)
     bound_ms = [count * size / 1e6 / bandwidth for bandwidth in bandwidths]
     rates = [
-        Rate(engine, 1e3 * count / ms, own, agreeing[engine], Ratio.of(own, first), Ratio.of(own, bound_ms))
+        Rate(
+            engine,
+            1e3 * count / ms,
+            own,
+            agreeing[engine],
+            Ratio.of(own, first),
+            Ratio.of(own, bound_ms),
+            peaks[engine],
+        )
         for (engine, ms), own in zip(medians(rounds).items(), rounds.values(), strict=True)
     ]
-    return Decoding(name, count, size, bandwidths, 1e3 * count / statistics.median(bound_ms), rates)
+    peers = [each for each in compare([worker.engine for worker in timed], rounds) if each.engine != rates[0].engine]
+    return Decoding(name, count, size, bandwidths, 1e3 * count / statistics.median(bound_ms), rates, peers)
 
 
 def as_text(result: Decoding) -> str:
@@ -102,7 +115,11 @@ def as_text(result: Decoding) -> str:
         share = f"{rate.share.median:.0%} of the float32 bound"
         against = "" if rate is first else f"   {rate.ratio.median:.2f}x {first.engine} {spread(rate.ratio)}"
         agreeing = f"first {rate.agreeing} of {result.tokens} tokens as eager"
-        lines.append(f"  {rate.engine:12}{rate.tokens_per_second:7.1f} tokens/s   {share}   {agreeing}{against}")
+        peak = f"peak {rate.peak_bytes / 2**20:.0f} MiB ({rate.peak_bytes / first.peak_bytes:.2f}x)"
+        lines.append(
+            f"  {rate.engine:16}{rate.tokens_per_second:7.1f} tokens/s   {share}   {peak}   {agreeing}{against}"
+        )
+    lines += map(comparison_line, result.comparisons)
     return "\n".join(lines)
 
 
@@ -112,19 +129,26 @@ def main() -> None:
     add("models", metavar="MODEL", nargs="*", help=f"{', '.join(CHECKPOINTS)} (both), or a checkpoint's folder")
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--precision", choices=PRECISIONS, action="append", help="repeat it (float32, int8 and int4)")
-    which.add_argument("--generate", action="store_true", help="torch.compile with a static cache, against eager")
+    compilers = [name for name in generating() if name != EAGER.name]
+    which.add_argument("--generate", action="store_true", help="transformers' generate, compiled against eager")
+    add("--engine", choices=compilers, action="append", help="for --generate; repeat it (hidet-torch)")
+    add("--kv-cache", choices=["static", "dynamic"], default="static", help="of a compiled `generate` (%(default)s)")
     add("--tokens", type=at_least(1), default=32, help="generated in each call (%(default)s)")
     add_timing_options(parser)
     add("--cache", metavar="FOLDER", type=Path, help="keep compiled kernels there, for the next run")
     add("--json", action="store_true", help="write JSON to standard output")
     given = parser.parse_args()
     settings = Settings(threads=given.threads, rounds=given.rounds, seconds=given.seconds, cache=given.cache)
-    precisions = None if given.generate else list(dict.fromkeys(given.precision or ["float32", "int8", "int4"]))
+    engines = [app(name) for name in dict.fromkeys(given.precision or ["float32", "int8", "int4"])]
+    if given.generate:
+        engines = [generating(given.kv_cache)[name] for name in dict.fromkeys(given.engine or ["hidet-torch"])]
+    elif given.engine:
+        parser.error("--engine applies only to --generate")
 
     text, results = sys.stderr if given.json else sys.stdout, []
     print(heading(settings), file=text, flush=True)
     for name in given.models or CHECKPOINTS:
-        results.append(measure(name, checkpoint(name), precisions, given.tokens, settings))
+        results.append(measure(name, checkpoint(name), engines, given.tokens, settings))
         print(f"\n{as_text(results[-1])}", file=text, flush=True)
     if given.json:
         print(as_json(settings, results=results))

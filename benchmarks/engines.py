@@ -145,29 +145,50 @@ def _openvino(job: Job) -> Loader:
     return load
 
 
-def _torch(job: Job, *, backend: str | None, **options: object) -> Loader:
-    if job.module is None:
-        raise BenchmarkError("this model has no torch module")
+def torch_compiler(job: Job, backend: str | None, freezing: bool) -> Callable[..., Any]:
+    """Set torch up for the job, before it is imported. It gives `torch.compile`, or for eager the identity."""
     # Inductor keeps its precompiled headers in the temporary folder, whatever its cache folder is.
     tempfile.tempdir = str(job.scratch)
     os.environ.update(dict.fromkeys(["TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "HIDET_CACHE_DIR"], str(job.scratch)))
-    os.environ.update(HIDET_NUM_THREADS=str(job.threads), TORCHINDUCTOR_FREEZING=str(int(backend == "inductor")))
+    os.environ["HIDET_NUM_THREADS"] = str(job.threads)
+    os.environ["TORCHINDUCTOR_FREEZING"] = str(int(freezing and backend == "inductor"))
     import torch
 
     torch.set_num_threads(job.threads)
-    module = job.module()
-    inputs, output = module.inputs, module.output
+    if backend is None:
+        return lambda function, **_: function
+    options = {"strict": True, "freezing": freezing} if backend == "hidet" else None
+    return partial(torch.compile, backend=backend, fullgraph=True, options=options)
+
+
+def torch_engines(setup: Callable[..., Loader]) -> list[Engine]:
+    """Eager torch, and both compilers with and without freezing. `setup` takes a job, a `backend` and `freezing`."""
+    compilers = [
+        ("inductor", "inductor", False, None),
+        ("hidet-torch", "hidet", False, "inductor"),
+        ("inductor-frozen", "inductor", True, None),
+        ("hidet-frozen", "hidet", True, "inductor-frozen"),
+    ]
+    return [Engine("eager", partial(setup, backend=None, freezing=False), needs_module=True)] + [
+        Engine(name, partial(setup, backend=backend, freezing=freezing), needs_module=True, caches=True, rival=peer)
+        for name, backend, freezing, peer in compilers
+    ]
+
+
+def _torch(job: Job, *, backend: str | None, freezing: bool) -> Loader:
+    if job.module is None:
+        raise BenchmarkError("this model has no torch module")
+    compile = torch_compiler(job, backend, freezing)
+    import torch
+
+    module, mode = job.module(), torch.no_grad if backend else torch.inference_mode
 
     def load() -> Session:
-        if backend is None:
-            forward, mode = module.to(memory_format=torch.channels_last), torch.inference_mode
-        else:
-            forward = torch.compile(module, backend=backend, fullgraph=True, dynamic=False, options=options or None)
-            mode = torch.no_grad
+        forward = compile(module, dynamic=False)
 
         def run(feeds: Arrays) -> Arrays:
             with mode():
-                return {output: forward(*[torch.from_numpy(feeds[name]) for name in inputs]).numpy()}
+                return {module.output: forward(*[torch.from_numpy(feeds[name]) for name in module.inputs]).numpy()}
 
         return Session(f"(torch {torch.__version__})", run)
 
@@ -177,7 +198,7 @@ def _torch(job: Job, *, backend: str | None, **options: object) -> Loader:
 HIDET = Engine("hidet", _hidet, caches=True, saved=Engine("hidet", _saved_hidet))
 ONNXRUNTIME = Engine("onnxruntime", _onnxruntime)
 OPENVINO = Engine("openvino", _openvino)
-EAGER = Engine("eager", partial(_torch, backend=None), needs_module=True)
+EAGER, *TORCH_COMPILERS = torch_engines(_torch)
 
 ENGINES = {
     engine.name: engine
@@ -187,16 +208,9 @@ ENGINES = {
         Engine("hidet-tuned", partial(_hidet, space=1), caches=True, rival="hidet"),
         Engine("hidet-onednn", partial(_hidet, libraries=["onednn"]), caches=True, rival="hidet"),
         Engine("hidet-placed", partial(_hidet, libraries=["onednn"], space=1, budget=1), caches=True, rival="hidet"),
-        Engine(
-            "hidet-torch",
-            partial(_torch, backend="hidet", strict=True),
-            needs_module=True,
-            caches=True,
-            rival="inductor",
-        ),
         ONNXRUNTIME,
         OPENVINO,
-        Engine("inductor", partial(_torch, backend="inductor"), needs_module=True, caches=True),
+        *TORCH_COMPILERS,
         EAGER,
     )
 }

@@ -2,14 +2,13 @@
 
 # ruff: noqa: PLC0415
 
-import os
 from functools import partial
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.engines import EAGER, Arrays, Engine, Job, Loader, Session
+from benchmarks.engines import Arrays, Engine, Job, Loader, Session, torch_compiler, torch_engines
 from benchmarks.errors import BenchmarkError
 from benchmarks.models import fetch
 
@@ -48,20 +47,19 @@ def _app(precision: str, job: Job) -> Loader:
     return load
 
 
-def _transformers(job: Job, *, compiled: bool) -> Loader:
-    os.environ.update(HIDET_CACHE_DIR=str(job.scratch), HIDET_NUM_THREADS=str(job.threads))
+def _transformers(job: Job, *, backend: str | None, freezing: bool, kv_cache: str) -> Loader:
+    compile = torch_compiler(job, backend, freezing)
     import torch
 
     from benchmarks.torch_models import pretrained
 
-    torch.set_num_threads(job.threads)
     model = pretrained("AutoModelForCausalLM", job.path)
     model.generation_config.update(do_sample=False, eos_token_id=None, pad_token_id=0)
 
     def load() -> Session:
-        if compiled:
-            model.generation_config.update(cache_implementation="static", disable_compile=True)
-            model.forward = torch.compile(model.forward, backend="hidet", fullgraph=True, options={"strict": True})
+        if backend is not None:
+            model.generation_config.update(cache_implementation=kv_cache, disable_compile=True)
+        model.forward = compile(model.forward)
 
         def run(feeds: Arrays) -> Arrays:
             prompt = torch.from_numpy(feeds["prompt"])[None]
@@ -78,5 +76,6 @@ def app(precision: str) -> Engine:
     return Engine(precision, partial(_app, precision))
 
 
-EAGER_GENERATE = Engine(EAGER.name, partial(_transformers, compiled=False))
-COMPILED_GENERATE = Engine("hidet-torch", partial(_transformers, compiled=True))
+def generating(kv_cache: str = "static") -> dict[str, Engine]:
+    """transformers' `generate`, in eager torch and with its `forward` compiled for this kind of KV cache."""
+    return {engine.name: engine for engine in torch_engines(partial(_transformers, kv_cache=kv_cache))}

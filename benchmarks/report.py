@@ -8,8 +8,9 @@ from pathlib import Path
 
 from attrs import asdict, frozen
 
+from benchmarks.engines import EAGER
 from benchmarks.models import SUITE
-from benchmarks.race import Ratio, Result, Settings, Timing
+from benchmarks.race import Comparison, Ratio, Result, Settings, Timing
 from benchmarks.worker import Start
 from hidet_core import find_backend
 
@@ -55,6 +56,10 @@ def processor() -> str:
     return backend.processor(backend.target(None))
 
 
+def comparison_line(each: Comparison) -> str:
+    return f"  {each.engine} runs at {each.ratio.median:.2f} times {each.against}'s speed {spread(each.ratio)}"
+
+
 def heading(settings: Settings) -> str:
     return f"{processor()}; threads: {settings.threads}; medians over {settings.rounds} interleaved rounds"
 
@@ -87,11 +92,13 @@ def share_of_peak(result: Result, timing: Timing) -> float | None:
 def _start_lines(starts: Sequence[Start]) -> list[str]:
     width = max(len(start.engine) for start in starts)
     lines = [f"  {'start':<{width + 5}}     setup      load  first call  peak memory  ran programs"]
+    eager = next((start.peak_bytes for start in starts if start.engine == EAGER.name), None)
     for start in starts:
         lines.append(
             f"  {start.engine:<{width}} {start.kind:<4} {start.setup_seconds:7.2f} s {start.load_seconds:7.3f} s "
             f"{start.first_call_seconds:9.3f} s {start.peak_bytes / 2**20:8.0f} MiB  "
-            + ("yes" if start.ran_programs else "no")
+            + ("yes" if start.ran_programs else "no ")
+            + (f"  {start.peak_bytes / eager:.2f} times eager's memory" if eager else "")
         )
     return lines
 
@@ -103,10 +110,7 @@ def as_text(result: Result) -> str:
         error = "the reference" if timing.error is None else f"relative error {timing.error:.1e}"
         peak = "" if (share := share_of_peak(result, timing)) is None else f"{share:4.0%} of peak   "
         lines.append(f"  {label:<{max(map(len, labels))}} {duration(timing.median_ms):>10}   {peak}{error}")
-    for each in result.comparisons:
-        lines.append(
-            f"  {each.engine} runs at {each.ratio.median:.2f} times {each.against}'s speed {spread(each.ratio)}"
-        )
+    lines += map(comparison_line, result.comparisons)
     lines += _start_lines(result.starts)
     lines += [line for timing in result.timings if timing.kernels for line in _kernel_lines(timing)]
     return "\n".join(lines)

@@ -50,12 +50,6 @@ class Burst:
     outputs: list[Arrays]
 
 
-def _peak_bytes() -> int:
-    if (status := Path("/proc/self/status")).exists():  # on Linux, `ru_maxrss` is inherited from the parent
-        return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
 class Server:
     """The requests that a worker answers."""
 
@@ -84,8 +78,13 @@ class Server:
             load_seconds=loaded - ready,
             first_call_seconds=answered - loaded,
             ran_programs=resource.getrusage(resource.RUSAGE_CHILDREN) != children,
-            peak_bytes=_peak_bytes(),
+            peak_bytes=self.peak_bytes(),
         )
+
+    def peak_bytes(self) -> int:
+        if (status := Path("/proc/self/status")).exists():  # on Linux, `ru_maxrss` is inherited from the parent
+            return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
     def run(self, feeds: Arrays) -> Arrays:
         return self._session.run(feeds)

@@ -4,6 +4,7 @@ import platform
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from ctypes import CDLL
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,13 @@ class Backend(Loader, ABC):
     def can_run(self, target: Target) -> bool:
         """Whether this machine is such hardware. If not, the host prepares the weights, and the graph is for saving."""
         return True
+
+    def share_threads(self, run: Callable[..., Any], library: Library, other: CDLL) -> Callable[..., Any]:
+        """`run`, which launches `library`'s kernels, for a framework whose own code in `other` works between runs.
+
+        Two thread pools that each spin while idle would take the cores in turn, so a back end may borrow the other's.
+        """
+        return run
 
     def processor(self, target: Target) -> str:
         """The model of what runs `target`'s code here, by default the host's. Tuning records hold for no other."""

@@ -243,9 +243,14 @@ class CompiledGraph:
         return outputs[0] if len(outputs) == 1 else outputs
 
     def run_async(self, inputs: Sequence[Any], output_to_torch_tensor: bool = False) -> list[Any]:
-        """Run on tensors, by position. On a CPU the work is done when this returns."""
+        """Run on tensors, by position. On a CPU the work is done when this returns.
+
+        With `output_to_torch_tensor`, the outputs that are not donated are copied into memory that torch owns.
+        """
         outputs = (self._executor or self._ready()).run(self._tensors(listed(inputs, "run_async")), self._threads)
-        return [output.torch() for output in outputs] if output_to_torch_tensor else outputs
+        if not output_to_torch_tensor:
+            return outputs
+        return [y.torch() if i in self._plan.donated else y.torch().clone() for i, y in enumerate(outputs)]
 
     def run_into(self, addresses: Sequence[int], shapes: Sequence[Shape], allocate: Allocate) -> None:
         """Run on raw memory, for a framework that owns the tensors. The cost hardly grows with the number of inputs.

@@ -3,12 +3,15 @@
 # ruff: noqa: PLC0415
 
 from collections.abc import Callable, Sequence
+from ctypes import CDLL
 from typing import Any
 
-from hidet_core import Backend, Binary, KernelCode, Target
+from hidet_core import Backend, Binary, KernelCode, Target, option
 from hidet_core.ir import Fusion, float32
+from hidet_core.runtime import Library
 from hidet_cpu.architectures import find_target, lacking, requirements
 from hidet_cpu.library import CpuLibrary
+from hidet_cpu.openmp import is_worth_sharing, on_borrowed_threads, openmp_of
 
 
 class CpuBackend(Backend):
@@ -29,6 +32,11 @@ class CpuBackend(Backend):
         from hidet_cpu.units import compile_kernels
 
         return compile_kernels([kernel.code for kernel in kernels], target, advance)
+
+    def share_threads(self, run: Callable[..., Any], library: Library, other: CDLL) -> Callable[..., Any]:
+        if not isinstance(library, CpuLibrary) or not is_worth_sharing(other, option.get_num_threads()):
+            return run
+        return on_borrowed_threads(run, library.open()[1], openmp_of(other))
 
     def lacking(self, binary: Binary) -> str | None:
         return lacking(binary.requires)

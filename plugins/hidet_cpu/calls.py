@@ -11,7 +11,7 @@ import numpy as np
 from cachetools import LRUCache
 
 from hidet_core import Device, Plan, PluginError, Step
-from hidet_cpu.openmp import openmp_of
+from hidet_cpu.openmp import on_borrowed_threads, openmp_of
 from hidet_offload import Invocation, LibraryCalls, Operand, Workspace
 
 _INTEGERS, _REALS = 16, 8
@@ -111,7 +111,7 @@ class Sites:
             if step.call
         }
         self._openmp = next(filter(None, map(openmp_of, calls.libraries.values())), None)
-        self._borrow = runtime.hidet_borrow
+        self._runtime = runtime
 
     def entry(self, position: int) -> int:
         """The word that stands for the step in a table."""
@@ -122,12 +122,10 @@ class Sites:
         if not self._sites:
             return run
 
+        borrowing = on_borrowed_threads(run, self._runtime, self._openmp)
+
         def guarded(*arguments: Any) -> int:
-            before = self._borrow(self._openmp)
-            try:
-                result = run(*arguments)
-            finally:
-                self._borrow(before)
+            result: int = borrowing(*arguments)
             for site in self._sites.values() if result else ():
                 site.check()
             return result

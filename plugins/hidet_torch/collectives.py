@@ -25,12 +25,6 @@ def is_communication(node: Node) -> bool:
     return is_operator(node) and node.target.namespace in _NAMESPACES
 
 
-def is_handle(value: Any) -> bool:
-    """Whether it stands for a mesh or a process group, which is only passed on, to torch."""
-    real = getattr(value, "real_obj", value)
-    return any(kind.__name__ in ("DeviceMesh", "ProcessGroup") for kind in type(real).__mro__)
-
-
 class Collectives:
     """Those of one region. `token` has the last one's, if there is any."""
 

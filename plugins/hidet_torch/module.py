@@ -20,7 +20,7 @@ from hidet_core import (
     asarray,
     symbol,
 )
-from hidet_core.ir import Expr, Symbol, as_dim, as_shape, substitute, walk
+from hidet_core.ir import Expr, Symbol, as_dim, as_shape, substitute, symbols_in
 from hidet_ops.nn import Module
 
 if TYPE_CHECKING:
@@ -42,11 +42,6 @@ def _stand_in(like: Any, shape: Sequence[Any], sizes: Mapping[Any, int]) -> tupl
     """A torch tensor to trace with, and its symbolic axes. Tracing reads no values."""
     fixed = [as_dim(substitute(size, sizes)) if isinstance(size, Expr) else size for size in shape]
     return like.new_empty(fixed), [axis for axis, size in enumerate(shape) if isinstance(size, Expr)]
-
-
-def _symbols(shapes: Sequence[Sequence[Any]]) -> list[Symbol]:
-    sizes = [size for shape in shapes for size in shape if isinstance(size, Expr)]
-    return [node for size in sizes for node in walk(size) if isinstance(node, Symbol)]
 
 
 def _export_examples(model: Any, options: ImportOptions) -> Exported:
@@ -79,7 +74,7 @@ def _export_examples(model: Any, options: ImportOptions) -> Exported:
             for size, seen in zip(shape, example.shape, strict=False):
                 if isinstance(size, Symbol):
                     sizes.setdefault(size, max(seen, 2))  # at 0 or 1, torch would take a size to be fixed
-            holder[key], axes = _stand_in(example, shape, dict.fromkeys(_symbols([shape]), _TRIAL_SIZES[0]) | sizes)
+            holder[key], axes = _stand_in(example, shape, dict.fromkeys(symbols_in(shape), _TRIAL_SIZES[0]) | sizes)
             free += [(holder[key], axes)] if axes else []
         else:  # torch would take a tensor that is given twice for one input
             holder[key] = torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.new_empty(x.shape), example)
@@ -184,7 +179,7 @@ class Interpreter(Module):
 
         from hidet_torch.exported import export  # noqa: PLC0415
 
-        symbols = _symbols([x.shape for x in tensors])
+        symbols = symbols_in(size for x in tensors for size in x.shape)
         for trial in _TRIAL_SIZES:
             examples, free = list(leaves), []
             for position, x in enumerate(leaves):

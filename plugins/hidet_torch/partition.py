@@ -7,11 +7,10 @@ keeps what eager promises of memory: a returned view shares it with its base, un
 
 from collections import Counter
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from attrs import Factory, define
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -47,21 +46,12 @@ _ASSERT = _aten._assert_scalar.default
 _BOOKKEEPING = {WRITE, _aten._local_scalar_dense.default, _ASSERT}
 
 
-@define
-class TracedRegion:
+class TracedRegion(NamedTuple):
     """A region that is ready to build."""
 
     record: RegionRecord
     graph: FlowGraph
     donate: dict[str, str]
-
-
-@define
-class Partition:
-    """`steps` are regions and torch's nodes, in order. `fallbacks` are the nodes that we lack, with the reasons."""
-
-    steps: list[TracedRegion | Node] = Factory(list)
-    fallbacks: list[tuple[Node, str]] = Factory(list)
 
 
 def _is_negative(number: Any) -> bool:
@@ -208,13 +198,19 @@ class _Region:
         return [TracedRegion(record, graph, donate), *again]
 
 
-def partition(graph: Graph, frozen: Collection[Node], guarded: Collection[Node]) -> Partition:
-    """`frozen` are the inputs to treat as constants, and `guarded` those whose layout Dynamo checks."""
-    result, converters, symbols = Partition(), converter_table(), _Symbols()
+def partition(
+    graph: Graph, frozen: Collection[Node], guarded: Collection[Node]
+) -> tuple[list[TracedRegion | Node], list[tuple[Node, str]]]:
+    """The regions and torch's nodes, in order; and the nodes that we lack, with the reasons.
+
+    `frozen` are the inputs to treat as constants, and `guarded` those whose layout Dynamo checks.
+    """
+    steps: list[TracedRegion | Node] = []
+    converters, symbols, fallbacks = converter_table(), _Symbols(), []
     region = _Region(converters, symbols, frozen)
 
     def cut() -> _Region:
-        result.steps += region.close(guarded)
+        steps.extend(region.close(guarded))
         return _Region(converters, symbols, frozen)
 
     for node in graph.nodes:
@@ -230,12 +226,12 @@ def partition(graph: Graph, frozen: Collection[Node], guarded: Collection[Node])
             except UnsupportedError as error:
                 region = cut()
                 if not (is_view(node) or is_communication(node) or node.target in _BOOKKEEPING):
-                    result.fallbacks.append((node, str(error)))
+                    fallbacks.append((node, str(error)))
                 for each in [node, *_items(node)]:
-                    result.steps.append(each)
+                    steps.append(each)
                     symbols.learn(each)
     cut()
-    return result
+    return steps, fallbacks
 
 
 def _items(node: Node) -> list[Node]:

@@ -4,9 +4,8 @@ import contextlib
 import itertools
 import operator
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 
@@ -35,15 +34,6 @@ def _build(traced: TracedRegion, settings: DynamoConfig) -> Region:
     return Region(traced.record, built, settings["use_cuda_graph"])
 
 
-def _call(function: Callable[..., Any]) -> Callable[..., Any]:
-    """FX calls a function by its name, which an instance lacks."""
-
-    def region(*arguments: Any) -> Any:
-        return function(*arguments)
-
-    return region
-
-
 class Program:
     """A compiled ATen graph. `run` takes its inputs and gives its outputs.
 
@@ -57,14 +47,14 @@ class Program:
         graph = module.graph
         written = {node.args[0] for node in graph.find_nodes(op="call_function", target=WRITE)}
         frozen = {*frozen} - written
-        parts = partition(graph, frozen, guarded)
-        if lacking := describe_failures(parts.fallbacks):
+        steps, fallbacks = partition(graph, frozen, guarded)
+        if lacking := describe_failures(fallbacks):
             if settings["strict"]:
                 raise UnsupportedError(
                     f"strict is set, and these operators would have to run in eager torch:\n{lacking}"
                 )
             warnings.warn(f"these operators run in eager torch:\n{lacking}", FallbackWarning, stacklevel=1)
-        self.steps = [_build(step, settings) if isinstance(step, TracedRegion) else step for step in parts.steps]
+        self.steps = [_build(step, settings) if isinstance(step, TracedRegion) else step for step in steps]
         linked = GraphModule(module, self._link(graph))
         self.run = refusing_overlap(linked.forward, graph.find_nodes(op="placeholder"), written, frozen)
 
@@ -73,7 +63,7 @@ class Program:
         new = {node.name: linked.node_copy(node) for node in graph.nodes if node.op in ("placeholder", "get_attr")}
         for step in [*self.steps, graph.output_node()]:
             if isinstance(step, Region):
-                results = linked.call_function(_call(step), tuple(new[name] for name in argument_names(step.record)))
+                results = linked.call_function(step, tuple(new[name] for name in argument_names(step.record)))
                 for position, (name, _) in enumerate(step.record["outputs"]):
                     new[name] = linked.call_function(operator.getitem, (results, position))
             else:

@@ -1,13 +1,18 @@
 """A region at run time: one built graph, called on torch tensors."""
 
+import ctypes
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, TypedDict
 
 import torch
 
-from hidet_core import HOST, CompiledGraph, HidetValueError
+from hidet_core import HOST, CompiledGraph, HidetValueError, find_backend
 from hidet_core.ir import is_static
 from hidet_torch.freezing import FrozenWeights, Run
+
+# Its symbols include those of the OpenMP runtime that torch is linked with.
+_TORCH = ctypes.CDLL(torch._C.__file__)
 
 
 class RegionRecord(TypedDict):
@@ -33,14 +38,18 @@ def argument_names(record: RegionRecord) -> list[str]:
     return [*(name for name, _ in record["inputs"]), *(name for name, _ in record["sizes"]), *record["weights"]]
 
 
+def _runner(use_cuda_graph: bool, graph: CompiledGraph) -> Run:
+    run: Run = (graph.cuda_graph() if use_cuda_graph and graph.device != HOST else graph).run_into
+    return find_backend(graph.device.kind).share_threads(run, graph.variant.library(), _TORCH)
+
+
 class Region:
     """Takes the values of `argument_names`, and gives those of the record's outputs, in memory that torch allocates."""
 
-    def __init__(self, record: RegionRecord, build: CompiledGraph, use_cuda_graph: bool) -> None:
-        def runner(compiled: CompiledGraph) -> Run:
-            run: Run = (compiled.cuda_graph() if use_cuda_graph and build.device != HOST else compiled).run_into
-            return run
+    __name__ = "region"  # FX calls a function by its name
 
+    def __init__(self, record: RegionRecord, build: CompiledGraph, use_cuda_graph: bool) -> None:
+        runner = partial(_runner, use_cuda_graph)
         self.record, self.build, self.weights = record, build, FrozenWeights(build, record["weights"], runner)
         self._run = None if build.parameters else runner(build)
         self._device = (

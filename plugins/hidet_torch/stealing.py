@@ -56,12 +56,9 @@ def _hollow_out(weights: Collection[torch.Tensor]) -> None:
 def steal_weights(steps: Sequence[Region | Node], given: Mapping[str, Any]) -> None:
     """Pack the frozen weights now, and free those that the steps read in no other way. `given` has the inputs."""
     regions = [step for step in steps if isinstance(step, Region) and set(step.record["weights"]) <= given.keys()]
-    needed = set()
-    for step in steps:
-        if isinstance(step, Region):
-            needed |= set(argument_names(step.record)) - set(step.record["weights"] if step in regions else ())
-        else:
-            needed |= {operand.name for operand in step.all_input_nodes}
+    needed = {operand.name for step in steps if isinstance(step, Node) for operand in step.all_input_nodes}
+    for step in (step for step in steps if isinstance(step, Region)):
+        needed |= set(argument_names(step.record)) - set(step.record["weights"] if step in regions else ())
     weights = {region: [given[name] for name in region.record["weights"]] for region in regions}
     runs = {region: region.weights.bound(tensors) for region, tensors in weights.items() if region.build.parameters}
     _hollow_out({given[name] for region in regions for name in region.record["weights"] if name not in needed})

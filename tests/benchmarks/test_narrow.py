@@ -41,7 +41,7 @@ def test_perplexity_is_that_of_transformers(tmp_path, book):
 @pytest.mark.long
 def test_decoding_checks_its_tokens_and_counts_its_bytes(tmp_path):
     write_checkpoint(tmp_path, "gpt2", max_position_embeddings=128)
-    result = decoding.measure("tiny", tmp_path, ["float32"], 4, Settings(threads=1, seconds=0))
+    result = decoding.measure("tiny", tmp_path, [decoding.app("float32")], 4, Settings(threads=1, seconds=0))
     assert result.weight_bytes == 4 * (2 * 12 * 32 * 32 + 257 * 32)
     assert [(rate.engine, rate.agreeing, len(rate.rounds_ms)) for rate in result.rates] == [("float32", 4, 15)]
     assert len(result.gigabytes_per_second) == 15

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import weakref
 
 import pytest
@@ -27,7 +28,7 @@ def frozen(model, dynamic=None):
 
 def packed(regions):
     """The distinct weights that the regions' bindings hold."""
-    runs = [run for region in regions for run, _ in region.weights._bindings.values()]
+    runs = [inspect.unwrap(run) for region in regions for run, _ in region.weights._bindings.values()]
     return {weight for run in runs for weight in run.__self__.weights}
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+import hidet
 from hidet.torch import FallbackWarning
 from hidet_core import CompiledGraph, HidetValueError
 from tests.torch.compiling import check, compiled, same
@@ -69,8 +70,9 @@ def test_a_write_to_an_argument_is_seen_through_a_weight(kind, alias):
 
 
 def test_torch_owns_the_outputs():
-    y = compiled(lambda x: x + 1)(torch.zeros(2))
-    assert y.resize_(1000)[:2].tolist() == [1, 1]
+    x, built = torch.zeros(2), hidet.compile(nn.Sigmoid(), (torch.zeros(2),))
+    for y in compiled(torch.sigmoid)(x), *built.run_async([x], output_to_torch_tensor=True):
+        assert y.resize_(1000)[:2].tolist() == [0.5, 0.5]
 
 
 def test_an_input_with_its_negative_bit_set():
