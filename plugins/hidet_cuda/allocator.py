@@ -7,7 +7,8 @@ Another library may be reading an exported block on any stream. Those are reused
 GPU. Idle blocks go back to the driver once they come to twice the most memory that was ever in use.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from weakref import WeakValueDictionary
 
@@ -152,14 +153,26 @@ def blocks_at(addresses: Iterable[int]) -> list[Block]:
     return [block for address in addresses if (block := _blocks.get(address)) is not None]
 
 
-def gpu_holding(addresses: Sequence[int]) -> Gpu | None:
-    """The GPU whose memory has these addresses. None if they are all null, as those of torch's empty tensors are."""
+@contextmanager
+def ordered_with_owners(addresses: Iterable[int], stream: Stream) -> Iterator[None]:
+    """Another library fills, reads and reuses its memory on its own stream. So work on that memory keeps that order."""
+    theirs = shared_stream(find_gpu(stream.device))
+    foreign = stream is not theirs and any(x and not getattr(_blocks.get(x), "size", 0) for x in addresses)
+    if foreign:
+        stream.wait_stream(theirs)
+    yield
+    if foreign:
+        theirs.wait_stream(stream)
+
+
+def gpu_holding(addresses: Sequence[int]) -> Gpu:
+    """The first GPU, for a kernel that takes no tensor."""
     if blocks := blocks_at(addresses):
         return blocks[0].allocator.gpu
-    if device_count() == 1:
+    if device_count() == 1 or not any(addresses):
         return find_gpu()
     ordinal = bindings("driver").CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-    return next((find_gpu(int(call("cuPointerGetAttribute", ordinal, x))) for x in addresses if x), None)
+    return find_gpu(int(call("cuPointerGetAttribute", ordinal, max(addresses))))
 
 
 def empty_cache(device: GpuLike = None) -> None:

@@ -2,10 +2,9 @@
 
 import threading
 import weakref
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, TypeAlias
 
 from hidet_core import Device, HidetTypeError, HidetValueError
@@ -26,8 +25,7 @@ class Gpu:
         self.shared_bytes = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
         self._lock = threading.RLock()
-        # Finalisers add to this, since they may run in any thread and at any time. See `tidy`.
-        self.deferred: deque[Callable[[], object]] = deque()
+        self._garbage: list[tuple[str, Any]] = []
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(bindings("driver").CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -61,31 +59,31 @@ class Gpu:
             yield
 
     def create(self, owner: object, make: str, destroy: str, *args: Any) -> Any:
-        """A handle of the driver's that lives as long as `owner`, and then until the next `tidy`."""
+        """A handle of the driver's that lives as long as `owner`, and then until the next `tidy`.
+
+        A finaliser may run in any thread, or during another library's capture, so it cannot call the driver itself.
+        """
         with self.current():
             self.tidy()
             handle = call(make, *args)
-        weakref.finalize(owner, self.deferred.append, partial(_destroy, destroy, handle))
+        weakref.finalize(owner, self._garbage.append, (destroy, handle))
         return handle
 
     def tidy(self) -> None:
-        """Make the `deferred` calls, inside `current()`. Every run, wait and creation does so."""
-        for _ in range(len(self.deferred)):  # one that is not yet due defers itself again
-            self.deferred.popleft()()
+        """Destroy the handles whose owners have gone, inside `current()`. Every run, wait and creation does so."""
+        while self._garbage:
+            function, handle = self._garbage.pop()
+            if function == "cuModuleUnload":  # of these calls, the only one that does not promise to wait
+                call("cuCtxSynchronize")
+            call(function, handle)
 
     def wait(self, function: str, *args: Any) -> None:
         """Synchronise by one of the driver's functions."""
         with self.entered():
             call(function, *args)
-        if self.deferred:
+        if self._garbage:
             with self.current():
                 self.tidy()
-
-
-def _destroy(function: str, handle: Any) -> None:
-    if function == "cuModuleUnload":  # of these calls, the only one that does not promise to wait
-        call("cuCtxSynchronize")
-    call(function, handle)
 
 
 def _index(device: GpuLike) -> int:

@@ -122,9 +122,7 @@ class CudaGraph:
         stream_on(self._gpu).synchronize()
         return outputs
 
-    def run_into(
-        self, addresses: Sequence[int], shapes: Sequence[Shape], allocate: Callable[[int, Shape], int]
-    ) -> None:
+    def run_into(self, addresses: Sequence[int], shapes: Sequence[Shape], allocate: Callable[..., int]) -> None:
         """`CompiledGraph.run_into`, replayed. It copies nothing, and leaves `inputs` and `outputs` as they are."""
         with _replayed():
             self._compiled.run_into(addresses, shapes, allocate)

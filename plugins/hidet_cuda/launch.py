@@ -49,8 +49,8 @@ def launch_shape(name: str, record: Mapping[str, Any], sizes: Sequence[int], gpu
 class TensorMap:
     """TMA's description of the tensor whose address is a `word` of the table, and of the tiles in which it is read."""
 
-    def __init__(self, name: str, record: Mapping[str, Any], sizes: Sequence[int], table: Table, word: int) -> None:
-        driver, self._table, self.word = bindings("driver"), table, word
+    def __init__(self, name: str, record: Any, sizes: Sequence[int], table: Table, buffers: list[int]) -> None:
+        driver, self._table, self.word = bindings("driver"), table, buffers[record["buffer"]]
         shape, nbytes = [evaluate(size, sizes) for size in reversed(record["shape"])], record["element_bytes"]
         strides = [nbytes * math.prod(shape[:axis]) for axis in range(1, len(shape))]
         if min(shape) < 1:

@@ -18,7 +18,7 @@ from cachetools import LRUCache
 
 from hidet_core import Binary, HidetValueError, Plan, Step
 from hidet_core.ir import size_evaluator, volume
-from hidet_cuda.allocator import allocator_of, gpu_holding
+from hidet_cuda.allocator import allocator_of, gpu_holding, ordered_with_owners
 from hidet_cuda.architectures import find_target
 from hidet_cuda.driver import bindings, call
 from hidet_cuda.gpu import Gpu, find_gpu
@@ -77,9 +77,8 @@ class Launcher:
         self._plan, self._function = plan, function
         self._records = [() if step.call else binary.details["kernels"][step.kernel] for step in steps]
         self._calls = LibraryCalls(plan, lambda: evolve(find_target(binary.arch), features=features))
-        self._gpu: Gpu | None = None
-        self._workspaces: dict[Gpu, Workspace] = {}
-        self._queues: LRUCache[tuple[Gpu, bytes], _Queue] = LRUCache(_REMEMBERED_SHAPES)
+        self._workspace: Workspace | None = None  # the libraries' scratch; the first run makes it, on that run's GPU
+        self._queues: LRUCache[bytes, _Queue] = LRUCache(_REMEMBERED_SHAPES)
 
         sizes = sorted({i for step in steps for i in step.sizes})
         buffers = sorted({i for step in steps for i in step.buffers})
@@ -99,36 +98,33 @@ class Launcher:
             if step.call:
                 yield from step.sizes
             for record in records:
-                shapes = [
-                    record["grid"],
-                    record["block"],
-                    record["shared"],
-                    [x["shape"] for x in record.get("maps", ())],
-                ]
-                yield from (step.sizes[i] for i in positions_in(shapes))
+                shapes = [record[key] for key in ("grid", "block", "shared")]
+                yield from (step.sizes[i] for i in positions_in(shapes + [x["shape"] for x in record.get("maps", ())]))
 
     def __call__(
         self, addresses: "Array[c_void_p]", sizes: "Array[c_int64]", seconds: "Array[c_double] | None"
     ) -> tuple[int, int] | None:
-        if not self._plan.steps:
-            return None
         given, values = np.frombuffer(memoryview(addresses), np.uint64)[self._used_buffers], np.asarray(sizes)
-        self._gpu = self._gpu or gpu_holding(given.tolist())
-        gpu, status = self._gpu or find_gpu(), None
+        if not self._plan.steps or (given.size and not given.any()):  # torch's empty tensors are null
+            return None
+        workspace = self._workspace = self._workspace or Workspace(gpu_holding(given.tolist()).device)
+        gpu, status = find_gpu(workspace.device), None
         with gpu.current():
             stream = stream_to_run_on(gpu)
             gpu.tidy()
             self._sizes[:], self._addresses[:] = values[self._used_sizes], given
-            queue = self._queues.get(key := (gpu, values[self._shaping].tobytes()))
+            queue = self._queues.get(key := values[self._shaping].tobytes())
             replays = queue is not None and replaying.get()
             if queue is None:
-                queue = self._queues[key] = self._prepare(gpu, values.tolist())
+                queue = self._queues[key] = self._prepare(gpu, workspace, values.tolist())
             if queue.can_fail:
                 status = spare.pop() if (spare := _spare_statuses(gpu)) else _Status(gpu)
                 status.word.value, self._table[_STATUS], self._table[_EVENT] = 0, status.address, status.written.handle
-            scratch = self._workspaces[gpu].blocks if gpu in self._workspaces else ()
-            allocator_of(gpu).claim([*given.tolist(), *(block.address for block in scratch)], stream)
-            with self._staged(gpu, stream, values.tolist()) if (given % _ALIGNMENT).any() else nullcontext():
+            allocator_of(gpu).claim([*given.tolist(), *(block.address for block in workspace.blocks)], stream)
+            with (
+                ordered_with_owners(given[self._used_buffers < len(addresses) - len(self._plan.slots)], stream),
+                self._staged(gpu, stream, values.tolist()) if (given % _ALIGNMENT).any() else nullcontext(),
+            ):
                 marks = self._enqueue(gpu, queue, stream, replays, timed=seconds is not None)
         if seconds is not None:
             seconds[:] = [end.elapsed_time(start) / 1e3 for start, end in itertools.pairwise(marks)]
@@ -139,13 +135,12 @@ class Launcher:
         _spare_statuses(gpu).append(status)  # only now can no kernel write to it
         return (step, failure) if failure else None
 
-    def _prepare(self, gpu: Gpu, sizes: Sequence[int]) -> _Queue:
+    def _prepare(self, gpu: Gpu, workspace: Workspace, sizes: Sequence[int]) -> _Queue:
         table, steps, last_fallible = self._table, [], None
         for number, (step, records) in enumerate(zip(self._plan.steps, self._records, strict=True)):
             own_sizes, buffers = [sizes[i] for i in step.sizes], [self._buffer_words[i] for i in step.buffers]
             work: list[Work] = []
             if step.call:
-                workspace = self._workspaces.setdefault(gpu, Workspace(gpu.device))
                 invocations = self._calls.lower(number, table[buffers].tolist(), own_sizes, workspace)
                 work += [partial(_invoke, invocation, step, table, buffers) for invocation in invocations]
             for record in records:
@@ -154,9 +149,7 @@ class Launcher:
                     words += [self._size_words[step.sizes[i]] for i in record["sizes"]]
                     if record["fails"]:
                         words, last_fallible = [*words, _STATUS, _FIRST_TAG + number], work
-                    maps = [
-                        TensorMap(step.name, x, own_sizes, table, buffers[x["buffer"]]) for x in record.get("maps", ())
-                    ]
+                    maps = [TensorMap(step.name, x, own_sizes, table, buffers) for x in record.get("maps", ())]
                     work.append(Launch(step.name, self._function(gpu, record, shape[-1]), shape, table, words, maps))
             steps.append(work)
         if last_fallible:
@@ -189,18 +182,15 @@ class Launcher:
     def _staged(self, gpu: Gpu, stream: Stream, sizes: Sequence[int]) -> Iterator[None]:
         """Inside, the table has an aligned copy of each misaligned buffer. What the steps write is copied back."""
         plan, table = self._plan, self._table
-        value, specs = (
-            size_evaluator(dict(zip(plan.symbols, sizes, strict=False))),
-            dict(enumerate(plan.signature.inputs)),
-        )
+        value = size_evaluator(dict(zip(plan.symbols, sizes, strict=False)))
+        specs = dict(enumerate(plan.signature.inputs))
         for step in plan.steps:
             specs.update(zip(step.buffers, step.inputs + step.outputs, strict=False))
         starts = {buffer: int(table[word]) for buffer, word in self._buffer_words.items() if buffer in specs}
         ends: dict[int, int] = {}
         for buffer, start in starts.items():
-            ends[start] = max(
-                ends.get(start, 0), start + specs[buffer].dtype.nbytes * value(volume(specs[buffer].shape))
-            )
+            nbytes = specs[buffer].dtype.nbytes * value(volume(specs[buffer].shape))
+            ends[start] = max(ends.get(start, 0), start + nbytes)
         written = {starts.get(buffer) for step in plan.steps for buffer in step.buffers[len(step.inputs) :]}
         misaligned = {start: end - start for start, end in ends.items() if start % _ALIGNMENT and end > start}
         for start, other in itertools.product(misaligned, ends):

@@ -1,19 +1,17 @@
 """A GPU's memory, as tensors see it."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from hidet_core import Device, HidetValueError, Memory, Storage
-from hidet_cuda.allocator import Block, allocator_of, blocks_at
-from hidet_cuda.driver import bindings, call
+from hidet_cuda.allocator import allocator_of, blocks_at, ordered_with_owners
+from hidet_cuda.driver import call
 from hidet_cuda.gpu import find_gpu
-from hidet_cuda.streams import DISABLE_TIMING, Event, Stream, shared_stream, stream_on
+from hidet_cuda.streams import Event, stream_on
 
 # DLPack's names for streams, where it does not use their handles.
 _NO_STREAM, _DEFAULT_STREAM = -1, 1
-_NOT_READY = 600
 
 
 def copy_into(destination: Storage, source: Storage) -> None:
@@ -21,28 +19,8 @@ def copy_into(destination: Storage, source: Storage) -> None:
     with (gpu := find_gpu(source.device)).current():
         allocator_of(gpu).claim([destination.address, source.address], stream := stream_on(gpu))
         if source.nbytes:
-            call("cuMemcpyDtoDAsync", destination.address, source.address, source.nbytes, stream.handle)
-
-
-class _Loan:
-    """Another library's memory. Its `owner` knows only of work on `home`, so it is kept until other work is done."""
-
-    def __init__(self, block: Block, owner: object, home: Stream) -> None:
-        self._block, self._owner, self._home = block, owner, home
-
-    def __del__(self) -> None:
-        if (stream := self._block.stream) is not self._home:
-            self._block.allocator.gpu.deferred.append(partial(_keep, self._block, self._owner, stream, None))
-
-
-def _keep(block: Block, owner: object, stream: Stream, done: Any) -> None:
-    gpu = block.allocator.gpu
-    if done is None:
-        call("cuEventRecord", done := call("cuEventCreate", DISABLE_TIMING), stream.handle)
-    if bindings("driver").cuEventQuery(done)[0] == _NOT_READY:
-        gpu.deferred.append(partial(_keep, block, owner, stream, done))
-    else:
-        call("cuEventDestroy", done)
+            with ordered_with_owners([destination.address, source.address], stream):
+                call("cuMemcpyDtoDAsync", destination.address, source.address, source.nbytes, stream.handle)
 
 
 class CudaMemory(Memory):
@@ -107,4 +85,4 @@ class CudaMemory(Memory):
             return self.allocate(0, storage.device)
         with (gpu := find_gpu(storage.device)).current():
             block = allocator_of(gpu).adopt(storage.address, stream_on(gpu))
-        return Storage(storage.device, storage.address, storage.nbytes, _Loan(block, storage.owner, shared_stream(gpu)))
+        return Storage(storage.device, storage.address, storage.nbytes, (block, storage.owner))

@@ -11,7 +11,7 @@ from hidet_core import Device, HidetTypeError, HidetValueError, UnsupportedError
 from hidet_cuda.driver import call
 from hidet_cuda.gpu import Gpu, GpuLike, find_gpu
 
-_NON_BLOCKING, DISABLE_TIMING = 0x1, 0x2
+_NON_BLOCKING, _DISABLE_TIMING = 0x1, 0x2
 
 _chosen: ContextVar[tuple[Stream, ...]] = ContextVar("hidet_cuda_streams", default=())
 
@@ -64,7 +64,7 @@ class Event:
 
     def __init__(self, enable_timing: bool = False, *, device: GpuLike = None) -> None:
         self._gpu, self._timed, self._recorded = find_gpu(device), enable_timing, False
-        flags = 0 if enable_timing else DISABLE_TIMING
+        flags = 0 if enable_timing else _DISABLE_TIMING
         self.handle = int(self._gpu.create(self, "cuEventCreate", "cuEventDestroy", flags))
 
     def record(self, stream: Stream | None = None) -> None:

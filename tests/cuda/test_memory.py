@@ -232,24 +232,21 @@ def test_a_misaligned_import_is_shared_and_may_be_read_and_donated():
     assert (y * 2).tolist() == list(range(8, 24, 2))
 
 
-@needs_simulator
-def test_an_import_is_kept_until_a_stream_that_its_owner_does_not_know_has_read_it():
-    released = []
-
-    def imported():
-        x = on_gpu([1.0, 2.0])
-        weakref.finalize(x.storage.owner, released.append, True)
-        return hidet.from_dlpack(Foreign(x))
-
-    double = compile_for_gpu(lambda x: x * 2, [[2]])
-    double(imported())
-    assert released == [True]
-    with cuda.Stream() as stream:
-        y = double(imported())
-    assert released == [True]
-    stream.synchronize()
+def test_foreign_memory_is_used_in_the_order_of_its_owners_stream():
+    """The owner knows nothing of our stream. It fills the memory, and reuses it as soon as the call has returned."""
+    double, values = compile_for_gpu(lambda x: x * 2, [[4]]), on_gpu(np.float32([1, 2, 3, 4]))
+    theirs, zeros, y = (hidet.zeros([8], device="cuda") for _ in range(3))
     cuda.synchronize()
-    assert (released, y.tolist()) == ([True, True], [2, 4])
+
+    def overwrite(source):
+        with find_gpu().entered():
+            call("cuMemcpyDtoDAsync", address(theirs) + 16, address(source), 16, 0)
+
+    overwrite(values)
+    with cuda.Stream():
+        double.run_into([address(theirs) + 16], [], lambda *_: address(y) + 16)
+    overwrite(zeros)
+    assert y.tolist()[4:] == [2, 4, 6, 8]
 
 
 def test_an_exported_block_is_not_reused_while_its_consumer_may_be_reading():
