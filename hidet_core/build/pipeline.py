@@ -152,7 +152,9 @@ def _give_weights(variant: Variant, split: Split, main: _Compiled, prepare: _Com
     if any(weight is None for weight in given):
         variant.preparation = evolve(preparation, given=tuple(x if x is None else x.copy() for x in given))
     else:
-        variant.weights = tuple(preparation.run({}, prepare.library, prepare.device, get_num_threads()))
+        variant.weights = tuple(
+            preparation.run(preparation.sources({}), prepare.library, prepare.device, get_num_threads())
+        )
 
 
 def _build_for(graph: FlowGraph, target: Target, donated: Mapping[int, int]) -> DefaultBuild:

@@ -26,6 +26,7 @@ from hidet_core.graph.literals import is_literal
 from hidet_core.graph.parameters import has_values, parameter, was_read
 from hidet_core.graph.scopes import all_graphs, all_operators, everywhere
 from hidet_core.ir.dtypes import data_type
+from hidet_core.plugin.option import get_num_threads
 from hidet_core.runtime.archive import Kind, reading, writing
 from hidet_core.runtime.compiled_graph import CompiledGraph, load_compiled_graph
 from hidet_core.tensor.creation import from_numpy
@@ -41,6 +42,10 @@ _GRAPH, _MODEL = "graph.hidet", "model.hidet"
 _MODEL_FILE = Kind("cached model", 1, "hidet.compile")
 
 
+class _NeedsValues(Exception):
+    """A plugin's rule has asked for the values of a weight, so the build serves no other."""
+
+
 class ModelFile(NamedTuple):
     """A graph that depends only on these, and on what its frontend reads through `read_file_range`."""
 
@@ -50,21 +55,23 @@ class ModelFile(NamedTuple):
 
 @frozen
 class _Build:
-    """`compiled` awaits `weights`. `key` and `folder` are those of its entry, if it has one."""
+    """`compiled` awaits `weights`. `key` is that of its entry, if it has one."""
 
     compiled: CompiledGraph
     weights: dict[str, Tensor]
     key: str | None = None
-    folder: Path | None = None
 
     def bound(self) -> CompiledGraph:
+        """As `bind` would give it, but this lets go of each weight as soon as it is packed."""
         if not self.weights:
             return self.compiled
-        compiled = self.compiled.bind(self.weights)
-        for variant in compiled._variants:
+        compiled = self.compiled
+        work = {v: (v.preparation, v.preparation.sources(self.weights)) for v in compiled._variants if v.preparation}
+        self.weights.clear()
+        for variant, (preparation, sources) in work.items():
+            variant.weights = tuple(preparation.run(sources, variant.library(), compiled.device, get_num_threads()))
             variant.preparation = None
-        if self.folder is not None:
-            compiled.source_dir = self.folder
+        compiled.set_weights(compiled.weights)
         return compiled
 
 
@@ -85,21 +92,12 @@ def _load(folder: Path) -> CompiledGraph:
     return compiled
 
 
-def _build_graph(graph: FlowGraph, settings: list[str], build: Callable[[FlowGraph], CompiledGraph]) -> _Build:
-    constants = list(dict.fromkeys(x for each in all_graphs(graph) for x in each.usage_count if x.storage is not None))
-    # Where the caller has parameters to bind, the other weights stay in the build, and so are a part of its key.
-    replaceable = [x for x in constants if not is_literal(x)] if all(map(has_values, constants)) else []
-    weights = {f"weight {i}": x for i, x in enumerate(replaceable)}
-    new = {x: parameter(name, x.shape, x.dtype, x.device) for name, x in weights.items()}
-    generic = everywhere(graph, lambda each: each.transform(replaced=new))
+def _build_once(graph: FlowGraph, key: str, build: Callable[[FlowGraph], CompiledGraph]) -> tuple[CompiledGraph, bool]:
+    """The build of a graph whose weights are parameters, and whether the cache has it under `key`."""
     built: list[CompiledGraph] = []
-    if len(list(all_operators(graph))) < _FEWEST_OPERATORS or (description := describe(generic)) is None:
-        return _Build(build(graph), {})
 
     def fill(folder: Path) -> None:
-        built.append(build(generic))
-        if any(map(was_read, new.values())):
-            raise OSError("the build depends on the values of its weights")
+        built.append(build(graph))
         try:
             built[0].save(folder / _GRAPH)
         except HidetError as error:
@@ -107,17 +105,41 @@ def _build_graph(graph: FlowGraph, settings: list[str], build: Callable[[FlowGra
         for name, text in built[0].binary.sources.items():
             (folder / name).write_bytes(text)
 
-    key = hashlib.sha256(repr([settings, description]).encode()).hexdigest()
     try:
         folder = cached("builds", [key], fill)
-    except Exception as error:
-        if any(map(was_read, new.values())):  # a rule wants the real weights, whatever it did on finding none
-            return _Build(build(graph), {})
-        if not (isinstance(error, BuildError) and isinstance(error.__cause__, OSError)):
+    except BuildError as error:
+        if not isinstance(error.__cause__, OSError):
             raise
         # The kernels may be in a cache that cannot be written. If they are not, building says what is wrong with it.
-        return _Build(built[0] if built else build(generic), weights)
-    return _Build(built[0] if built else _load(folder), weights, key, folder)
+        return built[0] if built else build(graph), False
+    return built[0] if built else _load(folder), True
+
+
+def _build_graph(graph: FlowGraph, settings: list[str], build: Callable[[FlowGraph], CompiledGraph]) -> _Build:
+    constants = list(dict.fromkeys(x for each in all_graphs(graph) for x in each.usage_count if x.storage is not None))
+    # Where the caller has parameters to bind, the other weights stay in the build, and so are a part of its key.
+    replaceable = [x for x in constants if not is_literal(x)] if all(map(has_values, constants)) else []
+    if len(list(all_operators(graph))) < _FEWEST_OPERATORS and sum(x.nbytes for x in replaceable) <= _MANY_BYTES:
+        return _Build(build(graph), {})
+    weights = {f"weight {i}": x for i, x in enumerate(replaceable)}
+    new = {x: parameter(name, x.shape, x.dtype, x.device) for name, x in weights.items()}
+    generic = everywhere(graph, lambda each: each.transform(replaced=new))
+
+    def build_generic(generic: FlowGraph) -> CompiledGraph:
+        try:
+            return build(generic)
+        finally:  # whether the rule that asked for them raised, or made do without
+            if any(map(was_read, new.values())):
+                raise _NeedsValues
+
+    try:
+        if (description := describe(generic)) is None:
+            return _Build(build_generic(generic), weights)
+        key = hashlib.sha256(repr([settings, description]).encode()).hexdigest()
+        compiled, is_kept = _build_once(generic, key, build_generic)
+    except _NeedsValues:
+        return _Build(build(graph), {})
+    return _Build(compiled, weights, key if is_kept else None)
 
 
 def _remember(build: _Build, key: list[str], files: Mapping[str, object]) -> None:
@@ -157,7 +179,7 @@ def _recall(key: list[str]) -> _Build | None:
         folder = find_cached("builds", [content["build"]])
         if folder and all(_digest(path) == digest for path, digest in content["files"].items()):
             weights = {name: weight(record) for name, record in content["weights"].items()}
-            return _Build(_load(folder), weights, content["build"], folder)
+            return _Build(_load(folder), weights)
     with suppress(OSError):
         discard(entry)
     return None

@@ -56,7 +56,7 @@ class Variant:
             return evolve(self)
         if self.lacking is not None:
             raise UnsupportedError(f"to bind the parameters for {self.arch}, this machine lacks {self.lacking}")
-        weights = self.preparation.run(values, self.library(), device, threads, reuse)
+        weights = self.preparation.run(self.preparation.sources(values), self.library(), device, threads, reuse)
         return evolve(self, weights=tuple(weights))
 
 

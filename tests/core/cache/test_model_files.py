@@ -10,6 +10,7 @@ import pytest
 import hidet
 from hidet_onnx import module
 from tests.support.onnx_models import make_model, randn, run_reference
+from tests.support.processes import Sandbox
 
 FEEDS = {"x": randn(2, 32)}
 
@@ -62,3 +63,28 @@ def test_a_compiled_model_outlives_its_file(tmp_path):
     path.write_bytes(b"")
     for compiled in graphs:
         np.testing.assert_allclose(compiled.run(FEEDS)["y"], expected, rtol=1e-4, atol=1e-7)
+
+
+PEAK = """
+import hidet
+
+def megabytes(field):
+    return int(open("/proc/self/status").read().split(field)[1].split()[0]) >> 10
+
+hidet.compile("small.onnx")
+before = megabytes("VmRSS:")
+compiled = hidet.compile("large.onnx")
+print(megabytes("VmHWM:") - before, megabytes("VmRSS:") - before)
+"""
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_a_build_holds_the_weights_once(tmp_path, external):
+    lines = ["_h0 = Gather(table, x)", *(f"_h{i + 1} = MatMul(_h{i}, w{i})" for i in range(24)), "y = Relu(_h24)"]
+    weights = {f"w{i}": np.full((1024, 1024), i, np.float32) for i in range(24)} | {"table": randn(8192, 1024)}
+    model = make_model("int64[n] x", "\n".join(lines), **weights)  # 128 MB
+    onnx.save(model, tmp_path / "large.onnx", save_as_external_data=external)
+    save(tmp_path / "small.onnx", external=False)
+    sandbox = Sandbox(tmp_path, {"HIDET_CACHE_DIR": str(tmp_path / "cache")})
+    for _ in "cold", "warm":
+        assert max(map(int, sandbox.script(PEAK).stdout.split())) < 1.35 * 128
