@@ -84,7 +84,7 @@ class Memory(ABC):
         """Make `storage` ready for another library to use on `stream`."""
 
     def adopt(self, storage: Storage) -> Storage:
-        """Another library's memory as kernels can use it: itself, or a copy."""
+        """The same memory, which another library owns, with whatever the back end needs in order to track it."""
         return storage
 
 

@@ -1,5 +1,10 @@
 """The kernel language, on which schedules and back ends build. docs/kernels.md is its guide.
 
+    Python function --translate--> Function --verifier, bounds--> --lowering--> --c--> a back end's source
+
+A script module takes the same road, and `entries` wraps each of its public functions in a plan of one step. `runtime`
+calls and saves those plans. A task's own kernels enter a graph's build through `handwritten`.
+
 A schedule needs these exports, and the modules `types`, `mapping`, `layout` and `cuda`. A back end also needs `ir`.
 """
 
