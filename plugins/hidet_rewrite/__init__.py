@@ -18,8 +18,8 @@ def register_pass() -> list[GraphPass]:
 
 @hookimpl
 def register_rewrite_rule() -> list[SubgraphRewriteRule]:
-    from hidet_rewrite import algebra, attention, coefficients, dequantized, movement, recognize  # noqa: PLC0415
+    from hidet_rewrite import algebra, attention, batch_norm, dequantized, movement, recognize  # noqa: PLC0415
 
     return [
-        rule for family in (recognize, attention, dequantized, algebra, movement, coefficients) for rule in family.RULES
+        rule for family in (recognize, attention, dequantized, algebra, movement, batch_norm) for rule in family.RULES
     ]

@@ -1,9 +1,10 @@
 """Identities of arithmetic that hold for every value, NaN and infinity included.
 
-So `x * 0` and `x - x` stay on floats. The one liberty taken is that `x + 0` keeps a negative zero negative.
+So `x * 0` and `x - x` stay on floats, and so does `x + 0`, which makes a negative zero positive.
 """
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -18,6 +19,14 @@ from hidet_rewrite.rule import Number, Rule, apply, uniform_value
 
 def _operand(y: Tensor, x: Tensor) -> Tensor:
     return x
+
+
+def _without_zero(neutral_sign: int, y: Tensor, x: Tensor, zero: Tensor) -> Tensor | None:
+    """Only a zero of one sign leaves both zeros as they are."""
+    number = uniform_value(zero)
+    if number is None or number.value != 0:
+        return None
+    return x if not y.dtype.is_float() or math.copysign(1, number.value) == neutral_sign else None
 
 
 def _alike(y: Tensor, *operands: Tensor) -> bool:
@@ -53,8 +62,8 @@ def _cast_once(y: Tensor, x: Tensor) -> Tensor | None:
 
 
 RULES = [
-    Rule("x + 0", lambda x: x + Number(0), _operand),
-    Rule("x - 0", lambda x: x - Number(0), _operand),
+    Rule("x + 0", lambda x, zero: x + zero, partial(_without_zero, -1)),
+    Rule("x - 0", lambda x, zero: x - zero, partial(_without_zero, 1)),
     Rule("x * 1", lambda x: x * Number(1), _operand),
     Rule("x / 1", lambda x: x / Number(1), _operand),
     Rule("x ** 1", lambda x: apply(PowOp, x, Number(1)), _operand),
