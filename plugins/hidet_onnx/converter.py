@@ -18,13 +18,18 @@ def canonical_domain(domain: str) -> str:
 
 @frozen
 class OnnxConverter:
-    """`convert` gives the outputs of an `op_type` node, in a model that imports `domain` at `since` or later."""
+    """`convert` gives the outputs of an `op_type` node, in a model that imports `domain` at `since` or later.
+
+    With `widened`, float16 and bfloat16 inputs may arrive as float32, and results may be left so: they are rounded only
+    where the model stores them. That takes a schema, which tells the results' types.
+    """
 
     op_type: str
     convert: Callable[[OnnxNode], Tensor | Narrow | Sequence[Value]]
     since: int = field(default=1, kw_only=True)
     domain: str = field(default="", kw_only=True, converter=canonical_domain)
     priority: int = field(default=0, kw_only=True)
+    widened: bool = field(default=False, kw_only=True)
 
 
 CONVERTERS = Hook.of("register_onnx_converter", OnnxConverter)
@@ -44,8 +49,8 @@ class ConverterTable:
         if not offers:
             return None
         strongest = offers[0][0], offers[0][1].priority
-        rivals = [found for plugin, found in offers if (plugin, found.priority) == strongest]
-        return max(rivals, key=lambda found: found.since)
+        candidates = [found for plugin, found in offers if (plugin, found.priority) == strongest]
+        return max(candidates, key=lambda found: found.since)
 
     def earliest(self, domain: str, op_type: str) -> int | None:
         """The first opset at which the operator has a converter."""

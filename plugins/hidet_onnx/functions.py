@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import onnx
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TypeProto
+from attrs import evolve, frozen
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto, TypeProto, ValueInfoProto
 from onnx.defs import OpSchema
 
 from hidet_core import HidetValueError, UnsupportedError
@@ -23,6 +24,11 @@ def node_name(node: NodeProto) -> str:
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
     for attribute in node.attribute:
         yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+def given_values(graph: GraphProto) -> list[ValueInfoProto | TensorProto]:
+    """The messages that name a graph's inputs and initializers."""
+    return [*graph.input, *graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)]
 
 
 class LocalFunctions:
@@ -111,7 +117,7 @@ def inline(function: FunctionProto, call: NodeProto, prefix: str) -> list[NodePr
         if attribute.name not in attributes and attribute.name not in function.attribute:
             raise UnsupportedError(f"its function does not support the attribute {attribute.name!r}")
         attributes[attribute.name] = attribute
-    actual = dict.fromkeys(["", *function.input], "") | dict(zip(function.input, call.input, strict=False))
+    actual = dict.fromkeys(function.input, "") | dict(zip(function.input, call.input, strict=False))
     renamer = _Renamer(actual, attributes, prefix, node_name(call))
     nodes = [NodeProto.FromString(node.SerializeToString()) for node in function.node]
     for node in nodes:
@@ -122,26 +128,35 @@ def inline(function: FunctionProto, call: NodeProto, prefix: str) -> list[NodePr
     return nodes
 
 
+@frozen
 class _Renamer:
-    def __init__(
-        self, actual: Mapping[str, str], attributes: Mapping[str, AttributeProto], prefix: str, caller: str
-    ) -> None:
-        self._actual, self._attributes, self._prefix, self._caller = actual, attributes, prefix, caller
+    """`actual` has the caller's name for each parameter that is in scope. All other names get the prefix."""
+
+    actual: Mapping[str, str]
+    attributes: Mapping[str, AttributeProto]
+    prefix: str
+    caller: str
 
     def value(self, name: str) -> str:
-        return self._actual.get(name, f"{self._prefix}{name}")
+        return self.actual.get(name, f"{self.prefix}{name}") if name else ""
+
+    def graph(self, body: GraphProto) -> None:
+        given = given_values(body)
+        own = {*(named.name for named in given), *(name for node in body.node for name in node.output)}
+        inner = evolve(self, actual={formal: name for formal, name in self.actual.items() if formal not in own})
+        for node in body.node:
+            inner.node(node)
+        for named in (*given, *body.output):
+            named.name = inner.value(named.name)
 
     def node(self, node: NodeProto) -> None:
-        node.name = f"{self._caller}/{node_name(node)}"
+        node.name = f"{self.caller}/{node_name(node)}"
         node.input[:], node.output[:] = map(self.value, node.input), map(self.value, node.output)
         for body in subgraphs(node):
-            for inner in body.node:
-                self.node(inner)
-            for named in (*body.input, *body.output, *body.initializer):
-                named.name = self.value(named.name)
+            self.graph(body)
         # A graph that the caller passes is in the caller's terms already, so it is bound after the renaming.
         for attribute in [attribute for attribute in node.attribute if attribute.ref_attr_name]:
-            if (given := self._attributes.get(attribute.ref_attr_name)) is None:
+            if (given := self.attributes.get(attribute.ref_attr_name)) is None:
                 node.attribute.remove(attribute)
             else:
                 name = attribute.name

@@ -32,7 +32,8 @@ class ValueType:
 class Node:
     """An empty name among `inputs` or `outputs` is an optional one left out. `defaults` come from the schema.
 
-    If the schema defines the operator as a function, `expand` gives its nodes for these inputs.
+    If the schema defines the operator as a function, `expand` gives its nodes for these inputs. `typed_like` has, for
+    each output, the position of an input to which the schema gives the same type, if there is one.
     """
 
     name: str
@@ -44,6 +45,7 @@ class Node:
     attributes: Mapping[str, Any]
     defaults: Mapping[str, Any]
     expand: Callable[[Sequence[Value]], Graph] | None = None
+    typed_like: tuple[int | None, ...] = ()
 
     @property
     def reads(self) -> list[str]:

@@ -11,6 +11,7 @@ from hidet_onnx.limits import MAX_FOLDED_BYTES, MAX_RANK, check_limit
 from hidet_onnx.narrow import MOVERS, Narrow, NarrowType
 from hidet_onnx.node import OnnxNode, blaming
 from hidet_onnx.subgraph import Conversion
+from hidet_onnx.widening import Widening
 
 
 def convert(graph: Graph, feeds: Mapping[str, Value], device: Device) -> Conversion:
@@ -20,7 +21,7 @@ def convert(graph: Graph, feeds: Mapping[str, Value], device: Device) -> Convers
 
 class _Importer:
     def __init__(self, device: Device) -> None:
-        self._device, self._converters = device, ConverterTable()
+        self._device, self._converters, self._widening = device, ConverterTable(), Widening()
 
     def convert(self, graph: Graph, feeds: Mapping[str, Value]) -> Conversion:
         given = {name: x.to(device=self._device) for name, x in graph.initializers.items()} | dict(feeds)
@@ -28,10 +29,11 @@ class _Importer:
         values = {name: _covered(x, kinds.get(name)) for name, x in given.items()}
         needed = {*graph.outputs, *(name for node in graph.nodes for name in node.reads)}
         guards: list[Guard] = []
+        outputs_named = set(graph.outputs)
         for node in graph.nodes:
             with blaming(f"the node {node.name!r} ({node.op_type})"), recording([node.name]) as recorded:
                 view = OnnxNode(node, values, self._device, self.convert)
-                results = self._results(node, view)
+                results = self._results(node, view, not outputs_named.isdisjoint(node.outputs))
                 _check_limits(recorded.operators)
                 for position, name in enumerate(node.outputs):
                     if position < len(results):
@@ -45,12 +47,15 @@ class _Importer:
         ]
         return Conversion(outputs, tuple(dict.fromkeys(guards)), values)
 
-    def _results(self, node: Node, view: OnnxNode) -> list[Value | Narrow]:
+    def _results(self, node: Node, view: OnnxNode, is_output: bool) -> list[Value | Narrow]:
         converter = self._converters.find(node.domain, node.op_type, node.opset)
         if converter is None and node.expand is None:
             raise PluginError("the plugin that offered its converter when the model was read is no longer active")
         moves = not node.domain and node.op_type in MOVERS
         moved = view._uncover(range(view.num_inputs if node.op_type == "Concat" else 1)) if moves else None
+        widened = converter and converter.widened and node.typed_like
+        wide = self._widening.inputs(node, view._declared, is_output) if widened else {}
+        view._widen(wide)
         result = converter.convert(view) if converter else view.expand()
         results: list[Value | Narrow] = [result] if isinstance(result, Tensor | Narrow) else []
         if isinstance(result, list | tuple) and all(map(_is_value, result)):
@@ -58,6 +63,8 @@ class _Importer:
         elif not results:
             raise PluginError(f"its converter must return a Tensor or a list of them, not {type(result).__name__}")
         view._check_all_read()
+        if wide:
+            results = self._widening.results(node, view._declared, results)
         return [_covered(value, moved) for value in results]
 
 

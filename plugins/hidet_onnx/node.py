@@ -49,6 +49,7 @@ class OnnxNode:
         self.guards = Guards()
         self._node, self._scope, self._convert = node, values, convert
         self._inputs = {position: values[name] for position, name in enumerate(node.inputs) if name}
+        self._declared = self._inputs
         self._unread: dict[int | str, None] = dict.fromkeys([*self._inputs, *node.attributes])
 
     def has(self, operand: int | str) -> bool:
@@ -66,6 +67,11 @@ class OnnxNode:
             found = "an empty optional" if value is None else "a sequence"
             raise HidetTypeError(f"{self._describe(position)} must be a tensor, not {found}")
         return value
+
+    def declared(self, position: int) -> Tensor:
+        """`input`, in the type that the model gives it, for a converter whose inputs are `widened`."""
+        given = self.input(position)
+        return x if isinstance(x := self._declared[position], Tensor) else given
 
     def value(self, position: int) -> Value:
         """An input that may also be a sequence, which is a list of tensors, or an empty optional, which is None."""
@@ -107,6 +113,7 @@ class OnnxNode:
         node = self._node
         if node.expand is None:
             raise UnsupportedError("the standard does not define it as a function")
+        self._inputs = self._declared  # the body reads them by name
         body = node.expand(
             [self.value(position) if self.has(position) else None for position in range(self.num_inputs)]
         )
@@ -195,6 +202,9 @@ class OnnxNode:
             return None
         self._inputs |= {at: x.codes for at, x in narrow.items()}
         return kinds.pop()
+
+    def _widen(self, wide: Mapping[int, Tensor]) -> None:
+        self._inputs = {**self._inputs, **wide}
 
     def _describe(self, operand: int | str) -> str:
         if isinstance(operand, str):

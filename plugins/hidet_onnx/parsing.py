@@ -22,6 +22,7 @@ from hidet_onnx.limits import MAX_NESTING, check_limit
 from hidet_onnx.narrow import NARROW_TYPES, Narrow
 from hidet_onnx.node import blaming
 from hidet_onnx.tensors import read_sparse_tensor, read_tensor
+from hidet_onnx.text import check_names, decoded
 from hidet_onnx.value_types import input_types, value_type
 
 _Opsets: TypeAlias = Mapping[str, int]
@@ -45,6 +46,7 @@ def parse(source: ModelProto | Path) -> Graph:
         raise HidetValueError(f"the ModelProto is empty or truncated: it holds no {part}")
     if not CONVERTERS.records():
         raise PluginError("ONNX cannot be read while the plugin 'onnx' is off; `hidet plugins` says why it is")
+    check_names(model)
     functions = LocalFunctions(model.functions)
     functions.expanded_size(model.graph.node)
     graph = _Parser(functions, path).graph(model.graph, _opsets(model), 0)
@@ -111,16 +113,13 @@ class _Parser:
                     list(self._nodes(inner.node, opsets, depth + 1))
 
     def _inline(self, function: FunctionProto, call: NodeProto) -> list[NodeProto]:
-        try:
-            return inline(function, call, f"{call.op_type}#{next(self._serials)}/")
-        except UnicodeError:
-            raise HidetValueError("it is corrupt: a name in it or in its function is not UTF-8") from None
+        return inline(function, call, f"{call.op_type}#{next(self._serials)}/")
 
     def _refuse_unsupported(self) -> None:
         """Refuse every operator without a converter at once, so that nobody has to find them one at a time."""
         lines = []
         for (domain, op_type, opset), names in self._unsupported.items():
-            title = f"{domain}.{op_type}" if domain else str(op_type)
+            title = f"{domain}.{op_type}" if domain else op_type
             since, field = self._converters.earliest(domain, op_type), _OUT_OF_SCOPE.get(domain or op_type)
             why = f", supported from {since}" if since else f"; {field} is out of scope" if field else ""
             more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
@@ -139,8 +138,7 @@ class _Parser:
             with blaming(f"the attribute {attribute.name!r} of the node {name!r} ({op_type})"):
                 if (kind := kinds.get(attribute.name, attribute.type)) != attribute.type:
                     raise HidetValueError(f"it has the type {_kind_name(attribute.type)}, expected {_kind_name(kind)}")
-                # protobuf gives bytes for a name that is not UTF-8.
-                attributes[str(attribute.name)] = (
+                attributes[attribute.name] = (
                     self.graph(attribute.g, opsets, depth + 1)
                     if attribute.type == AttributeProto.GRAPH
                     else _attribute_value(attribute, self._path)
@@ -148,8 +146,9 @@ class _Parser:
         expand = None
         if schema and is_function(schema):
             expand = partial(self._expand, schema, proto.SerializeToString(), opsets, depth)
-        inputs, outputs = tuple(proto.input), tuple(proto.output)
-        return Node(name, domain, op_type, opsets[domain], inputs, outputs, attributes, defaults, expand)
+        inputs, outputs = tuple(proto.input), _outputs(proto, schema)
+        typed_like = _typed_like(schema, len(outputs)) if schema else ()
+        return Node(name, domain, op_type, opsets[domain], inputs, outputs, attributes, defaults, expand, typed_like)
 
     def _expand(self, schema: OpSchema, stored: bytes, opsets: _Opsets, depth: int, inputs: Sequence[Value]) -> Graph:
         """A graph that captures the node's inputs, and gives those of its outputs that have names."""
@@ -164,7 +163,7 @@ class _Parser:
 @cache
 def _schema(domain: str, op_type: str, opset: int) -> tuple[OpSchema | None, Mapping[str, int], Mapping[str, Any]]:
     """An operator's schema, the types of its attributes, and their defaults, if onnx knows it."""
-    if not isinstance(op_type, str) or not isinstance(domain, str) or not onnx.defs.has(op_type, opset, domain):
+    if not onnx.defs.has(op_type, opset, domain):
         return None, {}, {}
     schema = onnx.defs.get_schema(op_type, opset, domain)
     defaults = {name: entry.default_value for name, entry in schema.attributes.items()}
@@ -173,6 +172,21 @@ def _schema(domain: str, op_type: str, opset: int) -> tuple[OpSchema | None, Map
         {name: int(entry.type) for name, entry in schema.attributes.items()},  # type: ignore[call-overload, unused-ignore]
         {name: _attribute_value(default, None) for name, default in defaults.items() if default.type},
     )
+
+
+def _outputs(proto: NodeProto, schema: OpSchema | None) -> tuple[str, ...]:
+    """Optional outputs at the end are the same whether they are left out or have no name."""
+    names = list(proto.output)
+    optional = [each.option == OpSchema.FormalParameterOption.Optional for each in schema.outputs] if schema else []
+    while 0 < len(names) <= len(optional) and not names[-1] and optional[len(names) - 1]:
+        names.pop()
+    return tuple(names)
+
+
+def _typed_like(schema: OpSchema, count: int) -> tuple[int | None, ...]:
+    """A schema's last output may be variadic."""
+    inputs, outputs = ([each.type_str for each in side] for side in (schema.inputs, schema.outputs))
+    return tuple(inputs.index(kind) if kind in inputs else None for kind in outputs + outputs[-1:] * (count - 1))
 
 
 def _kind_name(kind: int) -> str:
@@ -189,9 +203,9 @@ def _attribute_value(proto: AttributeProto, path: Path | None) -> Any:
         case AttributeProto.INT | AttributeProto.FLOAT | AttributeProto.INTS | AttributeProto.FLOATS:
             return onnx.helper.get_attribute_value(proto)
         case AttributeProto.STRING:
-            return proto.s.decode(errors="replace")
+            return decoded(proto.s)
         case AttributeProto.STRINGS:
-            return [text.decode(errors="replace") for text in proto.strings]
+            return list(map(decoded, proto.strings))
         case AttributeProto.TENSOR:
             return _stored(proto.t, path)
         case AttributeProto.TENSORS:

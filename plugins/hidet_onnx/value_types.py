@@ -42,7 +42,7 @@ def value_type(proto: TypeProto, unnamed: Callable[[int], Dim] | None = None) ->
         if dim.HasField("dim_value") and dim.dim_value >= 0:
             sizes.append(int(dim.dim_value))
         elif dim.dim_param not in _NO_NAMES:
-            sizes.append(Symbol(str(dim.dim_param)))
+            sizes.append(Symbol(dim.dim_param))
         elif unnamed is None:
             return ValueType(dtype, narrow=narrow)
         else:

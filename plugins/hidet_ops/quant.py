@@ -37,8 +37,9 @@ __all__ = [
 class PrecisionCastOp(CastOp):
     """A rounding that a back end may skip.
 
-    These surround one operator: from float32 to 16 bits on each operand that is not a weight, and back on its result.
-    Dropping all of them, and rebuilding the operators between, leaves a graph that computes in float32.
+    These surround one operator: to 16 bits on operands that are not weights, and to float32 on its result. Making each
+    a cast to float32, and rebuilding the operators between, leaves a graph that computes in float32. So one from 16
+    bits to the same type has a meaning too.
     """
 
 

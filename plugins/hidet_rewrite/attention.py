@@ -4,6 +4,8 @@ scores   q @ k, perhaps times or over a number
 mask     none, an added tensor, or a choice between the scores and minus infinity
 weights  softmax along the last axis, perhaps with NaN or whole rows replaced by 0
 result   weights @ v
+
+In a 16-bit model each GEMM stands between `PrecisionCastOp`s, and so does the operator that replaces them.
 """
 
 import itertools
@@ -14,21 +16,24 @@ from typing import Any, TypeAlias
 
 import hidet_ops as ops
 from hidet_core import Tensor, TensorPattern
-from hidet_core.ir import accumulator_type
+from hidet_core.ir import accumulator_type, float32
 from hidet_ops.activation import SoftmaxOp
 from hidet_ops.arithmetic import WhereOp
 from hidet_ops.compare import IsnanOp
 from hidet_ops.matmul import MatmulOp
+from hidet_ops.quant import PrecisionCastOp
 from hidet_rewrite.rule import Number, Rule, apply, uniform_value
 
 Binary: TypeAlias = Callable[[Any, Any], Any]
 
 # The factor moves from the scores to the queries, so it must be one that cannot make those overflow or vanish.
 _SMALLEST_FACTOR, _LARGEST_FACTOR = 2.0**-10, 2.0**10
+# The queries can stay in 16 bits under these, which cover every head_dim up to 1,024.
+_NARROW_FACTORS = 2.0**-5, 1.0
 
 # How the mask meets the scores, and how it becomes the operator's mask.
 _MASKINGS: list[tuple[Binary, Callable[[Tensor, Tensor], Tensor | None]]] = [
-    (operator.add, lambda mask, q: mask if mask.dtype is q.dtype else None),
+    (operator.add, lambda mask, q: mask if mask.dtype in (q.dtype, accumulator_type(q.dtype)) else None),
     (
         lambda scores, mask: apply(WhereOp, mask, scores, Number(-math.inf)),
         lambda mask, q: mask if mask.dtype.is_boolean() else None,
@@ -44,19 +49,27 @@ def _scaled(q: Tensor, scaling: Binary, factor: Tensor) -> Tensor | None:
     number = uniform_value(factor)
     if number is None or factor.size != 1 or not _SMALLEST_FACTOR <= abs(number.value) <= _LARGEST_FACTOR:
         return None
-    return q.astype(accumulator_type(q.dtype)) * scaling(1.0, number.value)  # type: ignore[no-any-return]
+    scale: float = scaling(1.0, number.value)
+    if isinstance(q.op, PrecisionCastOp) and _NARROW_FACTORS[0] <= scale <= _NARROW_FACTORS[1]:
+        return PrecisionCastOp(q.op.inputs[0].astype(float32) * scale, q.dtype).outputs[0]
+    return q.astype(accumulator_type(q.dtype)) * scale
 
 
-def _attention(scaling: Binary | None, masking: int | None, guarded: bool) -> Rule:
+def _attention(scaling: Binary | None, masking: int | None, guarded: bool, narrow: bool) -> Rule:
+    def marked(x: TensorPattern) -> TensorPattern:
+        return apply(PrecisionCastOp, x) if narrow else x
+
     def source(q: TensorPattern, k: TensorPattern, v: TensorPattern) -> list[TensorPattern]:
-        scores, factor, mask = apply(MatmulOp, q, k), TensorPattern(), TensorPattern()
+        scores, factor, mask = marked(apply(MatmulOp, q, k)), TensorPattern(), TensorPattern()
         scores = scaling(scores, factor) if scaling else scores
         softmax = apply(SoftmaxOp, scores if masking is None else _MASKINGS[masking][0](scores, mask))
         weights = apply(WhereOp, apply(IsnanOp, softmax), Number(0), softmax) if guarded else softmax
-        return [apply(MatmulOp, weights, v), softmax, factor if scaling else q, q if masking is None else mask]
+        result = marked(apply(MatmulOp, marked(weights), v))
+        return [result, softmax, factor if scaling else q, q if masking is None else mask]
 
     def target(y: Tensor, q: Tensor, k: Tensor, v: Tensor, softmax: Tensor, factor: Tensor, given: Tensor) -> Any:
-        alike = y.dtype.is_float() and all(x.dtype is y.dtype and x.ndim >= 2 for x in (q, k, v))
+        dtype = q.dtype if narrow else y.dtype
+        alike = dtype.is_float() and all(x.dtype is dtype and x.ndim >= 2 for x in (q, k, v))
         if (
             not alike
             or softmax.op.attrs["axis"] != softmax.ndim - 1
@@ -67,7 +80,8 @@ def _attention(scaling: Binary | None, masking: int | None, guarded: bool) -> Ru
         queries = _scaled(q, scaling, factor) if scaling else q
         if queries is None or (mask is None and masking is not None):
             return None
-        return ops.attention(queries, k, v, mask, zero_rows="nan" if guarded else None).astype(y.dtype)
+        result = ops.attention(queries, k, v, mask, zero_rows="nan" if guarded else None)
+        return PrecisionCastOp(result, y.dtype).outputs[0] if narrow else result.astype(y.dtype)
 
     return Rule("attention", source, target, phase="recognize")
 
@@ -89,6 +103,6 @@ RULES = [
     Rule("blanked_rows", _blanked_rows, _blanked_later, phase="recognize"),
     *itertools.starmap(
         _attention,
-        itertools.product([None, operator.mul, operator.truediv], [None, *range(len(_MASKINGS))], [False, True]),
+        itertools.product([None, operator.mul, operator.truediv], [None, *range(len(_MASKINGS))], *[[False, True]] * 2),
     ),
 ]

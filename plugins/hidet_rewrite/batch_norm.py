@@ -10,7 +10,7 @@ hides.
 """
 
 from hidet_core import Guards, Tensor
-from hidet_core.ir import float32, provable, volume
+from hidet_core.ir import float32, volume
 from hidet_ops.arithmetic import RsqrtOp
 from hidet_ops.transform import ReshapeOp
 from hidet_rewrite.rule import Rule
@@ -20,7 +20,7 @@ def _one_factor(y: Tensor, centred: Tensor, scale: Tensor, gain: Tensor) -> Tens
     root = scale.op.inputs[0] if isinstance(scale.op, ReshapeOp) else scale
     if not isinstance(root.op, RsqrtOp) or any(x.dtype is not float32 for x in (centred, scale, gain)):
         return None
-    per_channel = isinstance(scale.size, int) and provable(volume(Guards().broadcast(scale.shape, gain.shape)) == scale.size)
+    per_channel = isinstance(scale.size, int) and volume(Guards().broadcast(scale.shape, gain.shape)) == scale.size
     return centred * (scale * gain) if per_channel and centred.shape == y.shape != scale.shape else None
 
 

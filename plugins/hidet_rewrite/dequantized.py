@@ -15,7 +15,7 @@ from hidet_core.ir import float32, float64, int8, int32, uint8, volume
 from hidet_ops.affine import DequantizeOp, integer_conv, integer_matmul, is_zero
 from hidet_ops.conv import ConvOp
 from hidet_ops.matmul import MatmulOp
-from hidet_ops.quant import QuantizedMatmulOp
+from hidet_ops.quant import PrecisionCastOp, QuantizedMatmulOp
 from hidet_ops.transform import ReshapeOp, TransposeOp
 from hidet_rewrite.rule import Rule, apply
 
@@ -41,6 +41,8 @@ def _affine(x: Tensor) -> _Affine | None:
     op = x.op
     if x.dtype is float64:  # the products that replace it are scaled in float32
         return None
+    if isinstance(op, PrecisionCastOp):
+        return _affine(op.inputs[0])
     if isinstance(op, DequantizeOp) and op.inputs[0].dtype in (int8, uint8) and op.inputs[0].shape == x.shape:
         return _Affine(*(y if y.ndim == x.ndim else y.unsqueeze(list(range(x.ndim - y.ndim))) for y in op.inputs))
     if not isinstance(op, TransposeOp | ReshapeOp) or (inner := _affine(op.inputs[0])) is None:

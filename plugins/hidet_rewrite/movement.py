@@ -2,14 +2,20 @@
 
 import hidet_ops as ops
 from hidet_core import Tensor
+from hidet_core.ir import float32
+from hidet_ops.quant import PrecisionCastOp
 from hidet_ops.transform import BroadcastOp, CastOp, ConcatOp, PadOp, ReshapeOp, StridedSliceOp, TileOp, TransposeOp
 from hidet_rewrite.rule import Rule, apply
 
 
-def _identity(op_class: type) -> Rule:
+def _changes_nothing(y: Tensor) -> bool:
     """The definition tells whether every element stays where it is, and `Rule` whether the shape does."""
+    return bool(y.op.task.is_view) and not (isinstance(y.op, PrecisionCastOp) and y.dtype is not float32)
+
+
+def _identity(op_class: type) -> Rule:
     name = f"{op_class.__name__.removesuffix('Op')} that changes nothing"
-    return Rule(name, lambda x: apply(op_class, x), lambda y, x: x if y.op.task.is_view else None)
+    return Rule(name, lambda x: apply(op_class, x), lambda y, x: x if _changes_nothing(y) else None)
 
 
 def _transposed_once(y: Tensor, x: Tensor) -> Tensor:

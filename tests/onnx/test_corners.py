@@ -3,7 +3,15 @@
 import numpy as np
 
 import hidet_core
-from tests.support.onnx_models import assert_compiles_like_reference, floats, ints, make_model, randn
+from tests.support.onnx_models import (
+    assert_compiles_like_reference,
+    assert_same_outputs,
+    floats,
+    ints,
+    make_model,
+    randn,
+    run_reference,
+)
 
 
 def test_windows_at_the_edges():
@@ -133,3 +141,13 @@ def test_mean_variance_normalization_of_constant_and_offset_channels():
     centred = x - x.mean((0, 2, 3), float, keepdims=True)
     np.testing.assert_array_equal(y[:, 0], 0)
     np.testing.assert_allclose(y[:, 1:], centred[:, 1:] / centred[:, 1:].std((0, 2, 3), keepdims=True), atol=2e-4)
+
+
+def test_optional_outputs_without_a_name_are_left_out():
+    weights = {"g": randn(2), "v": floats(1, 2)}
+    short, long = (
+        make_model("float[1,2,3] x", "y = BatchNormalization(x, g, g, g, v)", opset=12, **weights) for _ in "ab"
+    )
+    long.graph.node[0].output.extend([""] * 4)
+    feeds = {"x": randn(1, 2, 3)}
+    assert_same_outputs(hidet_core.compile(long).run(feeds), run_reference(short, feeds))

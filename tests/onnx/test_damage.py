@@ -178,3 +178,16 @@ def test_shapes_cannot_leave_a_named_size_in_doubt():
     model = make_model("float[n] a, float[n] b, float[n] c", "y = Concat<axis=0>(a, b, c)")
     with pytest.raises(HidetValueError, match="size n both 2 in 'a' and 3 in 'b', so it must give 'c' too"):
         hidet_core.compile(model, shapes={"a": [2], "b": [3]})
+
+
+@pytest.mark.parametrize(
+    "word", [b"source", b"result", b"between", b"weight", b"length", b"label", b"reflect", b"inner"]
+)
+def test_text_that_is_not_utf8_is_refused(word, tmp_path):
+    body = '[label] _between = Pad<mode="reflect">(source, weight)  result = local.F(_between)'
+    model = make_model("float[length] source", body, domains=["local"], weight=ints(1, 1))
+    function = '<domain: "local", opset_import: ["": 21]> F (x) => (y) { inner = Neg(x)  y = Abs(inner) }'
+    model.functions.append(onnx.parser.parse_function(function))
+    (tmp_path / "m.onnx").write_bytes(model.SerializeToString().replace(word, b"\xff" + word[1:]))
+    with pytest.raises(HidetValueError, match=f"the text .*xff{word[1:].decode()}' is not UTF-8"):
+        from_onnx(tmp_path / "m.onnx")

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from hidet_core import HidetValueError, UnsupportedError, symbol
+from hidet_core import HidetValueError, UnsupportedError, compile, symbol
 from hidet_onnx import from_onnx
 from tests.support.onnx_models import assert_compiles_like_reference, make_model, randn
 
@@ -30,9 +30,29 @@ def test_local_functions_nest_and_bind_attributes_and_optional_inputs():
     assert_compiles_like_reference(model, {"x": randn(5, 3)})
 
 
+def test_a_subgraphs_own_names_hide_the_parameters_of_its_function():
+    function = """F (v, x, c, w) => (y, z) {
+        n = Constant<value_int=3>()
+        y = Loop(n, , v) <body = g (int64 i, bool c, float[?,3] v) => (bool d, float[?,3] u) {
+            d = Identity(c)  u = Add(v, x) }>
+        yes = Constant<value = bool {1}>()
+        z = If(yes) <then_branch = a () => (float[?,3] p) { q = Add(x, w)  p = Add(q, s) },
+                     else_branch = b () => (float[?,3] r) { r = Neg(w) }> }"""
+    model = calling("y, z = local.F(x, x, , x)", function)
+    for name in "w", "s":
+        values, places = (
+            onnx.numpy_helper.from_array(np.float32([5]), name),
+            onnx.numpy_helper.from_array(np.array([1])),
+        )
+        branch = model.functions[0].node[-1].attribute[0].g
+        branch.sparse_initializer.append(onnx.helper.make_sparse_tensor(values, places, [3]))
+    outputs = compile(model).run({"x": np.float32([[1, 2, 3]])})
+    assert [y.tolist() for y in outputs.values()] == [[[4, 8, 12]], [[1, 12, 3]]]
+
+
 def test_an_operator_that_the_standard_defines_as_a_function_needs_no_converter():
-    body = 'a = MeanVarianceNormalization<axes=[0]>(x)  b = NegativeLogLikelihoodLoss<reduction="sum">(x, t)'
-    model = make_model("float[n,3] x, int64[n] t", body)
+    body = 'a = CenterCropPad<axes=[1]>(x, five)  b = NegativeLogLikelihoodLoss<reduction="sum">(x, t)'
+    model = make_model("float[n,3] x, int64[n] t", body, five=np.array([5]))
     assert_compiles_like_reference(model, {"x": randn(4, 3), "t": np.array([0, 2, 1, 2])}, atol=1e-4)
 
 

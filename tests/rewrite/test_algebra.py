@@ -26,10 +26,11 @@ def check(program, expected, dtype="float32", values=AWKWARD):
 @pytest.mark.parametrize(
     ("program", "expected"),
     [
-        (lambda x: 0 + (x + 0) - 0, ""),
+        (lambda x: -0.0 + (x + -0.0) - 0, ""),
+        (lambda x: (x + 0) - -0.0, "Add Subtract"),
         (lambda x: 1 * (x * 1) / 1, ""),
         (lambda x: x * asarray([1, 1, 1]), ""),
-        (lambda x: x + ops.full(x.shape, 0.0), ""),
+        (lambda x: x - ops.full(x.shape, 0.0), ""),
         (lambda x: x * (asarray(3.0) - 2), ""),
         (lambda x: x**1, ""),
         (lambda x: ops.negative(-x), ""),

@@ -4,6 +4,8 @@ An operator has a second row only where a later opset changed its meaning or mov
 attribute needs none, since the schema supplies its default and an unread one is refused.
 """
 
+from attrs import evolve
+
 from hidet_onnx.converters import (
     attention,
     casts,
@@ -50,4 +52,12 @@ _FAMILIES = (
     windows,
 )
 
-BUNDLED = [converter for family in _FAMILIES for converter in family.CONVERTERS]
+# These hold values of the declared types, or take a type from an input. All others compute on `widened` inputs.
+_FAMILIES_AS_DECLARED = control, quantized, sequences, sources
+_OPERATORS_AS_DECLARED = {"Bernoulli", "BitCast", "RandomNormalLike", "RandomUniformLike"}
+
+BUNDLED = [
+    evolve(converter, widened=family not in _FAMILIES_AS_DECLARED and converter.op_type not in _OPERATORS_AS_DECLARED)
+    for family in _FAMILIES
+    for converter in family.CONVERTERS
+]

@@ -1,11 +1,13 @@
 """What many converters share: checks on ranks, lists and named modes, and small tensors made from sizes."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import hidet_ops as ops
 from hidet_core import HidetValueError, Tensor, UnsupportedError
-from hidet_core.ir import Dim, float32, float64, promote
+from hidet_core.ir import Dim, accumulator_type, float32
 from hidet_onnx.node import OnnxNode
+from hidet_ops.quant import PrecisionCastOp
+from hidet_ops.transform import CastOp
 
 
 def ranked(x: Tensor, least: int) -> Tensor:
@@ -39,14 +41,21 @@ def size_tensor(size: Dim, node: OnnxNode) -> Tensor:
     return ops.from_values([size], [], "int64", node.device)
 
 
-def along(vector: Tensor, axis: int, ndim: int) -> Tensor:
-    """A vector, shaped to broadcast along one axis of a tensor of rank `ndim`."""
-    return vector.reshape([vector.size, *[1] * (ndim - axis - 1)])
+def gemm(node: OnnxNode, function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+    """`function(*operands)`, a sum of products. In a 16-bit node it takes 16-bit operands, and gives float32.
 
-
-def widened(x: Tensor) -> Tensor:
-    """`x` in a type in which its squares and exponentials can be summed."""
-    return x.astype(promote(x.dtype, float32) if x.dtype.is_float() else float64)
+    So weights stay narrow, and a GPU uses its tensor cores. A CPU computes in float32, and drops the roundings.
+    """
+    if accumulator_type(dtype := node.declared(0).dtype) is dtype:
+        return function(*operands)
+    stored = [x.op.inputs[0] if type(x.op) is CastOp and x.op.inputs[0].dtype is dtype else x for x in operands]
+    # One activation is always marked, so that dropping the marks makes the result float32.
+    first = next((x for x in stored if not x.is_const), None)
+    narrow = [
+        PrecisionCastOp(x, dtype).outputs[0] if x is first or not (x.is_const or x.dtype is dtype) else x.astype(dtype)
+        for x in stored
+    ]
+    return PrecisionCastOp(function(*narrow), float32).outputs[0]
 
 
 def per_channel(vector: Tensor, x: Tensor) -> Tensor:

@@ -1,12 +1,13 @@
 """Attention, kept as one operator wherever nothing needs its scores."""
 
 import math
+from functools import partial
 
 import hidet_ops as ops
 from hidet_core import HidetValueError, Tensor
 from hidet_core.ir import as_dim, float64, primitives
 from hidet_onnx.converter import OnnxConverter
-from hidet_onnx.converters.arguments import counting, size_tensor
+from hidet_onnx.converters.arguments import counting, gemm, size_tensor
 from hidet_onnx.element_types import element_type
 from hidet_onnx.graph import Value
 from hidet_onnx.node import OnnxNode
@@ -69,7 +70,7 @@ def _attention(node: OnnxNode) -> list[Value]:
     if node.has(4) != node.has(5) or (node.has(4) and node.has(6)):
         raise HidetValueError("past_key and past_value go together, and not with nonpad_kv_seqlen")
     if node.has(4):
-        k, v = ops.concat([node.input(4), k], 2), ops.concat([node.input(5), v], 2)
+        k, v = (ops.concat([past := node.declared(at), x.astype(past.dtype)], 2) for at, x in ((4, k), (5, v)))
     is_causal, from_start = bool(node.attribute("is_causal")), not (node.has(4) or node.has(6))
     mask = _mask(node, q, k, is_causal and not from_start)
     (batch, heads, length, depth), groups = q.shape, k.shape[1]
@@ -83,7 +84,8 @@ def _attention(node: OnnxNode) -> list[Value]:
         queries, keys, values = queries.reshape([batch, *split, length, depth]), keys.unsqueeze(2), v.unsqueeze(2)
         if mask is not None and mask.ndim == 4:
             mask = mask.reshape([mask.shape[0], *([1, 1] if mask.shape[1] == 1 else split), *mask.shape[2:]])
-    y = ops.attention(queries, keys, values, mask, is_causal and from_start, zero_rows="masked")
+    attend = partial(ops.attention, mask=mask, is_causal=is_causal and from_start, zero_rows="masked")
+    y = gemm(node, attend, queries, keys, values)
     y = y.astype(q.dtype).reshape([batch, heads, length, v.shape[3]])
     if node.input(0).ndim == 3:
         y = y.transpose([0, 2, 1, 3]).reshape([batch, length, heads * v.shape[3]])

@@ -87,6 +87,8 @@ def _cast(node: OnnxNode) -> Tensor | Narrow:
     x = node.any_input(0)
     kind = type_of(node.any_input(1)) if node.op_type == "CastLike" else any_type(node.attribute("to"))
     saturate, round_mode = node.attribute("saturate", 1), choice(node, "round_mode", ["up", "down", "nearest"], "up")
+    if isinstance(x, Tensor) and kind is node.declared(0).dtype:  # the standard's own functions are full of these
+        return node.declared(0)
     return converted(decoded(x), kind, bool(saturate), round_mode)
 
 

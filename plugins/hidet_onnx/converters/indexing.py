@@ -7,9 +7,9 @@ import hidet_ops as ops
 from hidet_core import HidetValueError, Tensor, UnsupportedError
 from hidet_core.ir import Dim, as_dim, int64, primitives, provable
 from hidet_onnx.converter import OnnxConverter
-from hidet_onnx.converters.arguments import along, choice, counting, ranked, size_tensor
+from hidet_onnx.converters.arguments import choice, counting, ranked, size_tensor
 from hidet_onnx.node import OnnxNode
-from hidet_ops.axes import axes_of, axis_of
+from hidet_ops.axes import along, axes_of, axis_of
 
 
 def _slice(operands: Sequence[int | str], node: OnnxNode) -> Tensor:

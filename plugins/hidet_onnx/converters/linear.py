@@ -1,9 +1,9 @@
-"""Matrix products and determinants."""
+"""GEMMs and determinants."""
 
 import hidet_ops as ops
 from hidet_core import HidetValueError, Tensor, UnsupportedError
 from hidet_onnx.converter import OnnxConverter
-from hidet_onnx.converters.arguments import counting, ranked, widened
+from hidet_onnx.converters.arguments import counting, gemm, ranked
 from hidet_onnx.node import OnnxNode
 
 _LARGEST_DETERMINANT = 64
@@ -23,17 +23,22 @@ def _gemm(node: OnnxNode) -> Tensor:
     a, b = node.input(0), node.input(1)
     if b.ndim != 2:
         raise HidetValueError(f"B must be a matrix, not {b.signature()}")
-    if node.attribute("transA") and a.ndim > 1:
-        a = a.transpose(-2, -1)
-    if node.attribute("transB"):
-        b = b.transpose(0, 1)
-    product = _scaled(ops.matmul(a, b), node.attribute("alpha"))
+
+    def multiply(a: Tensor, b: Tensor) -> Tensor:
+        left = a.transpose(-2, -1) if node.attribute("transA") and a.ndim > 1 else a
+        return ops.matmul(left, b.transpose(0, 1) if node.attribute("transB") else b)
+
+    product = _scaled(gemm(node, multiply, a, b), node.attribute("alpha"))
     beta = node.attribute("beta")
     # At beta = 0 not even a NaN in C reaches the result.
     if beta == 0 or not node.has(2):
         node.ignore(2)
         return product
     return ops.add(product, _scaled(node.input(2), beta))
+
+
+def _einsum(node: OnnxNode) -> Tensor:
+    return gemm(node, lambda *operands: ops.einsum(node.attribute("equation"), operands), *node.inputs())
 
 
 def _det(node: OnnxNode) -> Tensor:
@@ -43,7 +48,7 @@ def _det(node: OnnxNode) -> Tensor:
     if not isinstance(order, int) or order > _LARGEST_DETERMINANT:
         raise UnsupportedError(f"the matrices of {x.signature()} must have a fixed order, up to {_LARGEST_DETERMINANT}")
     node.guards.unify(order, columns, f"the matrices of {x.signature()} must be square")
-    rest, product = widened(x), ops.full([*batch, 1, 1], 1, x.dtype, x.device)
+    rest, product = x, ops.full([*batch, 1, 1], 1, x.dtype, x.device)
     for size in range(order, 0, -1):
         chosen = ops.argmax(ops.abs(rest[..., :1]), -2, True)
         row = ops.gather_elements(rest, ops.broadcast(chosen, [*batch, 1, size]), -2)
@@ -51,12 +56,12 @@ def _det(node: OnnxNode) -> Tensor:
         product = product * ops.where(chosen > 0, -pivot, pivot)
         rest = ops.where(ops.equal(counting(size, node).unsqueeze(1), chosen), rest[..., :1, :], rest)[..., 1:, :]
         rest = rest[..., 1:] - rest[..., :1] / ops.where(ops.equal(pivot, 0), 1, pivot) * row[..., 1:]
-    return product.reshape(batch).astype(x.dtype)
+    return product.reshape(batch)
 
 
 CONVERTERS = [
     OnnxConverter("Det", _det, since=11),
-    OnnxConverter("Einsum", lambda node: ops.einsum(node.attribute("equation"), node.inputs()), since=12),
+    OnnxConverter("Einsum", _einsum, since=12),
     OnnxConverter("Gemm", _gemm),
-    OnnxConverter("MatMul", lambda node: ops.matmul(node.input(0), node.input(1))),
+    OnnxConverter("MatMul", lambda node: gemm(node, ops.matmul, node.input(0), node.input(1))),
 ]

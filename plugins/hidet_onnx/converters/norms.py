@@ -1,16 +1,16 @@
-"""Normalisations and softmax. Sums of 16-bit floats are always float32, so `stash_type` asks for nothing more."""
+"""Normalisations and softmax. 16-bit inputs arrive as float32, so `stash_type` asks for nothing more."""
 
 from collections.abc import Callable
 from functools import partial
 
 import hidet_ops as ops
 from hidet_core import HidetValueError, Tensor, UnsupportedError
-from hidet_core.ir import float32, promote, volume
+from hidet_core.ir import promote, volume
 from hidet_onnx.converter import OnnxConverter
-from hidet_onnx.converters.arguments import along, per_channel, ranked, widened
+from hidet_onnx.converters.arguments import per_channel, ranked
 from hidet_onnx.element_types import element_type
 from hidet_onnx.node import OnnxNode
-from hidet_ops.axes import axis_of
+from hidet_ops.axes import along, axis_of
 
 
 def _affine(y: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
@@ -64,39 +64,38 @@ def _layer_norm(node: OnnxNode) -> list[Tensor]:
 
 def _mean_variance_norm(node: OnnxNode) -> Tensor:
     """The standard's function takes E[x^2] - E[x]^2, which cancels, and is negative for some constant data."""
-    x, axes = widened(node.input(0)), node.attribute("axes")
+    x, axes = node.input(0), node.attribute("axes")
     estimate = ops.mean(x, axes, True)
     mean = estimate + ops.mean(x - estimate, axes, True)
-    return ((x - mean) / (ops.std(x, axes, True) + 1e-9)).astype(node.input(0).dtype)
+    return (x - mean) / (ops.std(x, axes, True) + node.attribute("epsilon", 1e-9))
 
 
 def _rms_norm(node: OnnxNode) -> Tensor:
     node.ignore("stash_type")
     x, scale = node.input(0), node.input(1)
     axes = list(range(axis_of(node.attribute("axis"), x.ndim), x.ndim))
-    wide = x.astype(promote(x.dtype, float32))
-    y = wide * ops.rsqrt(ops.mean(ops.square(wide), axes, True) + node.attribute("epsilon"))
+    y = x * ops.rsqrt(ops.mean(ops.square(x), axes, True) + node.attribute("epsilon"))
     return ops.multiply(y.astype(scale.dtype), scale)
 
 
 def _lp_norm(node: OnnxNode) -> Tensor:
     """The largest magnitude is divided out first, so that no square overflows or vanishes."""
-    x, p = widened(node.input(0)), node.attribute("p")
+    x, p = node.input(0), node.attribute("p")
     axis = axis_of(node.attribute("axis"), x.ndim)
     if p not in (1, 2):
         raise HidetValueError(f"p must be 1 or 2, not {p}")
     peak = ops.max(ops.abs(x), axis, True)
     x = x / ops.where(ops.logical_and(peak > 0, ops.isfinite(peak)), peak, 1)
     norm = ops.sum(ops.abs(x), axis, True) if p == 1 else ops.sqrt(ops.sum(ops.square(x), axis, True))
-    return ops.where(ops.equal(norm, 0), 0, x / norm).astype(node.input(0).dtype)
+    return ops.where(ops.equal(norm, 0), 0, x / norm)
 
 
 def _local_response_norm(node: OnnxNode) -> Tensor:
-    x, size = widened(ranked(node.input(0), 2)), node.attribute("size")
+    x, size = ranked(node.input(0), 2), node.attribute("size")
     squares = ops.square(x).reshape([x.shape[0], 1, x.shape[1], volume(x.shape[2:])])
     means = ops.avg_pool(squares, [size, 1], 1, [(size - 1) // 2, 0, size // 2, 0]).reshape(x.shape)
     scale = ops.pow(means * node.attribute("alpha") + node.attribute("bias"), node.attribute("beta"))
-    return (x / scale).astype(node.input(0).dtype)
+    return x / scale
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:

@@ -1,4 +1,7 @@
-"""RNN, GRU and LSTM. Each direction is one product for the inputs of all times, and then a loop over the times."""
+"""RNN, GRU and LSTM. Each direction is one product for the inputs of all times, and then a loop over the times.
+
+The state of a 16-bit model is float32, or its roundings would add up.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,7 +13,7 @@ import hidet_ops as ops
 from hidet_core import HidetValueError, Tensor, UnsupportedError
 from hidet_core.ir import Dim
 from hidet_onnx.converter import OnnxConverter
-from hidet_onnx.converters.arguments import choice
+from hidet_onnx.converters.arguments import choice, gemm
 from hidet_onnx.node import OnnxNode
 
 _Activation: TypeAlias = Callable[[Tensor], Tensor]
@@ -50,20 +53,23 @@ class _Direction:
 
 
 def _rnn(node: OnnxNode, d: _Direction, projected: Tensor, h: Tensor) -> list[Tensor]:
-    return [d.apply(0, h @ d.r + projected + d.bias)]
+    return [d.apply(0, gemm(node, ops.matmul, h, d.r) + projected + d.bias)]
 
 
 def _gru(node: OnnxNode, d: _Direction, projected: Tensor, h: Tensor) -> list[Tensor]:
     linear_first = node.attribute("linear_before_reset", 0)
     columns = slice(None if linear_first else 2 * d.size)
-    recurrent = h @ d.r[:, columns] + d.bias[columns]
+    recurrent = gemm(node, ops.matmul, h, d.r[:, columns]) + d.bias[columns]
     update, reset = (d.apply(0, d.gate(projected, i) + d.gate(recurrent, i)) for i in range(2))
-    past = reset * d.gate(recurrent, 2) if linear_first else (reset * h) @ d.gate(d.r, 2) + d.gate(d.bias, 2)
+    if linear_first:
+        past = reset * d.gate(recurrent, 2)
+    else:
+        past = gemm(node, ops.matmul, reset * h, d.gate(d.r, 2)) + d.gate(d.bias, 2)
     return [(1 - update) * d.apply(1, d.gate(projected, 2) + past) + update * h]
 
 
 def _lstm(node: OnnxNode, d: _Direction, projected: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
-    sums = h @ d.r + projected + d.bias
+    sums = gemm(node, ops.matmul, h, d.r) + projected + d.bias
 
     def gate(number: int, cell: Tensor) -> Tensor:
         total = d.gate(sums, number)
@@ -120,7 +126,7 @@ def _run(
 
 
 def _recurrent(cell: Callable[..., list[Tensor]], gates: int, defaults: Sequence[str], node: OnnxNode) -> list[Tensor]:
-    x, w, r, batch_first = node.input(0), node.input(1), node.input(2), node.attribute("layout", 0)
+    x, w, r, batch_first = node.input(0), node.declared(1), node.declared(2), node.attribute("layout", 0)
     if x.ndim != 3 or r.ndim != 3 or not isinstance(size := r.shape[2], int):
         raise HidetValueError(f"X and R must have rank 3, and R a fixed size, not {x.signature()} and {r.signature()}")
     if node.attribute("hidden_size", size) != size:
@@ -148,7 +154,7 @@ def _recurrent(cell: Callable[..., list[Tensor]], gates: int, defaults: Sequence
             else ops.full([batch, size], 0, x.dtype, x.device)
             for i in starts
         ]
-        projected = x @ w[number].transpose(0, 1) + bias[number, : gates * size]
+        projected = gemm(node, ops.matmul, x, w[number].transpose(0, 1)) + bias[number, : gates * size]
         results.append(_run(partial(cell, node, d), projected, state, lengths, direction == "reverse" or number == 1))
 
     *last, hidden = zip(*results, strict=True)

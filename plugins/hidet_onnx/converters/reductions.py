@@ -6,16 +6,18 @@ from typing import TypeAlias
 
 import hidet_ops as ops
 from hidet_core import Tensor
+from hidet_core.ir import float64
 from hidet_onnx.converter import OnnxConverter
-from hidet_onnx.converters.arguments import size_tensor, widened
+from hidet_onnx.converters.arguments import size_tensor
 from hidet_onnx.node import OnnxNode
 from hidet_ops.axes import axes_of, axis_of
+from hidet_ops.precision import widened
 
 _Reduction: TypeAlias = Callable[[Tensor, list[int], bool], Tensor]
 
 
 def _log_sum_exp(x: Tensor, axes: list[int], keep: bool) -> Tensor:
-    x = widened(x)
+    x = widened(x, float64)
     peak = ops.max(x, axes, True)
     shift = ops.where(ops.isfinite(peak), peak, 0)
     y = ops.add(ops.log(ops.sum(ops.exp(x - shift), axes, True)), shift)
@@ -25,8 +27,8 @@ def _log_sum_exp(x: Tensor, axes: list[int], keep: bool) -> Tensor:
 # Each reduction, and the opset at which its axes became an input.
 _REDUCTIONS: dict[str, tuple[_Reduction, int]] = {
     "ReduceL1": (lambda x, axes, keep: ops.sum(ops.abs(x), axes, keep), 18),
-    "ReduceL2": (lambda x, axes, keep: ops.sqrt(ops.sum(ops.square(widened(x)), axes, keep)), 18),
-    "ReduceLogSum": (lambda x, axes, keep: ops.log(ops.sum(widened(x), axes, keep)), 18),
+    "ReduceL2": (lambda x, axes, keep: ops.sqrt(ops.sum(ops.square(widened(x, float64)), axes, keep)), 18),
+    "ReduceLogSum": (lambda x, axes, keep: ops.log(ops.sum(widened(x, float64), axes, keep)), 18),
     "ReduceLogSumExp": (_log_sum_exp, 18),
     "ReduceMax": (ops.max, 18),
     "ReduceMean": (ops.mean, 18),

@@ -10,11 +10,12 @@ from attrs import evolve, frozen
 
 import hidet_ops as ops
 from hidet_core import HidetValueError, Tensor, UnsupportedError
-from hidet_core.ir import Dim, volume
+from hidet_core.ir import Dim, float64, volume
 from hidet_onnx.converter import OnnxConverter
-from hidet_onnx.converters.arguments import choice, widened
+from hidet_onnx.converters.arguments import choice
 from hidet_onnx.node import OnnxNode
 from hidet_ops.axes import axes_of
+from hidet_ops.precision import widened
 from hidet_ops.resampling import AntialiasOp
 
 _CROP = "tf_crop_and_resize"
@@ -99,7 +100,7 @@ def _antialiased(node: OnnxNode, x: Tensor, changes: Sequence[_Change], method: 
     if transform == _CROP:
         raise UnsupportedError(f"antialias is not supported with {_CROP}")
     node.ignore("nearest_mode", "extrapolation_value")
-    y, cubic = widened(x), (node.attribute("cubic_coeff_a"), bool(node.attribute("exclude_outside")))
+    y, cubic = widened(x, float64), (node.attribute("cubic_coeff_a"), bool(node.attribute("exclude_outside")))
     for change in changes:
         if not change.is_idle(x):
             y = AntialiasOp(y, change.axis, change.size, change.scale, method, transform, *cubic).outputs[0]

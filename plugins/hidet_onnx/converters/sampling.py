@@ -4,7 +4,7 @@ import hidet_ops as ops
 from hidet_core import HidetValueError, Tensor
 from hidet_core.ir import Dim, float32, int64, promote, volume
 from hidet_onnx.converter import OnnxConverter
-from hidet_onnx.converters.arguments import choice, listed_attribute, per_channel, ranked
+from hidet_onnx.converters.arguments import choice, gemm, listed_attribute, per_channel, ranked
 from hidet_onnx.node import OnnxNode
 from hidet_ops.resampling import FoldOp
 from hidet_ops.sampling import DeformedPatchesOp, GridSampleOp, MaxRoiPoolOp, RoiAlignOp
@@ -64,7 +64,7 @@ def _deform_conv(node: OnnxNode) -> Tensor:
         mask = node.input(4).reshape([batch, movers, 1, taps, volume(windows)])
         patches = patches.reshape([batch, movers, channels // movers, taps, volume(windows)]) * mask
     rows = weight.reshape([groups, filters // groups, depth * taps])
-    y = ops.matmul(rows, patches.reshape([batch, groups, depth * taps, volume(windows)]))
+    y = gemm(node, ops.matmul, rows, patches.reshape([batch, groups, depth * taps, volume(windows)]))
     y = y.reshape([batch, filters, *windows])
     return y + per_channel(node.input(3), y) if node.has(3) else y
 

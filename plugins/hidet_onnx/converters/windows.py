@@ -10,15 +10,7 @@ import hidet_ops as ops
 from hidet_core import HidetValueError, Tensor, UnsupportedError
 from hidet_core.ir import Dim, as_dim, ceil_div, primitives, provable, volume
 from hidet_onnx.converter import OnnxConverter
-from hidet_onnx.converters.arguments import (
-    choice,
-    counting,
-    listed_attribute,
-    per_channel,
-    ranked,
-    size_tensor,
-    widened,
-)
+from hidet_onnx.converters.arguments import choice, counting, gemm, listed_attribute, per_channel, ranked, size_tensor
 from hidet_onnx.node import OnnxNode
 
 
@@ -84,7 +76,7 @@ def convolution_settings(node: OnnxNode, x: Tensor, weight: Tensor) -> dict[str,
 
 def _conv(node: OnnxNode) -> Tensor:
     x, weight = node.input(0), node.input(1)
-    return _with_bias(node, ops.conv(x, weight, **convolution_settings(node, x, weight)))
+    return _with_bias(node, gemm(node, partial(ops.conv, **convolution_settings(node, x, weight)), x, weight))
 
 
 def _conv_transpose(node: OnnxNode) -> Tensor:
@@ -100,16 +92,15 @@ def _conv_transpose(node: OnnxNode) -> Tensor:
         padding = window.shared_out(surplus)
         # An output longer than the windows reach is extended at its end.
         extra = [as_dim(cells + primitives.max(-over, 0)) for cells, over in zip(extra, surplus, strict=True)]
-    y = ops.conv_transpose(
-        x,
-        weight,
+    convolve = partial(
+        ops.conv_transpose,
         stride=window.strides,
         padding=padding,
         groups=node.attribute("group"),
         output_padding=extra,
         dilations=window.dilations,
     )
-    return _with_bias(node, y)
+    return _with_bias(node, gemm(node, convolve, x, weight))
 
 
 def _pool(node: OnnxNode, function: Callable[..., Tensor]) -> Tensor:
@@ -152,9 +143,9 @@ def _lp_pool(node: OnnxNode) -> Tensor:
     trailing = [
         as_dim(primitives.max(window.reach(i, n) - x.shape[2 + i] - leading[i], 0)) for i, n in enumerate(counts)
     ]
-    powers = ops.pow(ops.abs(widened(x)), p)
+    powers = ops.pow(ops.abs(x), p)
     means = ops.avg_pool(powers, window.kernel, window.strides, [*leading, *trailing], dilations=window.dilations)
-    return _root(means * volume(window.kernel), p).astype(x.dtype)
+    return _root(means * volume(window.kernel), p)
 
 
 def _root(x: Tensor, p: float) -> Tensor:
@@ -165,7 +156,7 @@ def _root(x: Tensor, p: float) -> Tensor:
 
 def _global_lp_pool(node: OnnxNode) -> Tensor:
     x, p = ranked(node.input(0), 3), node.attribute("p")
-    return _root(ops.sum(ops.pow(ops.abs(widened(x)), p), range(2, x.ndim), True), p).astype(x.dtype)
+    return _root(ops.sum(ops.pow(ops.abs(x), p), range(2, x.ndim), True), p)
 
 
 def _average_pool(node: OnnxNode) -> Tensor:
