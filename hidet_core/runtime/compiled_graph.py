@@ -32,7 +32,7 @@ from hidet_core.runtime.variant import Variant, read_variant, write_variant
 from hidet_core.runtime.views import VIEWS
 from hidet_core.runtime.weights import Origin
 from hidet_core.tensor.creation import asarray
-from hidet_core.tensor.device import Device, as_device
+from hidet_core.tensor.device import HOST, Device, as_device
 from hidet_core.tensor.tensor import Tensor
 
 GRAPH_FILE = Kind("compiled graph", 2, "load_compiled_graph")
@@ -267,7 +267,11 @@ class CompiledGraph:
         executor = self._executor or self._ready()
         if type(feeds) is dict and (results := executor.run_again(feeds, self._threads)) is not None:
             return results
-        outputs = executor.run(self._placed(self._ordered(feeds)), self._threads)
+        given = self._tensors(self._ordered(feeds))
+        outputs = executor.run(self._placed(given), self._threads)
+        for output, position in self._plan.donated.items():
+            if given[position].device == HOST != self._device:  # the run updated a copy
+                np.copyto(given[position].numpy(), outputs[output].cpu().numpy())
         return {name: y.cpu().numpy() for name, y in zip(self._output_names, outputs, strict=True)}
 
     def profile(self, *args: Any, warmup: int = 1, number: int = 2, repeat: int = 10) -> list[float]:
@@ -276,7 +280,7 @@ class CompiledGraph:
         return measure(lambda: self.run_async(inputs), self._device, warmup, number, repeat)
 
     def cuda_graph(self, *args: Any) -> Any:
-        """This graph as a `hidet.cuda.graph.CudaGraph`, captured on `args`; or on zeros, if its sizes are fixed."""
+        """This graph as a `hidet.cuda.graph.CudaGraph`, whose static inputs start as `args`, or as zeros."""
         self._ready()
         return find_loader(self._device.kind).record(self, args)
 

@@ -36,7 +36,7 @@ class CudaMemory(Memory):
         with (gpu := find_gpu(storage.device)).current():
             allocator_of(gpu).claim([storage.address], stream := stream_on(gpu))
         if storage.nbytes:
-            with gpu.entered():
+            with gpu.entered(), ordered_with_owners([storage.address], stream):
                 call(function, destination, source, storage.nbytes, stream.handle)
         stream.synchronize()
 

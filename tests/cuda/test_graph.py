@@ -160,6 +160,32 @@ def test_a_donated_input_is_updated_in_place():
         graph.run([np.ones(4, np.float32)] * 2)
 
 
+def test_a_donated_host_array_gets_its_update():
+    compiled = compile_for_gpu(lambda state, x: state + x, [[4], [4]], donate={"input_0": "output_0"})
+    state = np.zeros(4, np.float32)
+    for _ in range(2):
+        compiled.run({"input_0": state, "input_1": np.ones(4, np.float32)})
+    assert state.tolist() == [2] * 4
+
+
+def test_a_new_seed_is_only_a_new_argument(graph_calls):
+    graph = compile_for_gpu(lambda x: chain(x + ops.rand_like(x), 2), [[5, 8]]).cuda_graph()
+    draws = {graph.run()[0].cpu().numpy().tobytes() for _ in range(4)}
+    assert (len(draws), graph_calls().count("cuGraphLaunch")) == (4, 3)
+
+
+def test_launches_after_a_size_read_are_replayed(graph_calls):
+    def fn(x):
+        return chain(ops.take(x, ops.nonzero(x[:, 0] > 0).reshape([-1])), 2)
+
+    graph = compile_for_gpu(fn, [[4, 8]]).cuda_graph()
+    for kept in [0, 1], [1, 3], [2]:
+        x = -abs(randn(4, 8))
+        x[kept, 0] = 1
+        np.testing.assert_allclose(graph.run([x])[0].cpu().numpy(), chain(hidet.asarray(x[kept]), 2).numpy(), rtol=1e-5)
+        assert ("cuGraphLaunch" in graph_calls()) == (kept != [0, 1])
+
+
 def test_new_weights_are_seen():
     compiled = compile_for_gpu(lambda x: x + hidet.ones([20], device="cuda"), [[20]])
     graph = compiled.cuda_graph()
