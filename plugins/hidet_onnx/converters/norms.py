@@ -67,7 +67,7 @@ def _mean_variance_norm(node: OnnxNode) -> Tensor:
     x, axes = node.input(0), node.attribute("axes")
     estimate = ops.mean(x, axes, True)
     mean = estimate + ops.mean(x - estimate, axes, True)
-    return (x - mean) / (ops.std(x, axes, True) + node.attribute("epsilon", 1e-9))
+    return ops.divide(x - mean, ops.std(x, axes, True) + node.attribute("epsilon", 1e-9))
 
 
 def _rms_norm(node: OnnxNode) -> Tensor:
