@@ -34,13 +34,13 @@ def measure(call: Callable[[], object], device: Device, warmup: int, number: int
     """After `warmup` calls, `repeat` means over `number` calls each, in milliseconds."""
     check_counts(warmup, number, repeat)
     memory = memory_of(device)
-    probe = memory.allocate(1, device)
+    scratch = memory.allocate(1, device)
 
     def run(times: int) -> float:
         start = time.perf_counter()
         for _ in range(times):
             call()
-        memory.download(probe)  # on any device, a download waits for the work that came before it
+        memory.download(scratch)  # on any device, a download waits for the work that came before it
         return time.perf_counter() - start
 
     run(warmup)

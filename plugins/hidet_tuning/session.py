@@ -26,7 +26,11 @@ Prepare: TypeAlias = Callable[[], Trial | Result]
 
 def plan_digest(plan: Plan, *more: object) -> str:
     encoder = Encoder()
-    return digest([encoder.plan(plan), encoder.expressions, *more])
+    record = encoder.plan(plan)
+    for step in record["steps"]:
+        if not step["in_place"]:  # the keys of version 1 records leave it out
+            del step["in_place"]
+    return digest([record, encoder.expressions, *more])
 
 
 @define(eq=False)

@@ -18,6 +18,7 @@ from hidet_tuning.trial import Result, Sizes, Trial
 
 # Processor time, which does not grow with the load on the machine: for the loops of one run, and for all the runs.
 _LOOP_SECONDS, _TOTAL_SECONDS = 3.0, 12.0
+_EMPTY_RUNS = 3  # a step whose output is empty in so many is given up
 
 
 def _symbols(step: Step, all_symbols: tuple[Symbol, ...]) -> list[Symbol]:
@@ -55,9 +56,10 @@ def trace(variant: Variant, device: Device, trial: Trial) -> Result:
     traced = evolve(variant, plan=evolve(plan, program=plan.program.transform(instrument)))
     executor = traced.executor([weight.to(device=device) for weight in variant.weights or ()], device)
     launches, launch_sizes = [0] * len(plan.steps), [list[Sizes]() for _ in plan.steps]
+    reached: Counter[int] = Counter()  # in how many runs
     kept, reason, end = [], "it launches nothing", time.thread_time() + _TOTAL_SECONDS
     for ranges in trial.ranges:
-        if all(launches) or time.thread_time() > end:
+        if time.thread_time() > end:
             break
         inputs = [x.to(device=device) for x in random_inputs(plan.signature.inputs, trial.sizes, ranges)]
         seen.clear()
@@ -77,6 +79,9 @@ def trace(variant: Variant, device: Device, trial: Trial) -> Result:
             for position, sizes, count in useful:
                 launches[position] += count
                 launch_sizes[position].append(sizes)
+        reached.update({position for position, _ in seen})
+        if all(count or reached[position] >= _EMPTY_RUNS for position, count in enumerate(launches)):
+            break
     if not kept:
         return Result(skip_reason=f"it accepts none of the random inputs ({reason})")
     return Result(ranges=kept, launches=launches, launch_sizes=list(map(_representative, plan.steps, launch_sizes)))

@@ -67,12 +67,12 @@ def expected(model, x):
         fold = {nn.GlobalAvgPool: torch.mean, nn.GlobalMaxPool: torch.amax, nn.GlobalSumPool: torch.sum}[type(layer)]
         return torch.stack([fold(rows, 0) if len(rows) else rows.sum(0) for rows in _parts(x, x.F)])
 
-    twin = copy.deepcopy(model).double()
-    for module in twin.modules():
+    clone = copy.deepcopy(model).double()
+    for module in clone.modules():
         if isinstance(module, nn.SparseConv | nn.GlobalAvgPool | nn.GlobalMaxPool | nn.GlobalSumPool):
             module.forward = (convolve if isinstance(module, nn.SparseConv) else pool).__get__(module)
     with torch.no_grad():
-        return twin(x.with_features(x.F.double()))
+        return clone(x.with_features(x.F.double()))
 
 
 def assert_close(found, wanted, tolerance=1e-5):

@@ -22,6 +22,7 @@ from hidet_core import (
 from hidet_core.runtime.host import HOST_FUNCTIONS
 from hidet_tuning import records, tracing
 from tests.support.onnx_models import assert_same_outputs, floats, ints, make_model, randn, run_reference
+from tests.support.processes import Sandbox
 from tests.support.tuning import double
 
 FAST, X = {"spin": 0, "scratch": True}, np.float32([1, -2, 3, 0, 5, 0, 7])
@@ -121,8 +122,9 @@ class TestRealModels:
         feeds = [{"x": randn(*shape, 64)} for shape in ((30, 4), (3, 1))]
         tune_and_compare(model, feeds, 20, 1e-5, typical_sizes={"length": 30, "batch": 4})
 
-    def test_silero_vad(self, offer):
-        path = fetch("onnx-community/silero-vad", "onnx/model.onnx")
+    def test_silero_vad(self, offer, tmp_path):
+        Sandbox(tmp_path).run("-m", "pip", "install", "--no-deps", "--target", "wheel", "silero-vad==6.3")
+        path = tmp_path / "wheel/silero_vad/data/silero_vad.onnx"
         state = np.zeros((2, 1, 128), np.float32)
         feeds = [{"input": randn(1, n) / 9, "state": state, "sr": np.array(n * 125 // 4)} for n in (512, 256)]
         tune_and_compare(

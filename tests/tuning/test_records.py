@@ -5,6 +5,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +13,10 @@ import pytest
 from hidet.cli import main
 from hidet_core import (
     HidetValueError,
+    Plan,
+    Step,
+    Target,
+    TensorSpec,
     Tuner,
     UnsupportedError,
     compile,
@@ -20,7 +25,10 @@ from hidet_core import (
     trace_from,
 )
 from hidet_core.build.tuner import TUNERS
+from hidet_core.ir import float32
+from hidet_core.runtime import Signature
 from hidet_tuning import kernel_search, records
+from hidet_tuning.session import Session, plan_digest
 from tests.support.archives import edit_manifest
 from tests.support.processes import ROOT, Sandbox
 from tests.support.tuning import doubling, knobs_of
@@ -85,6 +93,19 @@ def test_version_1_still_merges_and_damaged_records_are_not_exported(tmp_path, m
     assert capsys.readouterr().out.endswith(f"wrote 2 records to {tmp_path / 'again'}\n")
     with pytest.raises(HidetValueError, match="is a saved tuning export, and not a model"):
         compile(tmp_path / "again")
+
+
+def test_version_1_records_are_found_under_their_keys(tmp_path, monkeypatch):
+    use_cache(monkeypatch, tmp_path / "tuning")
+    assert main(["tuning", "merge", str(VERSION_1)]) == 0
+    for document in records.all_documents():
+        subject = dict(document["key"])
+        target, processor, _, threads = map(subject.pop, ("target", "processor", "compiler", "threads"))
+        pool = SimpleNamespace(processor=processor)
+        assert Session(None, Target(**target), None, pool, None, 1, threads).known(subject).cost == document["cost"]
+    x = TensorSpec("x", float32, (7,))
+    plan = Plan(Signature((x,), (x,)), (), (Step("copy", "cpu", (), 0, (0, 1), (), (x,), (x,)),), {})
+    assert plan_digest(plan, ["code"]) == "60e23cad64f74630978482688fe5b9ceeeee404825bfc8e820c17be28678c5f0"
 
 
 def test_settings_that_cannot_take_effect_raise(offer, tmp_path, capsys):

@@ -38,5 +38,5 @@ def lower(call: LibraryCall) -> list[Invocation]:
 
 @hookimpl(optionalhook=True)  # the plugin "offload" specifies it, and may be switched off
 def register_pattern_table() -> list[PatternTable]:
-    product = op_pattern(MatmulOp, TensorPattern.tensors(2))
-    return [PatternTable("example_library", [("example_library.sgemm", product, check, lower)], load=load)]
+    gemm = op_pattern(MatmulOp, TensorPattern.tensors(2))
+    return [PatternTable("example_library", [("example_library.sgemm", gemm, check, lower)], load=load)]

@@ -58,19 +58,19 @@ def lower_matmul(epilogue: str, call: LibraryCall) -> list[Invocation]:
     described = (each.address for each in (operation, first, second, result, result, preference))
     lt.matmul_algo_get_heuristic(handle, *described, 1, best.ptr, found.ctypes.data)
     if not found:
-        product = f"{y.dtype}{list(a.shape)} @ {list(b.shape)}"
-        raise NotImplementedError(f"cuBLASLt has no algorithm for {product} on this GPU; build without the library")
+        gemm = f"{y.dtype}{list(a.shape)} @ {list(b.shape)}"
+        raise NotImplementedError(f"cuBLASLt has no algorithm for {gemm} on this GPU; build without the library")
     nbytes, one, zero = int(best.workspace_size), np.ones((), scale), np.zeros((), scale)
     workspace = call.workspace(nbytes)
 
     def execute(stream: int, out: int, left: int, right: int, *bias: int) -> None:
         if bias:
             operation.set(bias_pointer=bias[0])
-        product = one.ctypes.data, right, first.address, left, second.address
+        operands = one.ctypes.data, right, first.address, left, second.address
         addend = zero.ctypes.data, out, result.address  # which a factor of 0 leaves unread
         algorithm = best.ptr  # it is the first field of a result
         lt.matmul(
-            handle, operation.address, *product, *addend, out, result.address, algorithm, workspace, nbytes, stream
+            handle, operation.address, *operands, *addend, out, result.address, algorithm, workspace, nbytes, stream
         )
 
     return [Invocation(execute, call.stream, y, *call.inputs)]

@@ -98,14 +98,14 @@ class Dnnl(ctypes.CDLL):
 
     def attributes(self, addend: Handle | None = None, eltwise: tuple[str, float, float] | None = None) -> Handle:
         """With these post-operations, and a scratchpad that the caller gives."""
-        attributes, tail = self.create("primitive_attr"), self.create("post_ops")
+        attributes, post_ops = self.create("primitive_attr"), self.create("post_ops")
         if addend:
-            self.call("post_ops_append_binary", tail, _ADD, addend)
+            self.call("post_ops_append_binary", post_ops, _ADD, addend)
         if eltwise:
             name, *numbers = eltwise
             scale = [c_float(1)] if self.major == 2 else []
-            self.call("post_ops_append_eltwise", tail, *scale, _ELTWISE[self.major][name], *map(c_float, numbers))
-        self.call("primitive_attr_set_post_ops", attributes, tail)
+            self.call("post_ops_append_eltwise", post_ops, *scale, _ELTWISE[self.major][name], *map(c_float, numbers))
+        self.call("primitive_attr_set_post_ops", attributes, post_ops)
         self.call("primitive_attr_set_scratchpad_mode", attributes, _OWN_SCRATCHPAD)
         return attributes
 

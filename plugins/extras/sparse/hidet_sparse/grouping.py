@@ -35,7 +35,7 @@ def plan_groups(counts: Tensor, threshold: Tensor) -> list[Tensor]:
     return [ops.take(table, true_positions(members > 0)), starts]
 
 
-@staged("n depth", "volume depth columns", "volume", "volume m", "volume m", "volume", "volume", "m", "", "columns")
+@staged("n c_in", "volume c_in columns", "volume", "volume m", "volume m", "volume", "volume", "m", "", "columns")
 def convolve(
     x: Tensor,
     kernel: Tensor,

@@ -93,7 +93,7 @@ def search(
     return [ops.flatten(found, 0, 1)]
 
 
-@staged("n depth", "volume depth columns", "volume", "volume m", "m", "m", "columns")
+@staged("n c_in", "volume c_in columns", "volume", "volume m", "m", "m", "columns")
 def convolve(
     x: Tensor, kernel: Tensor, slots: Tensor, map: Tensor, order: Tensor, rank: Tensor, *bias: Tensor, block_rows: int
 ) -> list[Tensor]:

@@ -53,17 +53,17 @@ def _multiplier(lanes: int, registers: int, span: int) -> Script:
 
     @inline
     def tile(
-        height: int, tensors: list[TensorNode], at: Expr, depth: Expr, pitch: Expr, ahead: Expr, pace: Expr
+        height: int, tensors: list[TensorNode], at: Expr, c_in: Expr, pitch: Expr, ahead: Expr, pace: Expr
     ) -> None:
         x, sources, targets, w, sums = tensors
         places = [(i, j) for i in range(height) for j in range(len(columns))]
         totals = register_tensor(f32.vector(lanes), [height, len(columns)])
         for i, j in places:
             totals[i, j] = 0
-        rows = [as_tensor_pointer(~x[sources[at + i] * depth], f32, [depth]) for i in range(height)]
-        for c in grid(depth):
+        rows = [as_tensor_pointer(~x[sources[at + i] * c_in], f32, [c_in]) for i in range(height)]
+        for c in grid(c_in):
             prefetch(~w[ahead + c * pace])
-            line = [vload(~w[(panel * depth + c) * PANEL + start], lanes) for panel, start in columns]
+            line = [vload(~w[(panel * c_in + c) * PANEL + start], lanes) for panel, start in columns]
             for i, row in enumerate(rows):
                 element = row[c]
                 for j, vector in enumerate(line):
@@ -81,7 +81,7 @@ def _multiplier(lanes: int, registers: int, span: int) -> Script:
         targets: ~i32,
         count: i64,
         w: ~f32,
-        depth: i64,
+        c_in: i64,
         sums: ~f32,
         pitch: i64,
         first_line: i64,
@@ -94,33 +94,33 @@ def _multiplier(lanes: int, registers: int, span: int) -> Script:
             left = count - at
             height = tallest if left >= 2 * tallest else left if left <= tallest else (left + 1) >> 1
             for line, i in grid(lines, tallest, attrs=".u"):
-                prefetch(~x[sources[at + _STRIP + i] * depth + (first_line + line) * zeros.LINE])
-            ahead = depth * (span * PANEL + number * pace)  # this tile's share of the next panels
+                prefetch(~x[sources[at + _STRIP + i] * c_in + (first_line + line) * zeros.LINE])
+            ahead = c_in * (span * PANEL + number * pace)  # this tile's share of the next panels
             for each in list(range(tallest, 0, -1)):
                 if height == each:
-                    tile(each, [x, sources, targets, w, sums], at, depth, pitch, ahead, pace)
+                    tile(each, [x, sources, targets, w, sums], at, c_in, pitch, ahead, pace)
             at += height
 
     return multiply
 
 
-def _default_rows(target: Target, depth: Dim, columns: Dim) -> Dim:
+def _default_rows(target: Target, c_in: Dim, columns: Dim) -> Dim:
     """The block's sums and the rows that it reads take about half of L2."""
-    fitting = target.caches[1] // 2 // f32.nbytes // (depth + columns + 1)
+    fitting = target.caches[1] // 2 // f32.nbytes // (c_in + columns + 1)
     return as_dim(primitives.max(_FEWEST_ROWS, primitives.min(_MOST_ROWS, fitting)))
 
 
 def _convolve(task: Task, target: Target) -> Script:
     (x, w, table, order, _), (y,) = task.inputs, task.outputs
-    (volume, panels, depth, _), (count, columns) = w.shape, y.shape
-    most = task.attrs["block_rows"] or _default_rows(target, depth, columns)
+    (volume, panels, c_in, _), (count, columns) = w.shape, y.shape
+    most = task.attrs["block_rows"] or _default_rows(target, c_in, columns)
     lanes, registers = min(target.lanes(f32), PANEL), target.vector_registers
     span = max(1, (registers - 1) // (_TALLEST + 1) * lanes // PANEL)  # the panels that fill the registers
     spans = sorted({span, min(span, 2), 1}, reverse=True)
     lines = ceil_div(
-        ceil_div(depth, zeros.LINE), primitives.max(panels, 1)
+        ceil_div(c_in, zeros.LINE), primitives.max(panels, 1)
     )  # of an input row, for each panel to prefetch
-    can_skip, (slices, size) = zeros.can_skip(target, w), zeros.slices(depth)
+    can_skip, (slices, size) = zeros.can_skip(target, w), zeros.slices(c_in)
     may_skip = not provable(logical_not(can_skip))
 
     @script
@@ -133,7 +133,7 @@ def _convolve(task: Task, target: Target) -> Script:
             for row in grid(x.shape[0] if skipping else 0, attrs="p"):
                 for part in grid(slices):
                     bits = as_tensor_pointer(~x[row, part * size], i32, [size])
-                    zeros.list_nonzero(bits, min(size, depth - part * size), ~lists[row, part, 0])
+                    zeros.list_nonzero(bits, min(size, c_in - part * size), ~lists[row, part, 0])
         blocks = min(ceil_div(count, most * THREADS) * THREADS, count)
         for block in grid(blocks, attrs="p"):
             first = block * count // blocks
@@ -163,7 +163,7 @@ def _convolve(task: Task, target: Target) -> Script:
                     for each in spans:
                         while done + each <= panels:
                             listed = ~x[0, 0], ~sources[start], ~targets[start], strip
-                            operands = ~w[k, done, 0, 0], depth, ~sums[done, 0, 0], (most + 1) * PANEL
+                            operands = ~w[k, done, 0, 0], c_in, ~sums[done, 0, 0], (most + 1) * PANEL
                             _multiplier(lanes, registers, each)(*listed, *operands, done * lines, each * lines)
                             done += each
                     start += strip

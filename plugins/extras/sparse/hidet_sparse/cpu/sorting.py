@@ -28,8 +28,8 @@ def _sort(task: Task, target: Target) -> Script:
         places, seen = workspace(i32, [parts, 1 << _WIDEST_DIGIT]), workspace(i64, [parts, 2])
         for part in grid(parts, attrs="p"):
             used, descents, first = cast(0, i64), cast(0, i64), part * share
-            for turn in grid(min(share, count - first)):
-                i = first + turn
+            for item in grid(min(share, count - first)):
+                i = first + item
                 keys[0, i], order[0, i] = given[i], i
                 used = used | given[i]
                 descents += cast(given[i] < given[max(i - 1, 0)], i64)
@@ -47,21 +47,21 @@ def _sort(task: Task, target: Target) -> Script:
             for part in grid(parts, attrs="p"):
                 for value in grid(mask + 1, attrs="v"):
                     places[part, value] = 0
-                for turn in grid(share):
-                    if part * share + turn < count:
-                        places[part, keys[side, part * share + turn] >> shift & mask] += 1
+                for item in grid(share):
+                    if part * share + item < count:
+                        places[part, keys[side, part * share + item] >> shift & mask] += 1
             before = cast(0, i32)
             for value, part in grid(mask + 1, parts):
                 here = places[part, value]
                 places[part, value] = before
                 before += here
             for part in grid(parts, attrs="p"):
-                for turn in grid(share):
-                    if part * share + turn < count:
-                        key = keys[side, part * share + turn]
+                for item in grid(share):
+                    if part * share + item < count:
+                        key = keys[side, part * share + item]
                         place = places[part, key >> shift & mask]
                         places[part, key >> shift & mask] = place + 1
-                        keys[1 - side, place], order[1 - side, place] = key, order[side, part * share + turn]
+                        keys[1 - side, place], order[1 - side, place] = key, order[side, part * share + item]
         for i in grid(count, attrs="p"):
             y[i] = order[digits & 1, i]
 

@@ -1,4 +1,4 @@
-"""The product that skips zeros. After a ReLU about half of the features are zero, and each row is used several times.
+"""The GEMM that skips zeros. After a ReLU about half of the features are zero, and each row is used several times.
 
     each slice of an input row gets a list of its nonzero channels:   [count | 0 3 4 9 ... ]
 
@@ -38,36 +38,36 @@ LINE = 16  # floats in a cache line
 _EXPONENT = 0x7F800000  # all set only in infinity and NaN
 _PAIRS_AHEAD = 3
 _WIDE, _NARROW = 6, 4  # panels at once. They add up to any even number from 4.
-_DEEPEST = 64
+_SLICE_CHANNELS = 64
 # With fewer sums than this, each waits for its own last multiply-add.
 _FEWEST_SUMS = 8
 # A smaller kernel uses a row too seldom to repay its list.
 _SMALLEST_VOLUME = 9
-# Near this share of nonzero features, the two products take the same time.
+# Near this share of nonzero features, the two GEMMs take the same time.
 _SAMPLED_ROWS, _MOST_NONZERO = 128, 0.62
 
 
 def can_skip(target: Target, w: TensorNode) -> Expr:
     """Whether these packed weights suit the registers."""
-    (volume, panels, depth, _), vectors = w.shape, PANEL // min(target.lanes(f32), PANEL)
+    (volume, panels, c_in, _), vectors = w.shape, PANEL // min(target.lanes(f32), PANEL)
     fits = _NARROW * vectors >= _FEWEST_SUMS and _WIDE * vectors < target.vector_registers
-    return simplify(logical_and(fits, volume >= _SMALLEST_VOLUME, panels >= _NARROW, panels % 2 == 0, depth >= LINE))
+    return simplify(logical_and(fits, volume >= _SMALLEST_VOLUME, panels >= _NARROW, panels % 2 == 0, c_in >= LINE))
 
 
-def slices(depth: Dim) -> tuple[Dim, Dim]:
+def slices(c_in: Dim) -> tuple[Dim, Dim]:
     """How many slices a row has, and the channels of each but the last."""
-    count = as_dim(primitives.max(ceil_div(depth, _DEEPEST), 1))
-    return count, ceil_div(depth, count)
+    count = as_dim(primitives.max(ceil_div(c_in, _SLICE_CHANNELS), 1))
+    return count, ceil_div(c_in, count)
 
 
 @inline
 def has_many_zeros(x: TensorNode) -> Any:
     """Judged by a sample of the rows."""
-    count, depth = x.shape
+    count, c_in = x.shape
     sampled, nonzero = primitives.min(count, _SAMPLED_ROWS), cast(0, i32)
-    for i, c in grid(sampled, depth, attrs=".v"):
+    for i, c in grid(sampled, c_in, attrs=".v"):
         nonzero += cast(x[i * count // sampled, c] != 0, i32)
-    return cast(nonzero, f32) < _MOST_NONZERO * cast(sampled * depth, f32)
+    return cast(nonzero, f32) < _MOST_NONZERO * cast(sampled * c_in, f32)
 
 
 @inline
@@ -104,25 +104,25 @@ def _multiplier(lanes: int, span: int) -> Script:
         targets: ~i32,
         count: i64,
         w: ~f32,
-        depth: i64,
+        c_in: i64,
         sums: ~f32,
         pitch: i64,
         ahead: i64,
     ) -> None:
         attrs.func_kind = "cpu_internal"
-        panels = [as_tensor_pointer(~w[panel * depth * PANEL], f32, [depth, PANEL]) for panel in range(span)]
+        panels = [as_tensor_pointer(~w[panel * c_in * PANEL], f32, [c_in, PANEL]) for panel in range(span)]
         for i in grid(count):
             later, target = cast(sources[i + _PAIRS_AHEAD], i64), cast(targets[i], i64) * PANEL
-            for offset in list(range(0, _DEEPEST, LINE)):
-                prefetch(~x[later * depth + offset])
-            for offset in [0, _DEEPEST // 2]:
+            for offset in list(range(0, _SLICE_CHANNELS, LINE)):
+                prefetch(~x[later * c_in + offset])
+            for offset in [0, _SLICE_CHANNELS // 2]:
                 prefetch(~lists[later * list_pitch + offset])
             for panel in list(range(span)):
                 prefetch(~sums[panel * pitch + target])
-            if i < _DEEPEST // 2:
+            if i < _SLICE_CHANNELS // 2:
                 for panel, line in [(panel, line) for panel in range(span) for line in (0, 1)]:
-                    prefetch(~w[ahead + (panel * depth + 2 * i + line) * PANEL])
-            row = as_tensor_pointer(~x[sources[i] * depth], f32, [depth])
+                    prefetch(~w[ahead + (panel * c_in + 2 * i + line) * PANEL])
+            row = as_tensor_pointer(~x[sources[i] * c_in], f32, [c_in])
             entries = as_tensor_pointer(~lists[sources[i] * list_pitch], uint8, [list_pitch])
             totals, listed = register_tensor(f32.vector(lanes), [len(columns)]), cast(entries[0], i64)
             for j in list(range(len(columns))):
@@ -147,14 +147,14 @@ def multiply_skipping(
 
     A few more sources must follow them, to be prefetched.
     """
-    (_, panels, depth, _), done = w.shape, cast(0, i64)
-    count, size = slices(depth)
+    (_, panels, c_in, _), done = w.shape, cast(0, i64)
+    count, size = slices(c_in)
     while done < panels:
         span = _WIDE if panels - done == _WIDE else _NARROW
         for part in grid(count):
-            ahead = (size if part + 1 < count else span * depth - part * size) * PANEL  # the weights that are next
+            ahead = (size if part + 1 < count else span * c_in - part * size) * PANEL  # the weights that are next
             rows = ~x[0, part * size], ~lists[0, part, 0], count * (size + 1)
-            operands = ~w[k, done, part * size, 0], depth, ~sums[done, 0, 0], sums.shape[1] * PANEL, ahead
+            operands = ~w[k, done, part * size, 0], c_in, ~sums[done, 0, 0], sums.shape[1] * PANEL, ahead
             for each in [_WIDE, _NARROW]:
                 if span == each:
                     _multiplier(lanes, each)(*rows, *pairs, *operands)

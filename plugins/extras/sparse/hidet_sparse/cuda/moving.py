@@ -76,8 +76,8 @@ def _pool(task: Task, target: Target) -> Script:
         batch, j = unravel(blockIdx.x, y.shape)
         first, end = primitives.max(boundaries[batch], 0), primitives.min(boundaries[batch + 1], x.shape[0])
         own = cast(identity(fold, float64), float64)
-        for turn in grid(ceil_div(end - first - threadIdx.x, _THREADS)):
-            own = combine(fold, own, cast(x[first + turn * _THREADS + threadIdx.x, j], float64))
+        for item in grid(ceil_div(end - first - threadIdx.x, _THREADS)):
+            own = combine(fold, own, cast(x[first + item * _THREADS + threadIdx.x, j], float64))
         total = block_reduce(fold, own, _THREADS)
         if threadIdx.x == 0:
             y[batch, j] = pooled(kind, total, end - first)

@@ -54,9 +54,9 @@ def _search(task: Task, target: Target) -> Script:
         for number in grid(ceil_div(end - start, _TILE)):
             base = start + number * _TILE
             size = min(_TILE, end - base)
-            for turn in grid(_TILE // _THREADS, attrs="u"):
-                if turn * _THREADS + threadIdx.x < size:
-                    tile[turn * _THREADS + threadIdx.x] = keys[base + turn * _THREADS + threadIdx.x]
+            for item in grid(_TILE // _THREADS, attrs="u"):
+                if item * _THREADS + threadIdx.x < size:
+                    tile[item * _THREADS + threadIdx.x] = keys[base + item * _THREADS + threadIdx.x]
             syncthreads()
             at = _first_not_below(tile.__getitem__, size, wanted)
             if at < size and tile[at] == wanted:
@@ -91,8 +91,8 @@ def _pairs(task: Task, target: Target) -> Script:
         attrs.func_kind = "cuda_kernel"
         attrs.cuda.grid_dim, attrs.cuda.block_dim = offsets, _THREADS
         of_warps, k, total = shared_tensor(i32, [_THREADS // WARP]), blockIdx.x, cast(0, i32)
-        for turn in grid(ceil_div(count, _THREADS)):
-            i = turn * _THREADS + threadIdx.x
+        for item in grid(ceil_div(count, _THREADS)):
+            i = item * _THREADS + threadIdx.x
             source = table[k, i] if i < count else -1
             so_far = cast(source >= 0, i32)
             for distance in [1, 2, 4, 8, 16]:
@@ -110,8 +110,8 @@ def _pairs(task: Task, target: Target) -> Script:
                 places[k, i] = place if source >= 0 else -1
             if source >= 0:
                 sources[k, place] = source
-        for turn in grid(ceil_div(count - total - threadIdx.x, _THREADS)):
-            sources[k, total + turn * _THREADS + threadIdx.x] = -1
+        for item in grid(ceil_div(count - total - threadIdx.x, _THREADS)):
+            sources[k, total + item * _THREADS + threadIdx.x] = -1
         if threadIdx.x == 0:
             counts[k] = total
 

@@ -50,28 +50,22 @@ class BatchNorm(SparseModule, torch.nn.BatchNorm1d):
         return x.with_features(super().forward(x.F))
 
 
-class ReLU(SparseModule, torch.nn.ReLU):
+class _Activation(SparseModule):
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        validate(x)
+        return x.with_features(super().forward(x.F))
+
+
+class ReLU(_Activation, torch.nn.ReLU):
     """`torch.nn.ReLU` of the features."""
 
-    def forward(self, x: SparseTensor) -> SparseTensor:
-        validate(x)
-        return x.with_features(super().forward(x.F))
 
-
-class ReLU6(SparseModule, torch.nn.ReLU6):
+class ReLU6(_Activation, torch.nn.ReLU6):
     """`torch.nn.ReLU6` of the features."""
 
-    def forward(self, x: SparseTensor) -> SparseTensor:
-        validate(x)
-        return x.with_features(torch.nn.functional.relu6(x.F, self.inplace))
 
-
-class LeakyReLU(SparseModule, torch.nn.LeakyReLU):
+class LeakyReLU(_Activation, torch.nn.LeakyReLU):
     """`torch.nn.LeakyReLU` of the features."""
-
-    def forward(self, x: SparseTensor) -> SparseTensor:
-        validate(x)
-        return x.with_features(super().forward(x.F))
 
 
 class _GlobalPool(SparseModule):

@@ -21,10 +21,10 @@ class PackKernelOp(Operator):
 
     def __init__(self, kernel: Tensor, slots: Tensor) -> None:
         w, s = input_like(kernel, "kernel"), input_like(slots, "slots")
-        volume, depth, columns = w.shape
+        volume, c_in, columns = w.shape
         y = compute(
             "panels",
-            [volume, ceil_div(columns, PANEL), depth, PANEL],
+            [volume, ceil_div(columns, PANEL), c_in, PANEL],
             lambda k, panel, i, j: if_then_else(panel * PANEL + j < columns, w[s[k], i, panel * PANEL + j], 0),
         )
         super().__init__([kernel, slots], {}, PackKernelTask("pack_kernel", [w, s], [y]))

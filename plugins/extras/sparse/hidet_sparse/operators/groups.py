@@ -1,4 +1,4 @@
-"""The operators of a convolution in three parts: gather, batched products, scatter. `grouping.py` joins them."""
+"""The operators of a convolution in three parts: gather, batched GEMM, scatter. `grouping.py` joins them."""
 
 from hidet_core import Operator, Task, Tensor, compute, input_like, reduce, scan
 from hidet_core.ir import Dim, Expr, cast, float64, if_then_else, int32, int64, logical_and, primitives, select
