@@ -1,4 +1,4 @@
-"""Attention, kept as one operator wherever nothing needs its scores."""
+"""Attention, kept as one operator wherever nothing needs its scores; and RoPE."""
 
 import math
 from functools import partial
@@ -7,14 +7,14 @@ import hidet_ops as ops
 from hidet_core import HidetValueError, Tensor
 from hidet_core.ir import as_dim, float64, primitives
 from hidet_onnx.converter import OnnxConverter
-from hidet_onnx.converters.arguments import counting, gemm, size_tensor
+from hidet_onnx.converters.arguments import counting, gemm, ranked, size_tensor
 from hidet_onnx.element_types import element_type
 from hidet_onnx.graph import Value
 from hidet_onnx.node import OnnxNode
 
 
 def _by_head(node: OnnxNode, position: int, attribute: str) -> Tensor:
-    """[batch, heads, length, depth]"""
+    """[batch, heads, length, head_dim]"""
     x = node.input(position)
     if x.ndim == 4:
         if node.has(attribute):
@@ -29,9 +29,7 @@ def _visible(node: OnnxNode, q: Tensor, k: Tensor, is_causal: bool) -> list[Tens
     """Conditions on [batch, heads, query, key]. The queries are the last positions among the keys that are valid."""
     queries, keys, conditions = counting(q.shape[2], node).unsqueeze(1), counting(k.shape[2], node), []
     if node.has(6):
-        valid = node.input(6).reshape([q.shape[0], 1, 1, 1])
-        queries = queries + valid - size_tensor(q.shape[2], node)
-        conditions.append(keys < valid)
+        queries = queries + node.input(6).reshape([q.shape[0], 1, 1, 1]) - size_tensor(q.shape[2], node)
     elif node.has(4):
         queries = queries + size_tensor(node.input(4).shape[2], node)
     left, right = node.attribute("left_window_size", -1), node.attribute("right_window_size", -1)
@@ -71,25 +69,31 @@ def _attention(node: OnnxNode) -> list[Value]:
         raise HidetValueError("past_key and past_value go together, and not with nonpad_kv_seqlen")
     if node.has(4):
         k, v = (ops.concat([past := node.declared(at), x.astype(past.dtype)], 2) for at, x in ((4, k), (5, v)))
-    is_causal, from_start = bool(node.attribute("is_causal")), not (node.has(4) or node.has(6))
-    mask = _mask(node, q, k, is_causal and not from_start)
-    (batch, heads, length, depth), groups = q.shape, k.shape[1]
-    scale = node.attribute("scale", depth**-0.5 if isinstance(depth, int) and depth else None)
-    queries = q * (ops.rsqrt(size_tensor(depth, node)).astype(q.dtype) if scale is None else scale)
-    keys, values = k.transpose([0, 1, 3, 2]), v
-    if heads != groups:
-        # The heads that share keys get an axis of their own, along which those broadcast.
-        node.guards.require(heads % groups == 0, f"{heads} heads of queries must divide among {groups} of keys")
-        split = [groups, heads // groups]
-        queries, keys, values = queries.reshape([batch, *split, length, depth]), keys.unsqueeze(2), v.unsqueeze(2)
-        if mask is not None and mask.ndim == 4:
-            mask = mask.reshape([mask.shape[0], *([1, 1] if mask.shape[1] == 1 else split), *mask.shape[2:]])
-    attend = partial(ops.attention, mask=mask, is_causal=is_causal and from_start, zero_rows="masked")
-    y = gemm(node, attend, queries, keys, values)
-    y = y.astype(q.dtype).reshape([batch, heads, length, v.shape[3]])
+    is_causal, (batch, heads, length, head_dim) = bool(node.attribute("is_causal")), q.shape
+    mask = _mask(node, q, k, is_causal and node.has(4))
+    scale = node.attribute("scale", head_dim**-0.5 if isinstance(head_dim, int) and head_dim else None)
+    queries = q * (ops.rsqrt(size_tensor(head_dim, node)).astype(q.dtype) if scale is None else scale)
+    lengths = node.input(6).reshape([batch]) if node.has(6) else None
+    attend = partial(ops.attention, mask=mask, zero_rows="masked", key_lengths=lengths, enable_gqa=True)
+    y = gemm(node, partial(attend, is_causal=is_causal and not node.has(4)), queries, k.transpose(2, 3), v)
+    y = y.astype(q.dtype)
     if node.input(0).ndim == 3:
         y = y.transpose([0, 2, 1, 3]).reshape([batch, length, heads * v.shape[3]])
     return [y, k, v]
 
 
-CONVERTERS = [OnnxConverter("Attention", _attention, since=23)]
+def _rotary_embedding(node: OnnxNode) -> Tensor:
+    given, x, cos, sin = node.input(0), _by_head(node, 0, "num_heads"), node.input(1), node.input(2)
+    if node.has(3):
+        cos, sin = ops.take(cos, node.input(3)), ops.take(sin, node.input(3))
+    rotated = node.attribute("rotary_embedding_dim") or x.shape[-1]
+    reason = f"cos_cache {list(cos.shape)} needs an angle for each pair of {rotated} elements"
+    node.guards.unify(as_dim(2 * ranked(cos, 3).shape[-1]), rotated, reason)
+    y = ops.rotary_embedding(x, cos.unsqueeze(1), sin.unsqueeze(1), interleaved=bool(node.attribute("interleaved")))
+    return y if given.ndim == 4 else y.transpose(1, 2).reshape(given.shape)
+
+
+CONVERTERS = [
+    OnnxConverter("Attention", _attention, since=23),
+    OnnxConverter("RotaryEmbedding", _rotary_embedding, since=23),
+]
