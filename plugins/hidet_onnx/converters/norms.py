@@ -73,8 +73,7 @@ def _mean_variance_norm(node: OnnxNode) -> Tensor:
 def _rms_norm(node: OnnxNode) -> Tensor:
     node.ignore("stash_type")
     x, scale = node.input(0), node.input(1)
-    axes = list(range(axis_of(node.attribute("axis"), x.ndim), x.ndim))
-    y = x * ops.rsqrt(ops.mean(ops.square(x), axes, True) + node.attribute("epsilon"))
+    y = ops.rms_norm(x, x.ndim - axis_of(node.attribute("axis"), x.ndim), node.attribute("epsilon"))
     return ops.multiply(y.astype(scale.dtype), scale)
 
 
