@@ -1,4 +1,4 @@
-"""The processors that we build for. Each is a row in a table: nothing else knows an instruction set by name."""
+"""The processors that we build for. Each is a row in a table."""
 
 import sys
 from collections.abc import Sequence
@@ -7,22 +7,23 @@ from pathlib import Path
 
 from attrs import frozen
 
-from hidet_core import HidetValueError, Target
+from hidet_core import HidetValueError
 from hidet_cpu.features import host_features, host_machine
+from hidet_cpu.instructions import dot_instructions
+from hidet_lang.cpu import CpuTarget
 
 _USUAL_CACHES = (32 << 10, 512 << 10)
 
 
 @frozen
 class Architecture:
-    """`features` are keys of `features.FEATURES`. `abilities` are what they come to, in a `Target`'s words."""
+    """`features` are keys of `features.FEATURES`."""
 
     machine: str
     vector_bytes: int
     vector_registers: int
     flags: tuple[str, ...] = ()
     features: frozenset[str] = frozenset()
-    abilities: tuple[str, ...] = ()
 
 
 _V2 = frozenset({"cx16", "lahf_lm", "popcnt", "sse4_1", "sse4_2", "ssse3"})
@@ -30,17 +31,15 @@ _V3 = _V2 | {"abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe", "xsav
 _V4 = _V3 | {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"}
 
 _V3_FLAGS, _V4_FLAGS = ("-march=x86-64-v3",), ("-march=x86-64-v4", "-mprefer-vector-width=512")
-# One instruction multiplies four pairs of bytes: signed ones by unsigned ones, or by signed ones.
-_VNNI, _SDOT = ("unsigned_dot",), ("signed_dot",)
 
 # Best first. The last row is whatever the compiler builds for by default, and runs anywhere.
 ARCHITECTURES = {
-    "x86-64-v4+vnni": Architecture("x86_64", 64, 32, (*_V4_FLAGS, "-mavx512vnni"), _V4 | {"avx512_vnni"}, _VNNI),
+    "x86-64-v4+vnni": Architecture("x86_64", 64, 32, (*_V4_FLAGS, "-mavx512vnni"), _V4 | {"avx512_vnni"}),
     "x86-64-v4": Architecture("x86_64", 64, 32, _V4_FLAGS, _V4),
-    "x86-64-v3+vnni": Architecture("x86_64", 32, 16, (*_V3_FLAGS, "-mavxvnni"), _V3 | {"avx_vnni"}, _VNNI),
+    "x86-64-v3+vnni": Architecture("x86_64", 32, 16, (*_V3_FLAGS, "-mavxvnni"), _V3 | {"avx_vnni"}),
     "x86-64-v3": Architecture("x86_64", 32, 16, _V3_FLAGS, _V3),
     "x86-64-v2": Architecture("x86_64", 16, 16, ("-march=x86-64-v2",), _V2),
-    "armv8.2-a+dotprod": Architecture("aarch64", 16, 32, ("-march=armv8.2-a+dotprod",), frozenset({"asimddp"}), _SDOT),
+    "armv8.2-a+dotprod": Architecture("aarch64", 16, 32, ("-march=armv8.2-a+dotprod",), frozenset({"asimddp"})),
     "armv8-a": Architecture("aarch64", 16, 32),
     "generic": Architecture("", 16, 16),
 }
@@ -75,18 +74,18 @@ def lacking(requires: Sequence[str]) -> str | None:
     return f"the CPU feature{'s' * (len(missing) > 1)} {', '.join(missing)}" if missing else None
 
 
-def find_target(arch: str | None) -> Target:
+def find_target(arch: str | None) -> CpuTarget:
     name = next(name for name in ARCHITECTURES if not lacking(requirements(name))) if arch is None else arch
     if not isinstance(name, str) or name not in ARCHITECTURES:
         raise HidetValueError(f"unknown CPU architecture {arch!r}; expected one of: {', '.join(ARCHITECTURES)}")
     row = ARCHITECTURES[name]
     # A build for another level of processor is meant for other machines, whose caches are not known.
     caches = _caches() if arch is None or name == find_target(None).arch else _USUAL_CACHES
-    return Target(
+    return CpuTarget(
         backend="cpu",
         arch=name,
         vector_bytes=row.vector_bytes,
         vector_registers=row.vector_registers,
         caches=caches,
-        features=row.abilities,
+        dot_instructions=dot_instructions(row.features),
     )

@@ -7,8 +7,10 @@ from hidet_core import Binary, Target
 from hidet_core.ir import float32
 from hidet_cpu.architectures import ARCHITECTURES, requirements
 from hidet_cpu.codegen.kernel import Source
+from hidet_cpu.instructions import c_definition
 from hidet_cpu.library import ABI, KERNELS, RUNTIME, CpuLibrary
 from hidet_cpu.toolchain import LIBRARY, build_library, support_files
+from hidet_lang.cpu import CpuTarget
 
 _HEADERS = ("abi.h", "scalar.h", "vector.h", "vector_narrow.h", "vector_math.h")
 RUNTIME_FILES = ("abi.h", "pool.h", "pool.c", "call.c", "program.h", "program.c")
@@ -29,7 +31,11 @@ def _units(sources: Sequence[Source]) -> list[list[Source]]:
 def _unit_text(sources: Sequence[Source], target: Target) -> str:
     shared = dict.fromkeys(definition for source in sources for definition in source.shared)
     head = f'#define HIDET_LANES {target.lanes(float32)}\n#include "vector_math.h"'
-    return "\n\n".join([head, *shared, *(source.text for source in sources)]) + "\n"
+    assert isinstance(target, CpuTarget)
+    return (
+        "\n\n".join([head, *map(c_definition, target.dot_instructions), *shared, *(source.text for source in sources)])
+        + "\n"
+    )
 
 
 def compile_kernels(sources: Sequence[Source], target: Target, advance: Callable[[int], object]) -> CpuLibrary:

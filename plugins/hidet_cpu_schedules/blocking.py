@@ -77,7 +77,7 @@ class _Prepacked:
     tiles_to_hide = _TILES_TO_HIDE_A_PANEL
 
     def __init__(self, gemm: Gemm, nbytes: int, split: int) -> None:
-        self.gemm, self.row = gemm, gemm.encoding.line(gemm.tile.width)
+        self.gemm, self.row = gemm, gemm.encoding.row_length(gemm.tile.width)
         self.slices = _Slices.of(gemm, max(1, nbytes // (self.row * gemm.b.dtype.nbytes)), split)
         self.kernel_options: dict[str, Any] = {}
 
@@ -221,11 +221,11 @@ def _blocked(
         for turn in grid(turns):
             run, count, skip, steps = source.slices.extent(part * turns + turn)
             packed = source.load(b, batch, panel, part * turns + turn, used)
-            factors = scales and ~scales[0 if encoding.is_integer else (panel * len(gemm.runs) + run) * width]
+            factors = scales and ~scales[(panel * len(gemm.runs) + run) * width if encoding.is_fma else 0]
             for t in range(its_tiles):
                 first, tall = share(first_tile + t, tiles, m)
                 for i in range(tall):
-                    starts[i] = gemm.row_start(batch, first + i) + skip * encoding.steps
+                    starts[i] = gemm.row_start(batch, first + i) + skip * encoding.dot.depth
                 slot = t if waiting > 1 else 0
                 if fetches_result and turn == turns - 1:
                     for i, j in grid(tall, ceil_div(used, LINE)):

@@ -1,6 +1,6 @@
-"""Convolution as a matrix product that is never laid out: the tiling is that of `gemm`.
+"""Convolution as an implicit GEMM: the tiling is that of `blocking`.
 
-A row of the product is one output pixel, and a column one filter. With channels last, the pixels under one line of
+A row of the GEMM is one output pixel, and a column one filter. In NHWC, the pixels under one line of
 the kernel are contiguous, so a 3x3 window is three runs of 3 * channels elements, read in place:
 
     x[n, h    , w : w + 3, :]
@@ -8,22 +8,25 @@ the kernel are contiguous, so a 3x3 window is three runs of 3 * channels element
     x[n, h + 2, w : w + 3, :]
 
 A network's first layer reads its few *planar* channels where they lie, as runs x[n, c, h + i, w : w + 3]. Padding
-is an operator of its own, so no run needs a test. Groups are the product's batches.
+is an operator of its own, so no run needs a test. Groups are the GEMM's batches.
 """
 
 import itertools
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from attrs import frozen
+
 import hidet_ops as ops
 from hidet_core import Operator, Target, Task, Tensor, TensorNode, compute, input_like, reduce
-from hidet_core.ir import Expr, cast, ravel, unravel, volume
+from hidet_core.ir import Dim, Expr, Shape, cast, ravel, unravel, volume
 from hidet_cpu_schedules.blocking import gemm_schedule
-from hidet_cpu_schedules.encoding import FLOAT32, Encoding
+from hidet_cpu_schedules.encoding import FLOAT32, FMA, Encoding
 from hidet_cpu_schedules.gemm import Gemm
 from hidet_cpu_schedules.microkernel import RegisterTile, register_tile
-from hidet_cpu_schedules.packing import pack
+from hidet_cpu_schedules.packing import as_stored, pack
 from hidet_cpu_schedules.strided import Strided, as_strided, is_copy
+from hidet_lang.cpu import DotInstruction
 from hidet_ops.geometry import Geometry
 
 T = TypeVar("T")
@@ -36,46 +39,48 @@ def _ordered(channel: T, pixel: Sequence[T], planar: bool) -> list[T]:
     return [channel, *pixel] if planar else [*pixel, channel]
 
 
+@frozen
+class Weights:
+    """A matrix [K, filters] for each group, either packed for `tile` or seen through a `view` of a flat tensor.
+
+    K runs over the taps and then the channels; or over the channels and then the taps, if it is in `oihw` order.
+    """
+
+    tile: RegisterTile
+    encoding: Encoding = FLOAT32
+    view: Strided | None = None
+    oihw: bool = False
+
+    def read(self, w: TensorNode, group: Dim, column: Expr, taps: Sequence[Dim], channel: Dim, shape: Shape) -> Expr:
+        """An element of a filter of `shape`, which is [channels, *kernel]."""
+        k = ravel(_ordered(channel, taps, self.oihw), _ordered(shape[0], shape[1:], self.oihw))
+        if self.view:
+            return self.view.read(w, [group, k, column])
+        return self.encoding.element(w, [group], k, column, self.tile.width)
+
+
 class PackedConvTask(Task):
-    def __init__(
-        self,
-        x: TensorNode,
-        w: TensorNode,
-        geometry: Geometry,
-        tile: RegisterTile,
-        planar: bool,
-        view: Strided | None,
-        oihw: bool,
-    ) -> None:
-        encoding = self.encoding = FLOAT32 if view else Encoding(x.dtype, w.dtype)
+    def __init__(self, x: TensorNode, w: TensorNode, geometry: Geometry, weights: Weights, planar: bool) -> None:
         channels, filters = x.shape[1 if planar else -1] // geometry.groups, geometry.shape[-1] // geometry.groups
+        wide, shape = weights.encoding.dot.accumulator, (channels, *geometry.kernel)
 
         def element(n: Expr, *indices: Expr) -> Expr:
             group, column = indices[-1] // filters, indices[-1] % filters
 
             def term(c: Expr, *taps: Expr) -> Any:
                 pixel = x[n, *_ordered(group * channels + c, geometry.pixel(indices[:-1], taps), planar)]
-                k = ravel(_ordered(c, taps, oihw), _ordered(channels, geometry.kernel, oihw))
-                weight = (
-                    view.read(w, [group, k, column]) if view else encoding.element(w, [group], k, column, tile.width)
-                )
-                return cast(pixel, encoding.accumulator) * cast(weight, encoding.accumulator)
+                return cast(pixel, wide) * cast(weights.read(w, group, column, taps, c, shape), wide)
 
-            return reduce([channels, *geometry.kernel], term, "sum")
+            return reduce(shape, term, "sum")
 
-        attributes = {"geometry": geometry, "tile": tile, "planar": planar, "view": view, "oihw": oihw}
+        attributes = {"geometry": geometry, "weights": weights, "planar": planar}
         super().__init__("conv", [x, w], [compute("y", geometry.shape, element)], attributes=attributes)
 
 
 class PackedConvOp(Operator):
-    """`weights` are a matrix [K, filters] for each group, packed for `tile` or seen through a `view`.
-
-    K runs over the taps and then the channels; or over the channels and then the taps, if it is in `oihw` order.
-    """
-
-    def __init__(self, x: Tensor, weights: Tensor, **attributes: Any) -> None:
-        task = PackedConvTask(input_like(x, "x"), input_like(weights, "weights"), **attributes)
-        super().__init__([x, weights], task.attrs, task)
+    def __init__(self, x: Tensor, w: Tensor, geometry: Geometry, weights: Weights, planar: bool) -> None:
+        task = PackedConvTask(input_like(x, "x"), input_like(w, "w"), geometry, weights, planar)
+        super().__init__([x, w], task.attrs, task)
 
 
 def _matrices(w: Tensor, groups: int, oihw: bool) -> Tensor:
@@ -84,29 +89,32 @@ def _matrices(w: Tensor, groups: int, oihw: bool) -> Tensor:
     return ops.transpose(grouped, [0, *_ordered(2, range(3, grouped.ndim), oihw), 1]).reshape([groups, -1, filters])
 
 
-def weights_in_place(w: Tensor, groups: int, planar: bool = False) -> tuple[Tensor, Strided, bool] | None:
-    """If a kernel can read `w` where it lies: the flat tensor, its matrices, and whether K is in OIHW order."""
+def weights_in_place(w: Tensor, groups: int, tile: RegisterTile, planar: bool = False) -> tuple[Tensor, Weights] | None:
+    """The flat tensor in which a kernel can read `w`, if there is one, and how."""
     for oihw in (planar, True):
         flat, view = as_strided(_matrices(w, groups, oihw))
         if not is_copy(flat) and (oihw == planar or view.strides[1] == 1):
-            return flat, view, oihw
+            return flat, Weights(tile, view=view, oihw=oihw)
     return None
 
 
-def packed_conv(x: Tensor, w: Tensor, geometry: Geometry, target: Target, *, planar: bool = False) -> Tensor:
-    """`x` is NHWC, or NCHW if `planar`. `w` is the model's weight. Their types are their encoding.
+def packed_conv(
+    x: Tensor, w: Tensor, geometry: Geometry, target: Target, *, planar: bool = False, dot: DotInstruction = FMA
+) -> Tensor:
+    """`x` is NHWC, or NCHW if `planar`. `w` is the model's weight.
 
-    A weight that changes between runs is packed inside the GEMM. If it is so small that it stays in L1, each block of
+    A weight that is not constant is packed inside the GEMM. If it is so small that it stays in L1, each block of
     pixels would pack it again for nothing, so a kernel of its own packs it first.
     """
-    encoding, groups = Encoding(x.dtype, w.dtype), geometry.groups
-    x, geometry = geometry.padded(x, 2 if planar else 1)
+    w = as_stored(w) if dot == FMA else w.astype(dot.b)
+    encoding, groups = Encoding(dot, w.dtype), geometry.groups
+    x, geometry = geometry.padded(x.astype(dot.a), 2 if planar else 1)
     tile = register_tile(target, w.shape[0] // groups, encoding, may_be_low=True)
-    packs_first = w.is_const or encoding.is_integer or w.nbytes <= 2 * target.caches[0]
+    packs_first = w.is_const or dot != FMA or w.nbytes <= 2 * target.caches[0]
     packs_first |= not planar and volume(geometry.kernel) > _MOST_TAPS
-    found = None if packs_first else weights_in_place(w, groups, planar)
-    weights, view, oihw = found or (pack(_matrices(w, groups, planar), tile.width, encoding), None, planar)
-    return PackedConvOp(x, weights, geometry=geometry, tile=tile, planar=planar, view=view, oihw=oihw).outputs[0]
+    if packs_first or (found := weights_in_place(w, groups, tile, planar)) is None:
+        found = pack(_matrices(w, groups, planar), tile.width, encoding), Weights(tile, encoding, oihw=planar)
+    return PackedConvOp(x, found[0], geometry, found[1], planar).outputs[0]
 
 
 def conv_gemm(task: PackedConvTask) -> Gemm:
@@ -115,7 +123,8 @@ def conv_gemm(task: PackedConvTask) -> Gemm:
     groups, kernel, pixels = geometry.groups, geometry.kernel, y.shape[:-1]
     channels, filters, origin = x.shape[1 if planar else -1] // groups, y.shape[-1] // groups, [0] * len(kernel)
     assert isinstance(channels, int)
-    view, interleaved = task.attrs["view"], task.attrs["oihw"] != planar
+    weights: Weights = task.attrs["weights"]
+    view, interleaved = weights.view, weights.oihw != planar
     joined = kernel[-1] if (planar or groups == 1) and geometry.dilations[-1] == 1 and not interleaved else 1
     taps = list(itertools.product(*map(range, kernel[:-1]), range(0, kernel[-1], joined)))
 
@@ -127,12 +136,12 @@ def conv_gemm(task: PackedConvTask) -> Gemm:
         return offset(n, group * channels, geometry.pixel(outputs, origin))
 
     return Gemm(
-        tile=task.attrs["tile"],
-        encoding=task.encoding,
+        tile=weights.tile,
+        encoding=weights.encoding,
         batches=groups,
         m=volume(pixels),
         n=filters,
-        k=joined if planar else joined * channels // task.encoding.steps,
+        k=joined if planar else joined * channels // weights.encoding.dot.depth,
         runs=[offset(0, c, geometry.pixel(origin, tap)) for c in range(channels if planar else 1) for tap in taps],
         a=x,
         b=w,

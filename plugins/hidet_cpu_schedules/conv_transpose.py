@@ -25,6 +25,8 @@ from hidet_ops.geometry import Geometry, fixed, is_inside
 
 # With up to so many terms written out, col2im is injective, and fuses with a transpose that follows it.
 _MAX_UNROLLED = 16
+# Reordering a weight costs about as much as gathering so many products.
+_PIXELS_PER_CHANNEL = 2
 
 
 class CropOp(Operator):
@@ -130,12 +132,13 @@ class TransposedAsConv(ResolveRule):
     def resolve(self, op: Operator) -> list[Tensor] | None:
         (x, w), (y,), extra = op.inputs, op.outputs, op.attrs["output_padding"]
         plain = all(isinstance(amount, int) and amount >= 0 for amount in (*op.attrs["padding"], *extra))
-        if not (plain and 0 not in y.shape and y.dtype.is_float() and has_fast_form(op)):
+        if not (plain and 0 not in y.shape and y.dtype.is_float() and has_fast_form(op, self.get_config("target"))):
             return None
         geometry = Geometry.of(op)
         axes = zip(geometry.kernel, geometry.stride, geometry.dilations, strict=True)
-        # Weights that are not constant would be reordered in each run. If they outnumber the products, col2im does that.
-        in_place = not w.is_const and provable(volume([x.shape[0], *x.shape[2:]]) < w.shape[0] // geometry.groups)
+        # Weights that are not constant would be reordered in each run. Unless they are few, col2im does that.
+        pixels, channels = volume([x.shape[0], *x.shape[2:]]), w.shape[0] // geometry.groups
+        in_place = not w.is_const and provable(pixels <= _PIXELS_PER_CHANNEL * channels)
         if not in_place and all(
             stride == 1 or (size % stride == 0 and dilation == 1) for size, stride, dilation in axes
         ):

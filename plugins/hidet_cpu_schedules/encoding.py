@@ -1,81 +1,119 @@
-"""How the operands of a product are stored, and how the micro-kernel turns one line of a panel into vectors.
+"""How the operands of a GEMM are stored, and which instruction multiplies them. One row of a panel holds:
 
-floats, int8     one element for each column                        widened to float32 in registers
-nibbles          column j and column j + width / 2 share a byte     likewise
-integer          four steps of the sum for each column, together    multiplied as bytes, into int32
-pairs            the same with two steps, where `a` is int16        widened to 16 bits in registers
+for FMA, floats or int8     one element for each column                   widened to float32 in registers
+for FMA, nibbles            columns j and j + width / 2 in one byte       likewise
+for a dot instruction       `depth` steps of K for each column, together  multiplied as they are
 """
 
 from typing import Any
 
-from attrs import frozen
+from attrs import Factory, frozen
 
-from hidet_core import DataType, TensorNode
-from hidet_core.ir import Dim, Expr, cast, float32, int8, int16, int32, select
-from hidet_lang import as_tensor_pointer, dot_bytes, dot_pairs, fma, inline, vload
+from hidet_core import DataType, Operator, Target, Tensor, TensorNode
+from hidet_core.ir import Dim, Expr, cast, float32, int8, int32, select
+from hidet_lang import as_tensor_pointer, fma, inline, vload
+from hidet_lang.cpu import CpuTarget, DotInstruction
+from hidet_ops.transform import CastOp
+
+FMA = DotInstruction(float32, float32, float32)
 
 
 @frozen
 class Encoding:
-    """The types of `a` and `b`. If there is a `group`, so many steps of the sum share a scale.
+    """`dot` multiplies the operands, and B is stored as `b`. If there is a `group`, so many steps of K share a scale.
 
-    The scales are those of the columns of `b`, or in an integer product those of the rows of `a`.
+    With FMA the scales are those of the columns of B, and otherwise those of the rows of A.
     """
 
-    a: DataType = float32
-    b: DataType = float32
+    dot: DotInstruction = FMA
+    b: DataType = Factory(lambda self: self.dot.b, takes_self=True)
     nibbles: bool = False
     group: int = 0
 
     @property
-    def is_integer(self) -> bool:
-        return self.a.is_integer()
-
-    @property
-    def steps(self) -> int:
-        """How many steps of the sum one line holds."""
-        return int32.nbytes // self.a.nbytes if self.is_integer else 1
-
-    @property
-    def accumulator(self) -> DataType:
-        return int32 if self.is_integer else float32
+    def is_fma(self) -> bool:
+        return self.dot == FMA
 
     @property
     def result(self) -> DataType:
-        return float32 if self.group else self.accumulator
+        return float32 if self.group else self.dot.accumulator
 
-    def line(self, width: int) -> int:
-        """The elements in a line of a panel."""
-        return width // 2 if self.nibbles else width * self.steps
+    def row_length(self, width: int) -> int:
+        """The elements in a row of a panel."""
+        return width // 2 if self.nibbles else width * self.dot.depth
 
     def element(self, b: TensorNode, outer: list[Any], k: Dim, column: Expr, width: int) -> Expr:
-        """What row `k` and `column` of the matrix were, in `b[*outer, panels, lines, line]`."""
-        panel, place = column // width, column % width
+        """What row `k` and `column` of the matrix were, in `b[*outer, panels, rows, row_length]`."""
+        panel, place, depth = column // width, column % width, self.dot.depth
         if not self.nibbles:
-            return b[*outer, panel, k // self.steps, place * self.steps + k % self.steps]
+            return b[*outer, panel, k // depth, place * depth + k % depth]
         byte = b[*outer, panel, k, place % (width // 2)]
-        level: Expr = select(place < width // 2, byte << 4, byte) >> cast(4, int8)
-        return level
+        value: Expr = select(place < width // 2, byte << 4, byte) >> cast(4, int8)
+        return value
 
     def multiply_add(self, element: Expr, vector: Expr, total: Expr) -> Expr:
-        if self.a is int16:
-            return dot_pairs(cast(element, total.dtype), vector, total)
-        if self.is_integer:
-            return dot_bytes(cast(element, total.dtype), vector, total, signed=self.a is int8)
-        return fma(element, vector, total)
+        if self.is_fma:
+            return fma(element, vector, total)
+        return self.dot(cast(element, int32.vector(total.dtype.lanes)), vector, total)
+
+    @inline
+    def load_row(self, start: Expr, vectors: int, lanes: int) -> list[Expr]:
+        """The first `vectors` of the row of a panel at the address `start`."""
+        row = as_tensor_pointer(start, self.b if self.is_fma else self.dot.b_lane, [vectors * lanes])
+        if self.nibbles:
+            both = [cast(vload(~row[j * lanes], lanes), int32) for j in range(vectors // 2)]
+            return [cast(half, float32) for half in [byte << 28 >> 28 for byte in both] + [byte >> 4 for byte in both]]
+        loaded = [vload(~row[j * lanes], lanes) for j in range(vectors)]
+        return [cast(vector, float32) for vector in loaded] if self.is_fma else loaded
 
 
 FLOAT32 = Encoding()
 
 
-@inline
-def load_line(encoding: Encoding, start: Expr, vectors: int, lanes: int) -> list[Expr]:
-    """The first `vectors` of the line at the address `start`."""
-    column = {1: encoding.b, 2: int16, 4: int32}[encoding.steps]
-    line = as_tensor_pointer(start, column, [vectors * lanes])
-    if encoding.is_integer:
-        return [vload(~line[j * lanes], lanes) for j in range(vectors)]
-    if encoding.nibbles:
-        both = [cast(vload(~line[j * lanes], lanes), int32) for j in range(vectors // 2)]
-        return [cast(level, float32) for level in [byte << 28 >> 28 for byte in both] + [byte >> 4 for byte in both]]
-    return [cast(vload(~line[j * lanes], lanes), float32) for j in range(vectors)]
+def holds(wide: DataType, narrow: DataType) -> bool:
+    """Whether every value of `narrow` is one of `wide`."""
+    if wide.is_integer() and narrow.is_integer():
+        return wide.lowest <= narrow.lowest and narrow.highest <= wide.highest
+    return wide is narrow or (wide.is_float() and narrow.nbytes < wide.nbytes)
+
+
+def before_widening(x: Tensor) -> Tensor:
+    """What `x` was cast from, if that changed no value. A graph spells an int8 GEMM as an int32 one of casts."""
+    return x.op.inputs[0] if isinstance(x.op, CastOp) and holds(x.dtype, x.op.inputs[0].dtype) else x
+
+
+def zero_shift(dot: DotInstruction, a: DataType) -> int:
+    """What must be added to elements of `a` for `dot` to take them: 128, if it takes uint8 and they are int8."""
+    return 0 if holds(dot.a, a) else int(dot.a.lowest - a.lowest)
+
+
+def find_dot(a: DataType, b: DataType, result: DataType, target: Target, least_depth: int = 1) -> DotInstruction | None:
+    """The target's cheapest instruction that sums products of `a` and `b` into `result`."""
+    assert isinstance(target, CpuTarget)
+
+    def suits(dot: DotInstruction) -> bool:
+        takes_a = holds(dot.a, a) or (a.is_integer() and dot.a.is_integer() and a.nbytes == dot.a.nbytes)
+        return takes_a and holds(dot.b, b) and dot.accumulator is result and dot.depth >= least_depth
+
+    suitable = filter(suits, target.dot_instructions)
+    return min(suitable, key=lambda dot: (dot.cost / dot.depth, dot.b.nbytes, zero_shift(dot, a) != 0), default=None)
+
+
+def dot_for(op: Operator, target: Target) -> DotInstruction | None:
+    """The instruction for a matmul or a convolution, if its operands are narrow enough for one."""
+    (a, b), result = map(before_widening, op.inputs), op.outputs[0].dtype
+    if result.is_float() and not b.is_const:  # FMA can read it in place
+        return None
+    return find_dot(a.dtype, b.dtype, float32 if computes_in_float32(op) else result, target)
+
+
+def as_operand(a: Tensor, dot: DotInstruction) -> tuple[Tensor, int]:
+    """`a` in the type that `dot` takes, and what that has added to each element."""
+    shift = zero_shift(dot, a.dtype)
+    return (a.astype(int32) + shift if shift else a).astype(dot.a), shift
+
+
+def computes_in_float32(op: Operator) -> bool:
+    """Products of 16-bit floats are summed in float32 in any case, so widening their operands changes nothing."""
+    dtype = op.outputs[0].dtype
+    return dtype.is_float() and dtype.nbytes <= float32.nbytes

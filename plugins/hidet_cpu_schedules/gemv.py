@@ -98,7 +98,7 @@ def _by_columns(gemm: Gemm, target: Target) -> None:
         start = gemm.b_start(batch) + group * lanes * stride
         used, pace = (
             lanes if provable(gemm.n % lanes == 0) else min(lanes, gemm.n - group * lanes),
-            ceil_div(lanes, tiles),
+            ceil_div(lanes, max(1, tiles)),
         )
         starts, parts = register_tensor(i64, [most]), register_tensor(f32, [most, lanes, lanes])
         for t in grid(tiles):

@@ -17,7 +17,7 @@ class PackedMatmulTask(Task):
     def __init__(
         self, nodes: list[TensorNode], shape: Shape, tile: RegisterTile, encoding: Encoding, view: Strided | None
     ) -> None:
-        (a, b, *scales), group, wide = nodes, encoding.group, encoding.accumulator
+        (a, b, *scales), group, wide = nodes, encoding.group, encoding.dot.accumulator
         self.b_batches = view.shape[:-2] if view else b.shape[:-3]
 
         def element(*indices: Expr) -> Expr:
@@ -29,7 +29,7 @@ class PackedMatmulTask(Task):
                 return cast(a[*left, i, k], wide) * cast(weight, wide)
 
             def scaled(g: Expr) -> Any:
-                scale = scales[0][(*left, i, g) if encoding.is_integer else (j // tile.width, g, j % tile.width)]
+                scale = scales[0][(j // tile.width, g, j % tile.width) if encoding.is_fma else (*left, i, g)]
                 return cast(reduce([group], lambda k: term(g * group + k), "sum"), float32) * scale
 
             return reduce([a.shape[-1] // group], scaled, "sum") if group else reduce([a.shape[-1]], term, "sum")
@@ -51,16 +51,16 @@ class PackedMatmulOp(Operator):
 def packed_matmul(
     a: Tensor, b: Tensor, shape: Shape, target: Target, encoding: Encoding = FLOAT32, scales: Tensor | None = None
 ) -> Tensor:
-    """`a @ b`, of `shape`, for a matrix `b`. `scales` are [groups, columns], or in an integer product [..., groups]."""
+    """`a @ b`, of `shape`, for a matrix `b`. `scales` are [groups, columns], or for a dot instruction [..., groups]."""
     tile = register_tile(target, b.shape[-1], encoding)
-    rows, extra = a.astype(encoding.a), [] if scales is None else [scales]
-    if not provable(b.shape[-2] % encoding.steps == 0):
-        rows = ops.pad(rows, [0] * (2 * rows.ndim - 1) + [-b.shape[-2] % encoding.steps])
+    rows, extra = a.astype(encoding.dot.a), [] if scales is None else [scales]
+    if not provable(b.shape[-2] % encoding.dot.depth == 0):
+        rows = ops.pad(rows, [0] * (2 * rows.ndim - 1) + [-b.shape[-2] % encoding.dot.depth])
     if a.ndim == 1:
         rows = rows.unsqueeze(0)
-    extra = [x.reshape([*rows.shape[:-1], x.shape[-1]]) if encoding.is_integer else pack(x, tile.width) for x in extra]
+    extra = [pack(x, tile.width) if encoding.is_fma else x.reshape([*rows.shape[:-1], x.shape[-1]]) for x in extra]
     matrices = shape if a.ndim > 1 else (*shape[:-1], 1, shape[-1])
-    if b.is_const or encoding.is_integer or extra or encoding.nibbles:
+    if b.is_const or not encoding.is_fma or extra or encoding.nibbles:
         weights, view = pack(b, tile.width, encoding), None
     else:
         (weights, view), encoding = as_strided(b), FLOAT32
@@ -89,8 +89,8 @@ def _gemm(task: PackedMatmulTask) -> Gemm:
         batches=volume(batches),
         m=volume(rows),
         n=c.shape[-1],
-        k=(encoding.group or a.shape[-1]) // encoding.steps,
-        runs=range(0, b.shape[-2] * encoding.steps, encoding.group) if scales else (0,),
+        k=view.shape[-2] if view else encoding.group // encoding.dot.depth or b.shape[-2],
+        runs=range(0, b.shape[-2] * encoding.dot.depth, encoding.group) if scales else (0,),
         a=a,
         b=b,
         c=c,

@@ -17,8 +17,8 @@ from typing import Any
 from attrs import frozen
 
 from hidet_core import DataType, Target, TensorNode
-from hidet_core.ir import Dim, Expr, int16
-from hidet_cpu_schedules.encoding import FLOAT32, Encoding, load_line
+from hidet_core.ir import Dim, Expr
+from hidet_cpu_schedules.encoding import FLOAT32, Encoding
 from hidet_lang import (
     Script,
     as_tensor_pointer,
@@ -68,15 +68,13 @@ def register_tile(
 
     If it `may_be_low`, a tile of fewer rows is taken where that makes all of the columns one panel.
     """
-    spare = target.vector_registers - 1  # one holds the broadcast element
-    # Without an instruction for it, a product of bytes holds each operand as two registers, and needs two more.
-    in_halves = encoding.a.nbytes == 1 and not {"signed_dot", "unsigned_dot"} & set(target.features)
-    spare -= 3 if in_halves else encoding.a is int16
+    dot = encoding.dot
+    spare = target.vector_registers - dot.registers - dot.scratch  # beside the broadcast element
     lanes, widest = target.lanes(f32), max(2, spare // (_FEWEST_ROWS + 1))
-    if may_be_low and encoding.a is f32 and isinstance(columns, int) and -(-columns // lanes) == widest + 1:
+    if may_be_low and encoding.is_fma and isinstance(columns, int) and -(-columns // lanes) == widest + 1:
         widest += 1
     tiles = [
-        RegisterTile(min(_MOST_ROWS, spare // vectors - 1 - in_halves), vectors, lanes)
+        RegisterTile(min(_MOST_ROWS, spare // vectors - dot.registers), vectors, lanes)
         for vectors in range(widest, 0, -1)
         if not (encoding.nibbles and vectors % 2)
     ]
@@ -111,10 +109,10 @@ def microkernel(
     With `segments`, `ahead` is of that type, and is made of segments of that length that lie `stride` apart.
     If `b` is read `in_place`, its rows are `stride` apart, and so are those of `ahead`.
     """
-    lanes, pitch, line_length = tile.lanes, pitch or tile.width, encoding.line(tile.width)
+    lanes, pitch, line_length = tile.lanes, pitch or tile.width, encoding.row_length(tile.width)
     columns = list(range(vectors or tile.vectors))
     places = [(i, j) for i in range(height) for j in columns]
-    scales_rows, scales_columns = (bool(encoding.group) and encoding.is_integer == rows for rows in (True, False))
+    scales_rows, scales_columns = (bool(encoding.group) and encoding.is_fma == each for each in (False, True))
     streams = _STREAMS if alone and height <= _STREAMING_ROWS and not encoding.group else 1
     copies = max(1, min(streams, tile.rows // height))  # of the sums, so that the streams do not wait for each other
     is_usual = height >= tile.rows - 1 and height > _STREAMING_ROWS
@@ -126,11 +124,11 @@ def microkernel(
     short_run *= streams == 1
     steps = short_run or steps
     fetched, segment = segments or (encoding.b, 0)
-    word = i32 if encoding.is_integer else f32
+    word = f32 if encoding.is_fma else i32
 
     @inline
     def add_line(sums: TensorNode, copy: int, lines: Sequence[TensorNode], k: Expr, at: Expr, factors: Any) -> None:
-        loaded = load_line(encoding, at, len(columns), lanes)
+        loaded = encoding.load_row(at, len(columns), lanes)
         panel = [loaded[j] * factors[j] for j in columns] if scales_columns else loaded
         for i, line in enumerate(lines):
             element = line[k]
@@ -139,7 +137,7 @@ def microkernel(
 
     @script
     def multiply(
-        a: ~encoding.a,
+        a: ~encoding.dot.a,
         rows: ~i64,
         runs: ~i64,
         count: i64,
@@ -153,7 +151,7 @@ def microkernel(
         stride: i64,
     ) -> None:
         attrs.func_kind = "cpu_internal"
-        sums = register_tensor(encoding.accumulator.vector(lanes), [copies * height, len(columns)])
+        sums = register_tensor(encoding.dot.accumulator.vector(lanes), [copies * height, len(columns)])
         for i, j in spares:
             sums[i, j] = 0
         if not scales_rows and resume:

@@ -7,8 +7,7 @@
 | `vstore(address, v, n)` | store the first `n` lanes |
 | `prefetch(address)`, `prefetch(address, near)` | a hint; the address need not be valid |
 | `fma(a, b, c)` | `a * b + c` on vectors, rounded once or twice, whichever is quicker |
-| `dot_bytes(a, b, c, signed)` | `c` plus the four products of the bytes in each int32 lane of `a` and `b` |
-| `dot_pairs(a, b, c)` | the same for two int16 in each lane of `a`, and two bytes in each of `b` |
+| `dot_A_B_C(a, b, c)` | the `cpu.DotInstruction` for those types |
 | `larger(a, b)` | in each lane, `b` if it is greater than `a`, and otherwise `a` |
 | `shuffle(a, b, i...)` | the lanes numbered `i...` among those of `a` and then `b` |
 | `splat(x)`, `ramp()` | `x` in every lane; 0, 1, 2, ... |
@@ -31,11 +30,14 @@ from hidet_core.ir import (
     boolean,
     cast,
     const,
+    int8,
     int16,
     int32,
     int64,
+    uint8,
     walk,
 )
+from hidet_lang.cpu import DotInstruction
 
 ADDRESS = DataType("address", "address", "address", 8)
 ACROSS = "across_"
@@ -83,17 +85,12 @@ def fma(a: ExprLike, b: ExprLike, c: Expr) -> Expr:
 
 def dot_bytes(a: Expr, b: Expr, c: Expr, *, signed: bool = False) -> Expr:
     """Each int32 lane of `c`, plus the products of that lane's four bytes in `a` and `b`. Those of `b` are signed."""
-    if c.dtype.lanes == 1 or not a.dtype is b.dtype is c.dtype is int32.vector(c.dtype.lanes):
-        raise HidetTypeError(f"dot_bytes takes three vectors of int32, not {a.dtype}, {b.dtype} and {c.dtype}")
-    return Call("dot_bytes", (a, b, c, cast(signed, boolean)), c.dtype)
+    return DotInstruction(int8 if signed else uint8, int8, int32)(a, b, c)
 
 
 def dot_pairs(a: Expr, b: Expr, c: Expr) -> Expr:
     """Each int32 lane of `c`, plus the products of that lane's two int16 in `a` and its two signed bytes in `b`."""
-    lanes = c.dtype.lanes
-    if lanes == 1 or not a.dtype is c.dtype is int32.vector(lanes) or b.dtype is not int16.vector(lanes):
-        raise HidetTypeError(f"dot_pairs takes vectors of int32, int16 and int32, not {a.dtype}, {b.dtype}, {c.dtype}")
-    return Call("dot_pairs", (a, b, c), c.dtype)
+    return DotInstruction(int16, int8, int32)(a, b, c)
 
 
 def larger(a: Expr, b: Expr) -> Expr:

@@ -87,3 +87,18 @@ def test_threads_change_no_bit():
             compiled = trace_from([inputs[0] @ inputs[1], inputs[0] @ inputs[1].transpose()], inputs).build()
         results.append([y.numpy().tobytes() for m in (1, 9, 200) for y in compiled(arrays[0][:m], arrays[1])])
     assert results[0] == results[1]
+
+
+def test_sizes_that_are_zero_at_build_time(against_generic):
+    def products(none, x, rows, columns):
+        return [none @ rows, none @ columns.transpose(), x[:, :0] @ rows[:0], x[:, :0] @ columns[:, :0].transpose()]
+
+    against_generic(products, [[0, 5], [3, 5], [5, 70], [70, 5]])
+
+
+def test_transposed_convolutions_of_few_pixels_copy_no_weight(against_generic):
+    def convolutions(x, w):
+        return [ops.conv_transpose(x, w, stride=2, padding=1), ops.conv_transpose(x, w, stride=(3, 1), groups=2)]
+
+    compiled = against_generic(convolutions, [[1, 40, 3, 4], [40, 9, 4, 4]])
+    assert not any("pack" in name for name in names(compiled))

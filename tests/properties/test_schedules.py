@@ -17,6 +17,7 @@ from hidet_core.build.schedule import SCHEDULES, find_schedule
 from hidet_core.graph import flow_graph, operator
 from hidet_core.passes.manager import specialize
 from hidet_cpu.backend import CpuBackend
+from hidet_cpu.instructions import dot_instructions
 from hidet_cpu_schedules import layout
 from hidet_cpu_schedules.winograd.matrices import SIZES
 from tests.properties.sanitizer import compilers, sanitized
@@ -80,7 +81,8 @@ def test_a_schedule_keeps_to_its_tensors_and_its_definition(case, seed):
     rng, turn = random.Random(f"{case} {seed}"), list(CASES).index(case) + seed
     machine = dict(zip(["vector_bytes", "vector_registers"], VECTOR_UNITS[turn % len(VECTOR_UNITS)], strict=True))
     machine["caches"] = rng.choice([(4 << 10, 16 << 10), (4 << 10, 64 << 10), (48 << 10, 2 << 20)])
-    machine["features"] = rng.choice([(), ("unsigned_dot",), ("signed_dot",)])
+    cheapest = rng.choice(portable := dot_instructions(()))
+    machine["dot_instructions"] = tuple(evolve(row, cost=1) if row is cheapest else row for row in portable)
     threads, parts, side = rng.choice([1, 2, 3, 7, 64]), rng.choice([1, 1, 2, 5]), rng.choice(SIZES)
     with ExitStack() as settings:
         settings.enter_context(pretend_target(**machine))

@@ -26,6 +26,7 @@ _LANGUAGE = ["hidet_lang", *(f"hidet_lang.{part}" for part in ("types", "mapping
 _OTHERS = [
     "hidet_ops",
     *_LANGUAGE,
+    "hidet_lang.cpu",
     "hidet_core",
     "hidet_core.ir",
     "hidet_core.program",

@@ -48,7 +48,7 @@ class Expressions(CWriter):
                 return f"(({self.type(dtype)})hidet_fail({self.use(CONTEXT)}, {self.text(status)}))"
             case Call("fma", operands):
                 return vectors.fma(dtype, *map(self.text, operands))
-            case Call("dot_bytes" | "dot_pairs" as op, operands):
+            case Call(op, operands) if op.startswith("dot_"):
                 return vectors.dot(op, dtype, *map(self.text, operands))
             case Call("larger", operands):
                 return vectors.extreme("larger", dtype, *(self._named(dtype, self.text(x)) for x in operands))

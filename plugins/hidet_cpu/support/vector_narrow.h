@@ -70,23 +70,9 @@ HIDET_INLINE vhalf hidet_narrow_f16s(vfloat x) {
 }
 #endif
 
-/* Each lane of c, plus the products of the four bytes in that lane of a and of b. Those of b are signed. */
+/* Each lane of c, plus the products of the four bytes in that lane of a and of b. Those of b are signed.
+ * This is for processors with no such instruction; instructions.py has the table of those. */
 HIDET_INLINE vint hidet_dot_bytes(vint a, vint b, vint c, bool a_is_signed) {
-#if defined(HIDET_X86) && (defined(__AVX512VNNI__) || defined(__AVXVNNI__))
-    if (!a_is_signed) {
-#ifdef __AVX512VNNI__
-        __asm__("vpdpbusd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
-#else
-        __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
-#endif
-        return c;
-    }
-#elif HIDET_LANES == 4 && defined(__ARM_FEATURE_DOTPROD)
-    if (a_is_signed) {
-        __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(c) : "w"(a), "w"(b));
-        return c;
-    }
-#endif
     /* The even and the odd bytes as 16-bit pairs. Multiplying the bytes as they are would saturate on x86. */
     typedef int16_t pairs __attribute__((vector_size(4 * HIDET_LANES)));
     typedef uint16_t unsigned_pairs __attribute__((vector_size(4 * HIDET_LANES)));
@@ -100,18 +86,6 @@ HIDET_INLINE vint hidet_dot_bytes(vint a, vint b, vint c, bool a_is_signed) {
 #else
     vint even = (vint)(a_even * b_even), odd = (vint)(a_odd * b_odd); /* each product fits in 16 bits */
     return c + (even << 16 >> 16) + (even >> 16) + (odd << 16 >> 16) + (odd >> 16);
-#endif
-}
-
-/* Each lane of c, plus the products of the two 16-bit values in that lane of a and the two signed bytes in that of b. */
-HIDET_INLINE vint hidet_dot_pairs(vint a, vshort b, vint c) {
-#ifdef HIDET_X86
-    vint products, wide = HIDET_UNARY(vint, "vpmovsxbw", "vm", b);
-    __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(c), "=&v"(products) : "v"(a), "v"(wide));
-    return c;
-#else
-    vint wide = __builtin_convertvector(b, vint);
-    return c + (a << 16 >> 16) * (wide << 24 >> 24) + (a >> 16) * (wide >> 8);
 #endif
 }
 

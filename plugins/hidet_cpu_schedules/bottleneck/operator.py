@@ -7,7 +7,6 @@ Apart, these layers do so little for each element that they wait for memory. Tog
 second-level cache, since each line of the image passes through all of them.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -28,7 +27,7 @@ from hidet_core import (
     known_values,
     recording,
 )
-from hidet_core.ir import Expr, Load, as_expr, float32, loads, provable, replace_loads, volume
+from hidet_core.ir import Expr, Load, as_expr, loads, provable, replace_loads, volume
 from hidet_cpu_schedules.conv import PackedConvOp, PackedConvTask
 from hidet_cpu_schedules.depthwise import DepthwiseConvOp, DepthwiseConvTask
 
@@ -83,9 +82,9 @@ class BottleneckOp(Operator):
 
 
 def _is_direct(op: Operator | None) -> bool:
-    if not isinstance(op, PackedConvOp) or op.attrs["view"]:
+    if not isinstance(op, PackedConvOp) or op.attrs["weights"].view:
         return False
-    return op.attrs["geometry"].groups == 1 and op.outputs[0].dtype is float32
+    return bool(op.attrs["geometry"].groups == 1 and op.attrs["weights"].encoding.is_fma)
 
 
 def _is_pointwise(op: Operator) -> bool:
@@ -126,10 +125,9 @@ def _fit(nbytes: int, *tensors: Tensor) -> bool:
 
 
 def _chains(graph: FlowGraph, target: Target) -> Iterator[list[Operator]]:
-    users: defaultdict[Tensor, list[Operator | None]] = defaultdict(list, {y: [None] for y in graph.outputs})
-    for op in graph.nodes:
-        for x in op.inputs:
-            users[x].append(op)
+    users: Any = graph.users()
+    for y in graph.outputs:
+        users[y].append(None)
     cache, taken = target.caches[1], set[Operator]()
     for op in graph.nodes:
         wide = op.outputs[0]
@@ -153,23 +151,23 @@ def _joined(chain: Sequence[Operator], new: Mapping[Tensor, Tensor]) -> Tensor:
     inputs = [x for x in read if x not in {*results, *operands}]
     operands |= {x: position for position, x in enumerate(inputs + results)}
     members = tuple(Member(op.task, tuple(operands[x] for x in op.inputs)) for op in chain if op.task)
-    return BottleneckOp(*(new.get(x, x) for x in inputs), members=members).outputs[0]
+    return BottleneckOp(*(new[x] for x in inputs), members=members).outputs[0]
 
 
 def _join(graph: FlowGraph, context: PassContext) -> FlowGraph:
     if isinstance(parts := context.configs.get("parallel_k"), int) and parts > 1:  # the joined kernel splits no sum
         return graph
     chains = {chain[-1]: chain for chain in _chains(graph, context.configs["target"])}
-    if not chains:
-        return graph
-    joined, new = {op for chain in chains.values() for op in chain}, dict[Tensor, Tensor]()
-    for op in graph.nodes:
-        if chain := chains.get(op):
-            with recording(tuple(dict.fromkeys(name for each in chain for name in each.sources))):
-                new[op.outputs[0]] = _joined(chain, new)
-        elif op not in joined and not new.keys().isdisjoint(op.inputs):
-            op.retrace(new)
-    return graph.with_outputs([new.get(y, y) for y in graph.outputs])
+    new: dict[Tensor, Tensor] = {}
+
+    def change(op: Operator, inputs: list[Tensor]) -> list[Tensor] | None:
+        new.update(zip(op.inputs, inputs, strict=True))
+        if (chain := chains.get(op)) is None:
+            return None
+        with recording(tuple(dict.fromkeys(name for each in chain for name in each.sources))):
+            return [_joined(chain, new)]
+
+    return graph.transform(change)
 
 
 JOIN_BOTTLENECKS = GraphPass("join_bottlenecks", _join, phase="layout", backend="cpu", priority=-1)

@@ -54,7 +54,7 @@ def _multiply_line(layer: Layer, a: TensorNode, start: Dim, step: Dim, pixels: D
         for i in list(range(tile.rows)):
             starts[i] = start + (first + i) * step
         for panel in grid(ceil_div(columns, tile.width)):
-            b = ~flat_view(layer.weights)[panel * len(gemm.runs) * gemm.k * encoding.line(tile.width)]
+            b = ~flat_view(layer.weights)[panel * len(gemm.runs) * gemm.k * encoding.row_length(tile.width)]
             operands = flat_view(a), starts, runs, len(gemm.runs), gemm.k, b, sums
             multiply_tile(tall, kernels, *operands)
             used = minimum(tile.width, columns - panel * tile.width) if columns % tile.width else tile.width

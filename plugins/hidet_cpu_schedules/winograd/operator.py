@@ -9,10 +9,9 @@ import numpy as np
 import hidet_ops as ops
 from hidet_core import Operator, Target, Task, Tensor, TensorNode, asarray, compute, input_like, reduce
 from hidet_core.ir import Dim, Expr, cast, ceil_div, float32, float64, if_then_else, provable, volume
-from hidet_cpu_schedules.conv import weights_in_place
-from hidet_cpu_schedules.microkernel import RegisterTile, register_tile
+from hidet_cpu_schedules.conv import Weights, weights_in_place
+from hidet_cpu_schedules.microkernel import register_tile
 from hidet_cpu_schedules.packing import pack
-from hidet_cpu_schedules.strided import Strided
 from hidet_cpu_schedules.winograd.matrices import SIZES, TAPS, transforms
 from hidet_ops.geometry import Geometry, fixed, is_inside
 
@@ -24,17 +23,17 @@ _TRANSFORM_COST, _WEIGHT_TRANSFORM_COST = 12, 16
 _USUAL_SIDE = 64
 
 
-def _filters_in_place(w: Tensor) -> tuple[Tensor, Strided, bool] | None:
-    """As `weights_in_place`, if each filter is contiguous."""
-    found = weights_in_place(w, 1)
-    return found if found and found[1].strides[1] == 1 else None
+def _filters_in_place(w: Tensor, target: Target) -> tuple[Tensor, Weights] | None:
+    """As `weights_in_place`, if each filter is contiguous. A narrow panel lets a slice hold more channels."""
+    found = weights_in_place(w, 1, register_tile(target, min(w.shape[0], 2 * target.lanes(float32))))
+    return found if found and found[1].view and found[1].view.strides[1] == 1 else None
 
 
 def best_output_tile(w: Tensor, geometry: Geometry, target: Target) -> int | None:
     """The quickest side of an output tile, or None for no Winograd. Packing follows it, so it ignores the batch."""
     (filters, channels), lanes = fixed(w.shape[:2]), target.lanes(float32)
     plain = (geometry.kernel, geometry.stride, geometry.dilations, geometry.groups) == ((TAPS, TAPS), (1, 1), (1, 1), 1)
-    if not plain or channels % lanes or not (w.is_const or _filters_in_place(w)):
+    if not plain or channels % lanes or not (w.is_const or _filters_in_place(w, target)):
         return None
     if not all(provable(amount < TAPS) for amount in geometry.padding):  # the range check needs a pixel in each window
         return None
@@ -63,15 +62,7 @@ class WinogradTask(Task):
     Weights with a `view` are not yet transformed, and are given as they are to a `PackedConvOp`.
     """
 
-    def __init__(
-        self,
-        nodes: list[TensorNode],
-        geometry: Geometry,
-        size: int,
-        tile: RegisterTile,
-        view: Strided | None,
-        oihw: bool,
-    ) -> None:
+    def __init__(self, nodes: list[TensorNode], geometry: Geometry, size: int, weights: Weights) -> None:
         (x, w, spreading, gathering, *mixing), (batch, *sides, filters) = nodes, geometry.shape
         channels, span = x.shape[-1], size + 2
         tiles = [batch, *(ceil_div(side, size) for side in sides), span, span]
@@ -86,14 +77,10 @@ class WinogradTask(Task):
             return _sandwich(spreading, i, j, read)
 
         def weight(i: Expr, j: Expr, f: Expr, c: Expr) -> Expr:
-            if view is None:
-                return w[f // tile.width, i * span + j, c, f % tile.width]
-
-            def tap(a: Expr, b: Expr) -> Expr:
-                k = c * TAPS**2 + a * TAPS + b if oihw else (a * TAPS + b) * channels + c
-                return cast(view.read(w, [0, k, f]), float32)
-
-            return _sandwich(mixing[0], i, j, tap)
+            if weights.view is None:
+                return w[f // weights.tile.width, i * span + j, c, f % weights.tile.width]
+            shape = channels, TAPS, TAPS
+            return _sandwich(mixing[0], i, j, lambda *taps: cast(weights.read(w, 0, f, taps, c, shape), float32))
 
         def product(*indices: Expr) -> Expr:
             return reduce(
@@ -105,7 +92,7 @@ class WinogradTask(Task):
 
         inputs = compute("inputs", [*tiles, channels], spread)
         products = compute("products", [*tiles, filters], product)
-        attributes = {"geometry": geometry, "size": size, "tile": tile, "view": view, "oihw": oihw}
+        attributes = {"geometry": geometry, "size": size, "weights": weights}
         super().__init__("winograd_conv", nodes, [compute("y", geometry.shape, element)], attributes=attributes)
 
     @property
@@ -135,14 +122,13 @@ class MixTapsOp(Operator):
 
 
 def winograd_conv(x: Tensor, w: Tensor, geometry: Geometry, size: int, target: Target) -> Tensor:
-    (filters, channels), matrix = w.shape[:2], transforms(size).weights
-    # A narrow panel lets a slice of weights that are transformed in each run hold more channels.
-    tile = register_tile(target, filters if w.is_const else min(filters, 2 * target.lanes(float32)))
-    matrices = [asarray(transforms(size).inputs), asarray(transforms(size).outputs)]
-    if found := None if w.is_const else _filters_in_place(w):
-        (weights, view, oihw), matrices = found, [*matrices, asarray(matrix)]
+    (filters, channels), mix = w.shape[:2], transforms(size).weights
+    matrices = [transforms(size).inputs, transforms(size).outputs]
+    if not w.is_const and (found := _filters_in_place(w, target)):
+        (stored, weights), matrices = found, [*matrices, mix]
     else:
+        weights = Weights(tile := register_tile(target, filters))
         panels = pack(ops.transpose(w, [2, 3, 1, 0]).reshape([-1, filters]), tile.width)
-        mixed = MixTapsOp(panels.reshape([panels.shape[0], TAPS**2, -1]), asarray(np.kron(matrix, matrix))).outputs[0]
-        weights, view, oihw = mixed.reshape([*mixed.shape[:2], channels, tile.width]), None, False
-    return WinogradOp(x, weights, *matrices, geometry=geometry, size=size, tile=tile, view=view, oihw=oihw).outputs[0]
+        mixed = MixTapsOp(panels.reshape([panels.shape[0], TAPS**2, -1]), asarray(np.kron(mix, mix))).outputs[0]
+        stored = mixed.reshape([*mixed.shape[:2], channels, tile.width])
+    return WinogradOp(x, stored, *map(asarray, matrices), geometry=geometry, size=size, weights=weights).outputs[0]

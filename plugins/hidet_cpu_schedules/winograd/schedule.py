@@ -39,7 +39,7 @@ def _implement(task: WinogradTask, target: Target, fused: bool | None = None, bl
     """A block has up to `block` register tiles. If `fused`, a thread spreads the blocks that it multiplies."""
     (x, w, *_), (y,), size, lanes = task.inputs, task.outputs, task.attrs["size"], target.lanes(f32)
     geometry: Geometry = task.attrs["geometry"]
-    tile: RegisterTile = task.attrs["tile"]
+    tile: RegisterTile = task.attrs["weights"].tile
     (batch, height, breadth, _), (channels, filters) = y.shape, fixed([x.shape[-1], y.shape[-1]])
     width, panels, positions = tile.width, -(-filters // tile.width), (size + 2) ** 2
     places = [batch, ceil_div(height, size), ceil_div(breadth, size)]
@@ -48,7 +48,7 @@ def _implement(task: WinogradTask, target: Target, fused: bool | None = None, bl
 
     if fused is None:
         fused = panels * positions * channels * width * f32.nbytes <= target.caches[1]
-    raw = RawWeights(task) if task.attrs["view"] else None
+    raw = RawWeights(task) if task.attrs["weights"].view else None
     sliced = raw is not None and not fused
     slices = -(-positions * channels * width * f32.nbytes // target.caches[1]) if sliced else 1
     kc = -(-channels // lanes // slices) * lanes

@@ -14,9 +14,10 @@ from hidet_lang.types import f32
 class RawWeights:
     def __init__(self, task: WinogradTask) -> None:
         self.w, self.channels, self.filters = task.inputs[1], task.inputs[0].shape[-1], task.outputs[0].shape[-1]
-        self.view, self.size, self.tile = (task.attrs[name] for name in ("view", "size", "tile"))
+        self.size, weights = task.attrs["size"], task.attrs["weights"]
+        self.view, self.tile = weights.view, weights.tile
         # A filter has one run with every tap of each channel, or else a run of channels for each tap.
-        self.runs, self.taps = (1, TAPS**2) if task.attrs["oihw"] else (TAPS**2, 1)
+        self.runs, self.taps = (1, TAPS**2) if weights.oihw else (TAPS**2, 1)
 
     def _position(self, f: Dim, run: Dim, channel: Dim) -> Any:
         return self.view.start([0, run * self.channels + channel * self.taps, f])
