@@ -26,8 +26,8 @@ from examples.chat.build import PRECISIONS
 from examples.chat.models import load_decoder
 from hidet import Tensor, symbol, trace_from
 from hidet_core import recording
-from hidet_core.runtime import interleaved
 from hidet_ops.matmul import MatmulOp
+from hidet_tuning import interleaved
 
 _PROMPT = "The best way to learn how a compiler works is to write one, and the first thing that you need is"
 

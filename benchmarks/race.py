@@ -18,8 +18,8 @@ from benchmarks.engines import PEERS, REFERENCES, Arrays, Engine, KernelTime
 from benchmarks.errors import BenchmarkError
 from benchmarks.models import Case
 from benchmarks.worker import Start, Worker
-from hidet_core.ir import relative_error as array_error
-from hidet_core.runtime import interleaved
+from hidet_tuning import interleaved
+from hidet_tuning import relative_error as array_error
 
 TOLERANCE = 1e-4
 MIN_ROUNDS = 15

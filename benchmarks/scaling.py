@@ -21,7 +21,7 @@ from hidet_core.build.fuse import fuse
 from hidet_core.build.prepare import split_weights
 from hidet_core.compile import import_model
 from hidet_core.passes.manager import specialize
-from hidet_core.runtime import interleaved
+from hidet_tuning import interleaved
 
 STAGES = "import", "optimize", "target's rules", "fusion"
 _CHANNELS = 16

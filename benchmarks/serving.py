@@ -14,7 +14,7 @@ from benchmarks.program import add_timing_options, at_least, run_program
 from benchmarks.race import Ratio, Settings, line_up
 from benchmarks.report import as_json, duration, heading, spread
 from benchmarks.worker import Burst, Worker
-from hidet_core.runtime import interleaved
+from hidet_tuning import interleaved
 
 
 @frozen

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from benchmarks.errors import BenchmarkError
 from benchmarks.race import MIN_ROUNDS, Ratio, relative_error
-from hidet_core.runtime import interleaved
+from hidet_tuning import interleaved
 
 HIDET, EAGER, INDUCTOR = "hidet", "eager", "inductor"
 

@@ -23,8 +23,8 @@ from benchmarks.sparse import scans
 from benchmarks.sparse.engines import COMPILED, MODULES, SPCONV
 from benchmarks.sparse.networks import network
 from benchmarks.worker import Worker
-from hidet_core.runtime import interleaved
 from hidet_sparse import SparseTensor
+from hidet_tuning import interleaved
 
 NETWORKS = {"layer": ("One layer, 64 to 64 channels, size 3", 64), "unet": ("SparseResUNet42", 4)}
 _COPIES = 10

@@ -86,10 +86,18 @@ def _donations(graph: FlowGraph, donate: Mapping[str, str]) -> dict[int, int]:
     return donated
 
 
-def _compile(
-    graphs: Sequence[tuple[FlowGraph, Mapping[int, int]]], kernels: _Kernels
-) -> tuple[list[tuple[Plan, list[Tensor]]], Library]:
-    """For each graph and its donations, a plan and the constants that it reads; and one library for them all."""
+@frozen
+class _Compiled:
+    """A plan, the constants that it reads, its code, and where that runs."""
+
+    plan: Plan
+    constants: list[Tensor]
+    library: Library
+    device: Device
+
+
+def _compile(kernels: _Kernels, device: Device, *graphs: tuple[FlowGraph, Mapping[int, int]]) -> list[_Compiled]:
+    """Each graph, with its donations. They share one library."""
     backend, target = kernels.backend, kernels.target
     fused = {each: fuse(each, target) for graph, _ in graphs for each in all_graphs(graph)}
     total = sum(isinstance(part, Group) for parts in fused.values() for part in parts)
@@ -101,7 +109,8 @@ def _compile(
 
         plans = [lower(graph, fused, kernel_for, donated) for graph, donated in graphs]
     with progress("compiling", len(kernels.distinct), "kernels") as advance:
-        return plans, backend.compile([code for _, code in kernels.generated], target, advance)
+        library = backend.compile([code for _, code in kernels.generated], target, advance)
+    return [_Compiled(plan, constants, library, device) for plan, constants in plans]
 
 
 def _prepares_on_host(graph: FlowGraph, split: Split, kernels: _Kernels) -> bool:
@@ -116,29 +125,6 @@ def _prepares_on_host(graph: FlowGraph, split: Split, kernels: _Kernels) -> bool
         return asked
     free = kernels.backend.memory.free_bytes(graph.device)
     return free is not None and _PREPARING_PEAK * sum(x.nbytes for x in split.weights) > free
-
-
-@frozen
-class _Compiled:
-    """A plan, the constants that it reads, its code, and where that runs."""
-
-    plan: Plan
-    constants: list[Tensor]
-    library: Library
-    device: Device
-
-
-def _compile_split(
-    graph: FlowGraph, split: Split, donated: Mapping[int, int], kernels: _Kernels
-) -> tuple[_Compiled, _Compiled]:
-    """The work of each run, and the work on weights."""
-    if not _prepares_on_host(graph, split, kernels):
-        [main, prepare], library = _compile([(split.main, donated), (split.prepare, {})], kernels)
-        return _Compiled(*main, library, graph.device), _Compiled(*prepare, library, graph.device)
-    host = find_backend(HOST.kind)  # a definition means the same on every back end, so the host can pack for any
-    [main], library = _compile([(split.main, donated)], kernels)
-    [prepare], host_library = _compile([(split.prepare, {})], _Kernels(host, host.target(None)))
-    return _Compiled(*main, library, graph.device), _Compiled(*prepare, host_library, HOST)
 
 
 def _give_weights(variant: Variant, split: Split, main: _Compiled, prepare: _Compiled) -> None:
@@ -161,7 +147,12 @@ def _build_for(graph: FlowGraph, target: Target, donated: Mapping[int, int]) -> 
     backend = find_backend(target.backend)
     split, kernels = split_weights(specialize(graph, target)), _Kernels(backend, target)
     with derived_context(graph.configs | {"target": target}) as context:
-        main, prepare = _compile_split(graph, split, donated, kernels)
+        if _prepares_on_host(graph, split, kernels):  # a definition means the same on every back end
+            host = find_backend(HOST.kind)
+            [main] = _compile(kernels, graph.device, (split.main, donated))
+            [prepare] = _compile(_Kernels(host, host.target(None)), HOST, (split.prepare, {}))
+        else:
+            main, prepare = _compile(kernels, graph.device, (split.main, donated), (split.prepare, {}))
     specs = specs_of(main.constants, "weight")
     variant = Variant(target.arch, main.plan, main.library, None, specs, None, None, declined=declined_in(graph))
     if not backend.can_run(target):

@@ -3,7 +3,6 @@
 The exports are what operators, schedules and back ends need in order to write and read definitions.
 """
 
-from hidet_core.ir.compare import mismatch, relative_error
 from hidet_core.ir.compute import COMBINERS, Computed, GridCompute, ScanCompute, accumulator_type, combine, identity
 from hidet_core.ir.dtypes import (
     DTypeLike,
@@ -136,11 +135,9 @@ __all__ = [
     "logical_and",
     "logical_not",
     "logical_or",
-    "mismatch",
     "promote",
     "provable",
     "ravel",
-    "relative_error",
     "replace_loads",
     "reshape_indices",
     "rewrite",

@@ -72,6 +72,11 @@ def register_tuner() -> list[Any]:
 
 
 @hookspec
+def register_dispatcher() -> list[Any]:
+    """`Dispatcher` records: what chooses among a tuned graph's kernels, at sizes that it was not tuned for."""
+
+
+@hookspec
 def register_graph_view() -> list[Any]:
     """`GraphView` records: the `graph_module` and `compiled_tasks` of a compiled graph."""
 

@@ -6,15 +6,15 @@ The exports are for back ends, and for plugins that make plans or saved files of
 from hidet_core.runtime.archive import ArchiveReader, ArchiveWriter, Kind, reading, writing
 from hidet_core.runtime.arguments import listed, shared
 from hidet_core.runtime.compiled_graph import GRAPH_FILE, read_graph, write_graph
+from hidet_core.runtime.dispatch import Dispatcher
 from hidet_core.runtime.encoding import Encoder
 from hidet_core.runtime.executor import Executor
 from hidet_core.runtime.identify import saved_kind
 from hidet_core.runtime.outline import OutlineNode, read_outline
 from hidet_core.runtime.plan import Alternative, Declined, Launcher, Library, bucket_of
 from hidet_core.runtime.replace import PathLike, as_path, check_writable, replacing, temporary_folder
-from hidet_core.runtime.selection import runs_per_round, select_kernels
 from hidet_core.runtime.signature import Signature, name_sources
-from hidet_core.runtime.timing import interleaved, measure
+from hidet_core.runtime.timing import measure
 from hidet_core.runtime.variant import Variant, binary_of, read_variant, write_variant
 from hidet_core.runtime.views import GraphView
 from hidet_core.tensor.storage import ALIGNMENT
@@ -26,6 +26,7 @@ __all__ = [
     "ArchiveReader",
     "ArchiveWriter",
     "Declined",
+    "Dispatcher",
     "Encoder",
     "Executor",
     "GraphView",
@@ -40,7 +41,6 @@ __all__ = [
     "binary_of",
     "bucket_of",
     "check_writable",
-    "interleaved",
     "listed",
     "measure",
     "name_sources",
@@ -49,9 +49,7 @@ __all__ = [
     "read_variant",
     "reading",
     "replacing",
-    "runs_per_round",
     "saved_kind",
-    "select_kernels",
     "shared",
     "temporary_folder",
     "write_graph",

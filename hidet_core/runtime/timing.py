@@ -1,27 +1,11 @@
-"""Timing: of one call, as every `profile` and `latency` does it, and of several things against each other."""
+"""The one way in which every `profile` and `latency` measures."""
 
 import time
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Callable
 
 from hidet_core.errors import HidetValueError
 from hidet_core.tensor.device import Device
 from hidet_core.tensor.storage import memory_of
-
-S = TypeVar("S")
-T = TypeVar("T")
-
-
-def interleaved(measure: Callable[[S], T], subjects: Sequence[S], rounds: int) -> list[list[T]]:
-    """For each subject, what `measure(subject)` returned in each round.
-
-    A machine's speed drifts. So every round measures every subject, and odd rounds go in reverse order.
-    """
-    results: list[list[T]] = [[] for _ in subjects]
-    for number in range(rounds):
-        for position in range(len(subjects))[:: -1 if number % 2 else 1]:
-            results[position].append(measure(subjects[position]))
-    return results
 
 
 def check_counts(warmup: int, number: int, repeat: int) -> None:

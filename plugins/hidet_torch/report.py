@@ -11,11 +11,11 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 
 from hidet_core import FlowGraph, Tensor, UnsupportedError, asarray, compile, symbol
-from hidet_core.ir import relative_error
 from hidet_torch.converter import converter_table
 from hidet_torch.importer import Importer
 from hidet_torch.nodes import device_of, dtype_of, example, is_item
 from hidet_torch.sizes import Sizes
+from hidet_tuning import relative_error
 
 
 def _eager_values(module: GraphModule, arguments: Sequence[Any]) -> dict[Node, Any]:

@@ -8,8 +8,11 @@
 
 Every measurement is a `Trial`. The `session` looks its result up in the `records`, and otherwise hands it to a pool of
 workers (`executors`). A `worker` runs it in a child `process` that may crash or hang: see `measure` and `tracing`.
+The interleaved timer and the comparisons of arrays are exported, for whatever else times or checks code.
 """
 
+from hidet_tuning.compare import mismatch, relative_error
 from hidet_tuning.executors import Executor, WorkerPool
+from hidet_tuning.timing import interleaved
 
-__all__ = ["Executor", "WorkerPool"]
+__all__ = ["Executor", "WorkerPool", "interleaved", "mismatch", "relative_error"]

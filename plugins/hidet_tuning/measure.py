@@ -11,9 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hidet_core import Device, Step, Storage, Tensor, TensorSpec, from_numpy
-from hidet_core.ir import mismatch
-from hidet_core.runtime import bucket_of, interleaved, runs_per_round, select_kernels
+from hidet_core.runtime import bucket_of
+from hidet_tuning.compare import mismatch
 from hidet_tuning.inputs import BAD_INPUTS, bytes_at, input_ranges, random_inputs, shape_at
+from hidet_tuning.selection import runs_per_round, select_kernels
+from hidet_tuning.timing import interleaved
 from hidet_tuning.tracing import trace
 from hidet_tuning.trial import Result, Sizes, Trial, read_trial_file
 

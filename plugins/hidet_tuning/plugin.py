@@ -3,10 +3,11 @@
 from typing import Any
 
 from hidet_core import Command, HostFunction, Option, Tuner, TuningRequest, hookimpl, hookspec
-from hidet_core.runtime import Variant
+from hidet_core.runtime import Dispatcher, Variant
 from hidet_tuning import command
 from hidet_tuning.executors import Executor
 from hidet_tuning.options import BUDGET, EXECUTOR, SCHEDULER
+from hidet_tuning.selection import select_online
 
 
 def _tune(request: TuningRequest) -> list[Variant]:
@@ -32,6 +33,11 @@ def register_option() -> list[Option[Any]]:
 @hookimpl
 def register_tuner() -> list[Tuner]:
     return [Tuner("kernel search", _tune)]
+
+
+@hookimpl
+def register_dispatcher() -> list[Dispatcher]:
+    return [Dispatcher("benchmark", select_online)]
 
 
 @hookimpl

@@ -6,6 +6,7 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from numbers import Integral
 from typing import Literal
@@ -72,6 +73,16 @@ def _nearest(signature: Signature, batch: int, size: int) -> Sizes | None:
         except HidetValueError:
             continue
         return sizes
+    return None
+
+
+def _inner_sizes_as_batch(signature: Signature, sizes: Sizes) -> Sizes | None:
+    """A second guess, if there is one: a free size on no input's last axis is a batch size, as in an RNN's state."""
+    last = {str(spec.shape[-1]) for spec in signature.inputs if spec.shape}
+    other = {name: size if name in last else min(sizes.values()) for name, size in sizes.items()}
+    with suppress(HidetValueError):
+        _check(signature, other)
+        return None if other == sizes else other
     return None
 
 
@@ -153,19 +164,22 @@ def find_samples(session: Session, graph: FlowGraph, variant: Variant, hints: Se
         subject = {"trial": "trace", "plan": plan_digest(plan, source_digests(variant)), "sizes": sizes}
         return session.result(subject, f"a run of {len(plan.steps)} steps", lambda: evolve(trial, files=[file()]))
 
-    for sizes in timed + checked:
-        if (result := run(sizes)).launches:
+    for guess in timed + checked:
+        result = run(sizes := guess)
+        if not result.launches and guess not in hints and (other := _inner_sizes_as_batch(plan.signature, guess)):
+            result = run(sizes := other)
+        if result.launches:
             launches, kernel_sizes = Counter[int](), dict[int, list[Sizes]]()
             for step, count, own in zip(plan.steps, result.launches, result.launch_sizes, strict=True):
                 if count and step.call is None:
                     launches[step.kernel] += count
                     kernel_sizes.setdefault(step.kernel, own)
-            samples.append(Sample(sizes, sizes in timed, result.ranges, launches, kernel_sizes))
-        elif sizes in hints or (sizes is timed[-1] and not samples and plan.steps):
+            samples.append(Sample(sizes, guess in timed, result.ranges, launches, kernel_sizes))
+        elif guess in hints or (guess is timed[-1] and not samples and plan.steps):
             where = f" at the sizes {sizes}" if sizes else ""
             advice = "; give compile sizes that suit it, as typical_sizes" * bool(sizes and not hints)
             reason = result.skip_reason or result.fault
             warnings.warn(f"the graph is not tuned{where}: {reason}{advice}", RuntimeWarning, stacklevel=1)
-        if sizes is timed[-1] and not samples:
+        if guess is timed[-1] and not samples:
             break
     return samples

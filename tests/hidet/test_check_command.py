@@ -11,7 +11,7 @@ from hidet.cli.inputs import choose_shapes, make_up
 from hidet_core import Frontend, HidetValueError, Schedule, TensorPattern, TensorSpec, op_pattern
 from hidet_core.build.schedule import SCHEDULES
 from hidet_core.graph.frontend import FRONTENDS
-from hidet_core.ir import float32, int64, relative_error
+from hidet_core.ir import float32, int64
 from hidet_core.passes.rewrite import REWRITE_RULES
 from hidet_cpu.backend import CpuBackend
 from hidet_lang import grid, script
@@ -19,6 +19,7 @@ from hidet_onnx import OnnxConverter
 from hidet_onnx.converter import CONVERTERS
 from hidet_ops.activation import SoftmaxTask
 from hidet_ops.arithmetic import ExpOp, NegativeOp
+from hidet_tuning import relative_error
 from tests.support.graphs import Rewrite, trace, weight
 from tests.support.onnx_models import ints, make_model, randn
 from tests.support.registry import scratch_registry  # noqa: F401

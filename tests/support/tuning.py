@@ -5,11 +5,11 @@ import pytest
 from hidet_core import Operator, Schedule, Task, compute, input_like, option, symbol, trace_from
 from hidet_core.build.schedule import SCHEDULES
 from hidet_core.ir import float32, int64, primitives
-from hidet_core.runtime.selection import select_kernels
 from hidet_lang import cast, grid, script, workspace
 from hidet_tuning import session
 from hidet_tuning.measure import measure
 from hidet_tuning.process import TrialProcess
+from hidet_tuning.selection import select_kernels
 from hidet_tuning.trial import Result, read_trial_file
 
 SLOW = 3000  # sines for each element, beside one multiplication: no load on the machine hides that

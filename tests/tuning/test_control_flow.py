@@ -127,14 +127,7 @@ class TestRealModels:
         path = tmp_path / "wheel/silero_vad/data/silero_vad.onnx"
         state = np.zeros((2, 1, 128), np.float32)
         feeds = [{"input": randn(1, n) / 9, "state": state, "sr": np.array(n * 125 // 4)} for n in (512, 256)]
-        tune_and_compare(
-            path,
-            feeds,
-            30,
-            1e-4,
-            shapes={"input": (1, "n"), "state": (2, 1, 128)},
-            typical_sizes=[{"n": 512}, {"n": 256}],
-        )
+        tune_and_compare(path, feeds, 20, 1e-4)
 
     def test_a_piper_voice(self, offer):
         path = fetch("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")

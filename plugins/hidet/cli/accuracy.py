@@ -26,11 +26,11 @@ from hidet_core import (
     recording,
     symbol,
 )
-from hidet_core.ir import relative_error
 from hidet_ops.attention import AttentionOp
 from hidet_ops.conv import ConvOp, ConvTransposeOp
 from hidet_ops.matmul import MatmulOp
 from hidet_ops.transform import TakeOp
+from hidet_tuning import relative_error
 
 
 def _layers(graph: FlowGraph) -> list[Operator]:

@@ -14,8 +14,7 @@ from hidet.cli.inputs import Arrays, add_inputs, copied, inputs_for
 from hidet.cli.reference import is_onnx, tolerance_for
 from hidet.cli.text import counted, kernel_cells, kernel_record, print_json, print_table, printable
 from hidet_core import THREADS, Command, CompiledGraph, HidetValueError, option
-from hidet_core.ir import relative_error
-from hidet_core.runtime import interleaved
+from hidet_tuning import interleaved, relative_error
 
 _MIN_CALLS = 3
 _NAP_SECONDS, _MOST_NAPS = 0.01, 300

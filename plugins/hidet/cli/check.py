@@ -23,7 +23,7 @@ from hidet.cli.inputs import Arrays, add_inputs, copied, inputs_for, print_headi
 from hidet.cli.reference import Reference, Value, exposing, find_reference, tolerance_for
 from hidet.cli.text import counted, print_table
 from hidet_core import Command, CompiledGraph, FlowGraph, HidetValueError, ImportOptions, as_device
-from hidet_core.ir import relative_error
+from hidet_tuning import relative_error
 
 
 @frozen

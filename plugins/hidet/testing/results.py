@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hidet_core import Tensor
-from hidet_core.ir import mismatch
+from hidet_tuning import mismatch
 
 # Relative to an element's magnitude, or to 1 if that is larger: a few roundings in each type.
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}

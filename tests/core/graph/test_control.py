@@ -288,11 +288,6 @@ def test_host_calls_run_once_each_and_in_order(machine, tmp_path, scratch_regist
     assert [x.tolist() for x in kept] == [[2], [1], [2], [1]]
 
 
-def test_the_tuner_says_that_it_leaves_a_program_alone():
-    with pytest.warns(RuntimeWarning, match="not tuned"):
-        _check_collatz(_built(*_COLLATZ, space=1), 6)
-
-
 def test_a_built_graph_keeps_no_hold_on_the_traced_one():
     w = asarray(randn(20))
     compiled, alive = _built(lambda x, w=w: ops.full([ops.size_from(ops.argmax(x * w, 0))], 0), ([20],)), weakref.ref(w)

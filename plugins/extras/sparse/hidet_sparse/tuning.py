@@ -16,7 +16,7 @@ import torch
 from attrs import evolve
 
 from hidet_core import HidetTypeError, HidetValueError, find_backend, option
-from hidet_core.runtime import interleaved, replacing
+from hidet_core.runtime import replacing
 from hidet_sparse.cache import KernelMapCache, find_cloud
 from hidet_sparse.configuration import (
     FORMAT,
@@ -31,6 +31,7 @@ from hidet_sparse.configuration import (
 from hidet_sparse.knobs import CANDIDATES, Knobs
 from hidet_sparse.nn.convolution import SparseConv
 from hidet_sparse.tensor import SparseTensor
+from hidet_tuning import interleaved
 
 _ROUNDS = 3
 # A candidate must beat the default by more than the noise.

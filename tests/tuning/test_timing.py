@@ -1,6 +1,6 @@
 from itertools import count
 
-from hidet_core.runtime import interleaved
+from hidet_tuning import interleaved
 
 
 def test_a_steady_drift_falls_on_all_subjects_alike():

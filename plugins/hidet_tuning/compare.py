@@ -1,16 +1,16 @@
 """Comparing an array with the expected one: as a whole, or element by element."""
 
 import math
+from typing import Any
 
 import numpy as np
-
-from hidet_core.ir.semantics import Array
+from numpy.typing import NDArray
 
 # Masks are made of numbers like these, beside which no other error would show.
 _HUGE = 1e30
 
 
-def relative_error(found: Array, expected: Array) -> float:
+def relative_error(found: NDArray[Any], expected: NDArray[Any]) -> float:
     """‖found - expected‖ / ‖expected‖. A difference of shape, dtype, NaN or infinity is infinite."""
     if (found.shape, found.dtype) != (expected.shape, expected.dtype):
         return math.inf
@@ -30,7 +30,7 @@ def relative_error(found: Array, expected: Array) -> float:
     return worst
 
 
-def mismatch(found: Array, expected: Array, rtol: float = 0.0, atol: float = 0.0) -> str | None:
+def mismatch(found: NDArray[Any], expected: NDArray[Any], rtol: float = 0.0, atol: float = 0.0) -> str | None:
     """How `found` differs from `expected` element by element, or None. NaN equals NaN, and only floats get slack."""
     if (found.shape, found.dtype) != (expected.shape, expected.dtype):
         return f"found {found.dtype}{list(found.shape)}, expected {expected.dtype}{list(expected.shape)}"

@@ -3,8 +3,8 @@ import itertools
 import numpy as np
 
 from hidet_core.runtime.plan import Plan, Step
-from hidet_core.runtime.selection import select_kernels
 from hidet_core.runtime.signature import Signature
+from hidet_tuning.selection import select_kernels
 
 
 def winners(timer, candidates, kernels=None, rounds=21):
