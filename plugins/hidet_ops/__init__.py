@@ -1,4 +1,4 @@
-"""The operators. This package exports their functions; each of its public modules exports their classes too.
+"""The operators. This package exports their functions; its public modules export their classes.
 
 `attention`, `conv`, `einsum` and `matmul` here are the functions. `from hidet_ops.matmul import MatmulOp` works
 all the same.

@@ -25,18 +25,6 @@ __all__ = [
     "SiluOp",
     "SoftmaxOp",
     "SoftmaxTask",
-    "clip",
-    "gelu",
-    "hardsigmoid",
-    "hardswish",
-    "leaky_relu",
-    "logsoftmax",
-    "prelu",
-    "relu",
-    "relu6",
-    "sigmoid",
-    "silu",
-    "softmax",
 ]
 
 

@@ -1,6 +1,6 @@
-"""Affine quantisation, in which `x` is about `(levels - zero) * scale`, and exact products of such levels.
+"""Affine quantisation, in which `x` is about `(q - zero) * scale`, and exact GEMMs and convolutions of such `q`.
 
-A product is an ordinary `matmul` or `conv` of 8-bit operands cast to int32, which a back end can recognise. The zero
+Each is an ordinary `matmul` or `conv` of 8-bit operands cast to int32, which a back end can recognise. The zero
 points are expanded around it. With K terms in each sum:
 
     (a - za) @ (b - zb)  =  a @ b  -  za * (column sums of b - K * zb)  -  zb * (row sums of a)
@@ -43,25 +43,25 @@ class QuantizeOp(ElementwiseOp):
 
     @staticmethod
     def formula(x: Expr, scale: Expr, zero: Expr) -> Expr:
-        level = primitives.round(widen(x / scale)) + cast(zero, float32)
+        q = primitives.round(widen(x / scale)) + cast(zero, float32)
         lowest, highest = zero.dtype.lowest, zero.dtype.highest
-        raised = select(level > lowest, level, lowest)
+        raised = select(q > lowest, q, lowest)
         return cast(cast(select(raised < highest, raised, highest), int32), zero.dtype)
 
 
 class DequantizeOp(ElementwiseOp):
-    """`(levels - zero) * scale`, in the scale's type."""
+    """`(q - zero) * scale`, in the scale's type."""
 
-    def __init__(self, levels: Tensor, scale: Tensor, zero: Tensor) -> None:
+    def __init__(self, q: Tensor, scale: Tensor, zero: Tensor) -> None:
         _require_affine(scale, zero)
-        if input_like(levels, "levels").dtype is not zero.dtype:
-            raise HidetTypeError(f"the zero point of {levels.signature()} must have its type, not {zero.dtype}")
-        super().__init__(levels, scale, zero)
+        if input_like(q, "q").dtype is not zero.dtype:
+            raise HidetTypeError(f"the zero point of {q.signature()} must have its type, not {zero.dtype}")
+        super().__init__(q, scale, zero)
 
     @staticmethod
-    def formula(levels: Expr, scale: Expr, zero: Expr) -> Expr:
-        wide = int32 if levels.dtype.nbytes < int32.nbytes else int64
-        return cast((cast(levels, wide) - cast(zero, wide)) * widen(scale), scale.dtype)
+    def formula(q: Expr, scale: Expr, zero: Expr) -> Expr:
+        wide = int32 if q.dtype.nbytes < int32.nbytes else int64
+        return cast((cast(q, wide) - cast(zero, wide)) * widen(scale), scale.dtype)
 
 
 class RangeTask(Task):
@@ -90,7 +90,7 @@ def _signed(a: Tensor, a_zero: Tensor, b: Tensor, b_zero: Tensor) -> tuple[Tenso
     for x, zero in (a, a_zero), (b, b_zero):
         if x.dtype not in (int8, uint8) or zero.dtype is not x.dtype:
             given = f"{x.signature()} and {zero.signature()}"
-            raise HidetTypeError(f"levels and their zero point must both be int8 or both uint8, not {given}")
+            raise HidetTypeError(f"quantised values and their zero point must both be int8 or both uint8, not {given}")
     if b.dtype is int8:
         return a_zero.astype(int32), b, b_zero.astype(int32)
     return a_zero.astype(int32), (b.astype(int32) - 128).astype(int8), b_zero.astype(int32) - 128

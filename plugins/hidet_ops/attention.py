@@ -27,7 +27,7 @@ from hidet_ops.matmul import define_matmul
 from hidet_ops.precision import widened
 from hidet_ops.transform import concat
 
-__all__ = ["AttentionOp", "AttentionTask", "KeyLimitOp", "attention", "rotary_embedding"]
+__all__ = ["AttentionOp", "AttentionTask", "KeyLimitOp"]
 
 ZeroRows: TypeAlias = Literal["masked", "nan"] | None
 

@@ -8,5 +8,4 @@ __all__ = ["along", "axes_of", "axis_of"]
 
 def along(x: Tensor, axis: int, ndim: int) -> Tensor:
     """The elements of `x`, shaped to broadcast along one axis of a tensor of rank `ndim`."""
-    shape = (x.size, *[1] * (ndim - axis_of(axis, ndim) - 1))
-    return x if x.shape == shape else x.reshape(shape)
+    return x.reshape([x.size, *[1] * (ndim - axis_of(axis, ndim) - 1)])

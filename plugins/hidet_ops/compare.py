@@ -19,19 +19,6 @@ __all__ = [
     "LogicalOrOp",
     "LogicalXorOp",
     "NotEqualOp",
-    "equal",
-    "greater",
-    "greater_equal",
-    "isfinite",
-    "isinf",
-    "isnan",
-    "less",
-    "less_equal",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
-    "not_equal",
 ]
 
 

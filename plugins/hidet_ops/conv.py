@@ -5,18 +5,7 @@ from hidet_core.ir import Dim, Expr, accumulator_type, as_dim, cast, if_then_els
 from hidet_ops._arguments import Sizes, integer, numeric_type, of_rank, per_axis
 from hidet_ops._window import read_tap, spatial_rank, window_attributes, windows_over
 
-__all__ = [
-    "ConvOp",
-    "ConvTransposeOp",
-    "conv",
-    "conv1d",
-    "conv1d_transpose",
-    "conv2d",
-    "conv2d_transpose",
-    "conv3d",
-    "conv3d_transpose",
-    "conv_transpose",
-]
+__all__ = ["ConvOp", "ConvTransposeOp"]
 
 
 def _operands(data: Tensor, weight: Tensor, name: str) -> tuple[TensorNode, TensorNode]:

@@ -37,7 +37,7 @@ from hidet_core.ir import (
 from hidet_ops._arguments import scalar
 from hidet_ops._indexing import range_length, search_tree
 
-__all__ = ["ArangeOp", "AssumeOp", "FromValuesOp", "FullOp", "arange", "assume", "from_values", "full"]
+__all__ = ["ArangeOp", "AssumeOp", "FromValuesOp", "FullOp"]
 
 
 def _type_of(value: ExprLike) -> DataType:

@@ -10,7 +10,7 @@ from hidet_core import Guards, HidetValueError, Operator, Task, Tensor, compute,
 from hidet_core.ir import Dim, Expr, accumulator_type, cast
 from hidet_ops._arguments import numeric_type
 
-__all__ = ["EinsumOp", "einsum"]
+__all__ = ["EinsumOp"]
 
 Labels = tuple[str, ...]
 

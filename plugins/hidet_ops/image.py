@@ -29,7 +29,7 @@ from hidet_core.ir import (
 from hidet_ops._arguments import Sizes, listed, of_rank, one_of, per_axis
 from hidet_ops._indexing import clamped, require_elements
 
-__all__ = ["Resize2dOp", "resize2d"]
+__all__ = ["Resize2dOp"]
 
 _CROP = "tf_crop_and_resize"
 

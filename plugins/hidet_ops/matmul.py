@@ -15,7 +15,7 @@ from hidet_core import (
 from hidet_core.ir import Expr, GridCompute, accumulator_type, broadcast_indices, cast
 from hidet_ops._arguments import numeric_type
 
-__all__ = ["MatmulOp", "matmul"]
+__all__ = ["MatmulOp"]
 
 
 def define_matmul(a: TensorNode, b: TensorNode, dtype: DataType, guards: Guards) -> GridCompute:
@@ -24,7 +24,7 @@ def define_matmul(a: TensorNode, b: TensorNode, dtype: DataType, guards: Guards)
     if not a.ndim or not b.ndim:
         raise HidetValueError(f"matmul needs operands of rank 1 or more, not {shapes}")
     rows, columns = a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else ()
-    depth = guards.unify(
+    k_size = guards.unify(
         a.shape[-1], b.shape[-1 - len(columns)], f"the inner sizes of {shapes} must be equal in matmul"
     )
     batch, wide = guards.broadcast(a.shape[:-2], b.shape[:-2]), accumulator_type(dtype)
@@ -33,7 +33,7 @@ def define_matmul(a: TensorNode, b: TensorNode, dtype: DataType, guards: Guards)
         outer, inner = indices[: len(batch)], indices[len(batch) :]
         left = (*broadcast_indices(outer, a.shape[:-2]), *inner[: len(rows)])
         right, column = broadcast_indices(outer, b.shape[:-2]), inner[len(rows) :]
-        total = reduce([depth], lambda k: cast(a[*left, k], wide) * cast(b[*right, k, *column], wide), "sum")
+        total = reduce([k_size], lambda k: cast(a[*left, k], wide) * cast(b[*right, k, *column], wide), "sum")
         return cast(total, dtype)
 
     return compute("c", (*batch, *rows, *columns), element)

@@ -11,17 +11,7 @@ from hidet_ops.reduce import Reduction
 from hidet_ops.rows import Row, RowTask
 from hidet_ops.transform import reshape
 
-__all__ = [
-    "BatchNormInferOp",
-    "LayerNormOp",
-    "NormalizeTask",
-    "RmsNormOp",
-    "batch_norm_infer",
-    "group_norm",
-    "instance_norm",
-    "layer_norm",
-    "rms_norm",
-]
+__all__ = ["BatchNormInferOp", "LayerNormOp", "NormalizeTask", "RmsNormOp"]
 
 
 class NormalizeTask(RowTask):

@@ -8,7 +8,7 @@ from hidet_ops.matmul import MatmulOp, matmul
 @hookimpl
 def register_operator() -> list[OperatorFunction]:
     # The package imports the other modules. A saved graph can name only the classes that exist after this hook.
-    from hidet_ops import affine, bits, levels, resampling, sampling  # noqa: F401, PLC0415
+    from hidet_ops import affine, bits, resampling, sampling, weight_quantization  # noqa: F401, PLC0415
 
     return [
         OperatorFunction("add", arithmetic.add, arithmetic.AddOp),

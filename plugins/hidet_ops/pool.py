@@ -26,27 +26,7 @@ from hidet_ops._arguments import Sizes, float_input, of_rank, per_axis
 from hidet_ops._window import Window, read_tap, spatial_rank, window_attributes, windows_over
 from hidet_ops.precision import widen
 
-__all__ = [
-    "AdaptiveAvgPoolOp",
-    "AdaptiveMaxPoolIndicesOp",
-    "AvgPoolOp",
-    "MaxPoolIndicesOp",
-    "MaxPoolOp",
-    "adaptive_avg_pool",
-    "adaptive_avg_pool1d",
-    "adaptive_avg_pool2d",
-    "adaptive_avg_pool3d",
-    "adaptive_max_pool_indices",
-    "avg_pool",
-    "avg_pool1d",
-    "avg_pool2d",
-    "avg_pool3d",
-    "max_pool",
-    "max_pool1d",
-    "max_pool2d",
-    "max_pool3d",
-    "max_pool_indices",
-]
+__all__ = ["AdaptiveAvgPoolOp", "AdaptiveMaxPoolIndicesOp", "AvgPoolOp", "MaxPoolIndicesOp", "MaxPoolOp"]
 
 # Whether one tap of a window lies on an element, and its spatial indices. It is found from the window's and the tap's.
 _Tap: TypeAlias = tuple[Expr, Sequence[Dim]]

@@ -7,7 +7,7 @@ from hidet_core import Device, HidetTypeError, Operator, Task, Tensor, compute, 
 from hidet_core.ir import Dim, DTypeLike, Expr, accumulator_type, as_dim, as_shape, cast, primitives, ravel, uint64
 from hidet_ops._arguments import integer
 
-__all__ = ["RandomOp", "rand_like", "randn_like"]
+__all__ = ["RandomOp"]
 
 _SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 # The constants of the generator SplitMix64.

@@ -47,19 +47,6 @@ __all__ = [
     "ReduceStdOp",
     "ReduceSumOp",
     "ReduceVarOp",
-    "all",
-    "any",
-    "argmax",
-    "argmin",
-    "cumprod",
-    "cumsum",
-    "max",
-    "mean",
-    "min",
-    "prod",
-    "std",
-    "sum",
-    "var",
 ]
 
 # A float32 total loses a digit of each term for every tenfold in their number, so longer sums are kept in float64.

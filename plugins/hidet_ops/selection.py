@@ -8,7 +8,7 @@ from hidet_ops.arithmetic import maximum
 from hidet_ops.compare import not_equal
 from hidet_ops.create import from_values, full
 
-__all__ = ["GatherPositionsOp", "nonzero", "true_positions"]
+__all__ = ["GatherPositionsOp", "true_positions"]
 
 
 class GatherPositionsOp(Operator):

@@ -5,7 +5,7 @@ from hidet_core.ir import Dim, as_dim, as_expr
 from hidet_ops._arguments import axis_of, of_rank
 from hidet_ops.transform import gather_elements
 
-__all__ = ["ArgsortOp", "ArgsortRowsOp", "argsort", "topk"]
+__all__ = ["ArgsortOp", "ArgsortRowsOp"]
 
 
 class ArgsortOp(Operator):

@@ -1,7 +1,7 @@
 """Einsum as a chain of matmuls, from left to right. For each pair, every label falls into one of four groups:
 
-    left  [batch, rows, depth]        batch     in both, and needed later
-    right [batch, depth, columns]     depth     in both, and not needed later
+    left  [batch, rows, k]            batch     in both, and needed later
+    right [batch, k, columns]         k         in both, and not needed later
        -> [batch, rows, columns]      rows, columns     in only one
 
 A label that is in only one and is not needed later has been summed out beforehand.
@@ -15,10 +15,6 @@ import hidet_ops as ops
 from hidet_core import ResolveRule, Tensor
 from hidet_core.ir import Dim, accumulator_type, volume
 from hidet_ops.einsum import EinsumOp
-
-
-def _reshaped(x: Tensor, shape: Sequence[Dim]) -> Tensor:
-    return x if x.shape == tuple(shape) else ops.reshape(x, shape)
 
 
 @frozen
@@ -39,18 +35,18 @@ class _Labelled:
         """The tensor with one axis for each group of labels."""
         order = [self.labels.index(label) for group in groups for label in group]
         moved = self.tensor if order == sorted(order) else ops.transpose(self.tensor, order)
-        return _reshaped(moved, [volume(self.sizes(group)) for group in groups])
+        return ops.reshape(moved, [volume(self.sizes(group)) for group in groups])
 
 
 def _contract(left: _Labelled, right: _Labelled, needed: Collection[str]) -> _Labelled:
     left, right = left.keeping({*needed, *right.labels}), right.keeping({*needed, *left.labels})
     shared = [label for label in left.labels if label in right.labels]
-    batch, depth = ([label for label in shared if (label in needed) == kept] for kept in (True, False))
+    batch, k = ([label for label in shared if (label in needed) == kept] for kept in (True, False))
     rows, columns = ([label for label in side.labels if label not in shared] for side in (left, right))
     outer = [[label] for label in batch]
-    a, b = left.grouped(*outer, rows, depth), right.grouped(*outer, depth, columns)
-    product = a @ b if depth else a * b
-    return _Labelled(_reshaped(product, left.sizes(batch + rows) + right.sizes(columns)), batch + rows + columns)
+    a, b = left.grouped(*outer, rows, k), right.grouped(*outer, k, columns)
+    product = a @ b if k else a * b
+    return _Labelled(ops.reshape(product, left.sizes(batch + rows) + right.sizes(columns)), batch + rows + columns)
 
 
 class ResolveEinsum(ResolveRule):
@@ -67,7 +63,7 @@ class ResolveEinsum(ResolveRule):
             # An axis that broadcasts is dropped: the operand does not depend on that label.
             labels = [label for label, size in zip(term, x.shape, strict=True) if size != 1 or op.sizes[label] == 1]
             typed = x.astype(dtype if one_step else accumulator_type(dtype))
-            operands.append(_Labelled(_reshaped(typed, [op.sizes[label] for label in labels]), labels))
+            operands.append(_Labelled(ops.reshape(typed, [op.sizes[label] for label in labels]), labels))
         total, *rest = operands
         while rest:
             following = rest.pop(0)

@@ -1,4 +1,4 @@
-"""Quantised products as plain ones, for the back ends that have no kernel for them.
+"""Quantised GEMMs as plain ones, for the back ends that have no kernel for them.
 
 The weights are then widened once, so the result is that of the narrow model, at the size and speed of the wide one.
 """
@@ -16,17 +16,17 @@ class _Unclaimed(ResolveRule):
 
 class ResolveQuantizedMatmul(_Unclaimed):
     def resolve(self, op: QuantizedMatmulOp) -> list[Tensor]:
-        a, levels, scales = op.inputs
-        (depth, width), groups = levels.shape, scales.shape[0]
-        weight = levels.reshape([groups, depth // groups, width]) * ops.unsqueeze(scales, 1)
-        return [(a.astype(float32) @ weight.reshape(levels.shape)).astype(a.dtype)]
+        a, q, scales = op.inputs
+        (k, width), groups = q.shape, scales.shape[0]
+        weight = q.reshape([groups, k // groups, width]) * ops.unsqueeze(scales, 1)
+        return [(a.astype(float32) @ weight.reshape(q.shape)).astype(a.dtype)]
 
 
 class ResolveGroupedIntegerMatmul(_Unclaimed):
     def resolve(self, op: GroupedIntegerMatmulOp) -> list[Tensor]:
-        a, scales, levels = op.inputs
-        rows = a.reshape([*scales.shape, levels.shape[0] // scales.shape[-1]]) * ops.unsqueeze(scales, -1)
-        return [rows.reshape(a.shape) @ levels.astype(float32)]
+        a, scales, q = op.inputs
+        rows = a.reshape([*scales.shape, q.shape[0] // scales.shape[-1]]) * ops.unsqueeze(scales, -1)
+        return [rows.reshape(a.shape) @ q.astype(float32)]
 
 
 RULES: list[tuple[type[Operator], ResolveRule]] = [

@@ -15,8 +15,7 @@ from hidet_resolve.einsum import ResolveEinsum
 
 def _as_output(result: Tensor, op: Operator) -> list[Tensor]:
     """`result` in the output's type, and under its spelling of sizes that only guards make equal."""
-    output = op.outputs[0]
-    return [(result if result.shape == output.shape else ops.reshape(result, output.shape)).astype(output.dtype)]
+    return [result.reshape(op.outputs[0].shape).astype(op.outputs[0].dtype)]
 
 
 class ResolveBatchNorm(ResolveRule):

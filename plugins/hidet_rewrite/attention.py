@@ -92,7 +92,7 @@ def _blanked_rows(scores: TensorPattern, v: TensorPattern, rows: TensorPattern) 
 
 
 def _blanked_later(y: Tensor, scores: Tensor, v: Tensor, rows: Tensor, softmax: Tensor) -> Tensor | None:
-    """ONNX's Attention zeroes whole rows of weights. Done after the product, that leaves a form that is known above."""
+    """ONNX's Attention zeroes whole rows of weights. Done after the GEMM, that leaves a form that is known above."""
     if rows.shape[-1:] != (1,) or min(softmax.ndim, v.ndim) < 2:
         return None
     # Zeros times an infinite value are still NaN.

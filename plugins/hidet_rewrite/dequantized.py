@@ -1,10 +1,9 @@
-"""Products of dequantised operands, in which form other tools hand over a quantised model.
+"""GEMMs and convolutions of dequantised operands, in which form other tools hand over a quantised model.
 
     dequantize(a) @ dequantize(w)   ->   integer_matmul(a, w) * (a's scale * w's scale)       and likewise conv
-    a @ dequantize(w)               ->   a product that keeps `w` in 8 bits, if its zero point is 0
+    a @ dequantize(w)               ->   a GEMM that keeps `w` in 8 bits, if its zero point is 0
 
-The quantisation that follows a product is a formula, and fuses into it. Anything else stays as it is written: a
-product of floats.
+The quantisation that follows is injective, and fuses into it. Anything else stays as it is written, in floats.
 """
 
 from attrs import frozen
@@ -19,7 +18,7 @@ from hidet_ops.quant import PrecisionCastOp, QuantizedMatmulOp
 from hidet_ops.transform import ReshapeOp, TransposeOp
 from hidet_rewrite.rule import Rule, apply
 
-# An int32 holds this many products of two levels, each less its zero point.
+# An int32 holds this many products of two quantised values, each less its zero point.
 _LONGEST_SUM = int32.highest // (255 * 255)
 
 
@@ -27,7 +26,7 @@ _LONGEST_SUM = int32.highest // (255 * 255)
 class _Affine:
     """The operands of a `DequantizeOp`, all of one rank."""
 
-    levels: Tensor
+    q: Tensor
     scale: Tensor
     zero: Tensor
 
@@ -37,9 +36,9 @@ class _Affine:
 
 
 def _affine(x: Tensor) -> _Affine | None:
-    """`x` as 8-bit levels, if it is dequantised from such, and since then has at most been moved about."""
+    """`x` as 8-bit values, if it is dequantised from such, and since then has at most been moved about."""
     op = x.op
-    if x.dtype is float64:  # the products that replace it are scaled in float32
+    if x.dtype is float64:  # what replaces it is scaled in float32
         return None
     if isinstance(op, PrecisionCastOp):
         return _affine(op.inputs[0])
@@ -48,10 +47,10 @@ def _affine(x: Tensor) -> _Affine | None:
     if not isinstance(op, TransposeOp | ReshapeOp) or (inner := _affine(op.inputs[0])) is None:
         return None
     if isinstance(op, TransposeOp):
-        return _Affine(*(ops.transpose(y, op.attrs["axes"]) for y in (inner.levels, inner.scale, inner.zero)))
+        return _Affine(*(ops.transpose(y, op.attrs["axes"]) for y in (inner.q, inner.scale, inner.zero)))
     if inner.varying():
         return None
-    return _Affine(inner.levels.reshape(x.shape), inner.scale.reshape([1] * x.ndim), inner.zero.reshape([1] * x.ndim))
+    return _Affine(inner.q.reshape(x.shape), inner.scale.reshape([1] * x.ndim), inner.zero.reshape([1] * x.ndim))
 
 
 def _scaled(sums: Tensor, left: Tensor, right: Tensor, like: Tensor) -> Tensor:
@@ -64,14 +63,14 @@ def _integer_matmul(y: Tensor, a: Tensor, w: Tensor) -> Tensor | None:
         return None
     if a.ndim - 1 in left.varying() or w.ndim - 2 in right.varying():
         return None
-    return _scaled(integer_matmul(left.levels, left.zero, right.levels, right.zero), left.scale, right.scale, y)
+    return _scaled(integer_matmul(left.q, left.zero, right.q, right.zero), left.scale, right.scale, y)
 
 
 def _integer_conv(y: Tensor, x: Tensor, w: Tensor) -> Tensor | None:
     data, weight = _affine(x), _affine(w)
     if data is None or weight is None or data.varying() or weight.varying() - {0} or volume(w.shape[1:]) > _LONGEST_SUM:
         return None
-    sums = integer_conv(data.levels, data.zero, weight.levels, weight.zero, **y.op.attrs)
+    sums = integer_conv(data.q, data.zero, weight.q, weight.zero, **y.op.attrs)
     return _scaled(sums, data.scale, weight.scale.reshape([weight.scale.size, *[1] * (y.ndim - 2)]), y)
 
 
@@ -81,13 +80,13 @@ def _narrow_weight(y: Tensor, a: Tensor, w: Tensor) -> Tensor | None:
         return None
     source = w.op.inputs[0] if isinstance(w.op, ReshapeOp) and w.op.inputs[0].shape[2:] == w.shape[1:] else w
     weight = _affine(source)
-    if weight is None or weight.levels.dtype is not int8 or not is_zero(weight.zero):
+    if weight is None or weight.q.dtype is not int8 or not is_zero(weight.zero):
         return None
     if source.ndim - 2 in weight.varying():
         return None
     scales = weight.scale.astype(float32).reshape([-1, weight.scale.shape[-1]])
     return QuantizedMatmulOp(
-        a, weight.levels.reshape(w.shape), ops.broadcast(scales, [scales.shape[0], w.shape[1]])
+        a, weight.q.reshape(w.shape), ops.broadcast(scales, [scales.shape[0], w.shape[1]])
     ).outputs[0]
 
 

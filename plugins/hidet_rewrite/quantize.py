@@ -10,30 +10,30 @@ import hidet_ops as ops
 from hidet_core import HidetValueError, SubgraphRewriteRule, Tensor
 from hidet_core.ir import float32, int8, int32, uint8
 from hidet_ops.affine import RangeOp
-from hidet_ops.levels import QuantizeGroupsOp, QuantizeTableOp
 from hidet_ops.matmul import MatmulOp
 from hidet_ops.quant import GroupedIntegerMatmulOp, QuantizedMatmulOp
 from hidet_ops.transform import TakeOp, TransposeOp
+from hidet_ops.weight_quantization import QuantizeGroupsOp, QuantizeTableOp
 from hidet_rewrite.rule import Rule, apply
 from hidet_rewrite.tables import TableOp, is_weight_matrix
 
-# An int32 holds this many products of a uint8 and an int8 level.
+# An int32 holds this many products of a uint8 and an int8.
 _LONGEST_INTEGER_SUM = int32.highest // (255 * 127)
 
 
 def _embedding(y: Tensor, table: Tensor, ids: Tensor) -> Tensor | None:
     if y.op.attrs["axis"] != 0:
         return None
-    levels, rows, columns = QuantizeTableOp(table).outputs
-    return (ops.take(levels, ids).astype(float32) * ops.take(rows.unsqueeze(1), ids) * columns).astype(y.dtype)
+    q, rows, columns = QuantizeTableOp(table).outputs
+    return (ops.take(q, ids).astype(float32) * ops.take(rows.unsqueeze(1), ids) * columns).astype(y.dtype)
 
 
 def _tied(y: Tensor, a: Tensor, table: Tensor) -> Tensor | None:
     """The table's column scales lie along the sum, so they go to the other operand."""
     if y.op.inputs[1].op.attrs["axes"] != (1, 0) or not a.dtype.is_float():
         return None
-    levels, rows, columns = QuantizeTableOp(table).outputs
-    return QuantizedMatmulOp(a * columns, ops.transpose(levels), rows.unsqueeze(0)).outputs[0].astype(y.dtype)
+    q, rows, columns = QuantizeTableOp(table).outputs
+    return QuantizedMatmulOp(a * columns, ops.transpose(q), rows.unsqueeze(0)).outputs[0].astype(y.dtype)
 
 
 def _per_channel(w: Tensor) -> tuple[Tensor, Tensor]:
@@ -41,38 +41,38 @@ def _per_channel(w: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _int8_weights(a: Tensor, w: Tensor) -> Tensor:
-    levels, scales = _per_channel(w)
-    return QuantizedMatmulOp(a, levels, scales.unsqueeze(0)).outputs[0]
+    q, scales = _per_channel(w)
+    return QuantizedMatmulOp(a, q, scales.unsqueeze(0)).outputs[0]
 
 
 def _int4_weights(group: int, a: Tensor, w: Tensor) -> Tensor | None:
     if w.shape[0] % group:
         return None
-    levels, scales = QuantizeGroupsOp(w, group).outputs
-    return QuantizedMatmulOp(a, levels, scales, bits=4).outputs[0]
+    q, scales = QuantizeGroupsOp(w, group).outputs
+    return QuantizedMatmulOp(a, q, scales, bits=4).outputs[0]
 
 
 def _int8_rows(a: Tensor, w: Tensor) -> Tensor | None:
-    """Each row is about `levels * step + low`. Nothing here pads, so 0 need not be a level, and `low` stays a float."""
+    """Each row is about `q * step + low`. Nothing here pads, so 0 need not be exact, and `low` stays a float."""
     if w.shape[0] > _LONGEST_INTEGER_SUM:
         return None
-    a, (levels, scales) = a.astype(float32), _per_channel(w)
+    a, (q, scales) = a.astype(float32), _per_channel(w)
     low, high = RangeOp(a).outputs
     span = high - low
-    a_levels = ops.round((a - low) * ops.where(span > 0.0, 255.0 / span, 0.0)).astype(int32).astype(uint8)
-    sums = (a_levels.astype(int32) @ levels.astype(int32)).astype(float32)
-    return sums * span * (scales / 255.0) + low * (ops.sum(levels.astype(int32), 0).astype(float32) * scales)
+    a_q = ops.round((a - low) * ops.where(span > 0.0, 255.0 / span, 0.0)).astype(int32).astype(uint8)
+    sums = (a_q.astype(int32) @ q.astype(int32)).astype(float32)
+    return sums * span * (scales / 255.0) + low * (ops.sum(q.astype(int32), 0).astype(float32) * scales)
 
 
 def _int8_groups(group: int, a: Tensor, w: Tensor) -> Tensor | None:
     if w.shape[0] % group or group > _LONGEST_INTEGER_SUM:
         return None
-    levels, scales = _per_channel(w)
-    a_levels, a_scales = ops.symmetric_quantize(a.astype(float32).reshape([*a.shape[:-1], w.shape[0] // group, group]))
-    return GroupedIntegerMatmulOp(a_levels.reshape(a.shape), a_scales, levels).outputs[0] * scales
+    q, scales = _per_channel(w)
+    a_q, a_scales = ops.symmetric_quantize(a.astype(float32).reshape([*a.shape[:-1], w.shape[0] // group, group]))
+    return GroupedIntegerMatmulOp(a_q.reshape(a.shape), a_scales, q).outputs[0] * scales
 
 
-def _product(name: str, quantized: Callable[[Tensor, Tensor], Tensor | None]) -> Rule:
+def _gemm(name: str, quantized: Callable[[Tensor, Tensor], Tensor | None]) -> Rule:
     def target(y: Tensor, a: Tensor, w: Tensor) -> Tensor | None:
         if not (is_weight_matrix(w) and w.shape[0] > 1 and a.dtype.is_float()):
             return None
@@ -88,7 +88,7 @@ def _rule_set(*preferred: Rule) -> list[SubgraphRewriteRule]:
         row("int8 embedding", lambda table, ids: apply(TakeOp, apply(TableOp, table), ids), _embedding),
         row("int8 tied table", lambda a, table: apply(MatmulOp, a, apply(TransposeOp, apply(TableOp, table))), _tied),
         *preferred,
-        _product("int8 weights", _int8_weights),
+        _gemm("int8 weights", _int8_weights),
     ]
 
 
@@ -106,17 +106,17 @@ def default_patterns() -> list[SubgraphRewriteRule]:
 def int4_patterns(group_size: int = 32) -> list[SubgraphRewriteRule]:
     """int4 weights, with a scale for each `group_size` of a column.
 
-    Embedding tables, tied or not, and matrices whose depth is no multiple of `group_size` get the default rules.
+    Embedding tables, tied or not, and matrices whose K is no multiple of `group_size` get the default rules.
     """
-    return _rule_set(_product(f"int4 weights in groups of {group_size}", partial(_int4_weights, _group(group_size))))
+    return _rule_set(_gemm(f"int4 weights in groups of {group_size}", partial(_int4_weights, _group(group_size))))
 
 
 def dynamic_int8_patterns(group_size: int | None = None) -> list[SubgraphRewriteRule]:
-    """int8 weights, and activations that are quantised in each run, so that the products are of integers.
+    """int8 weights, and activations that are quantised in each run, so that the GEMMs are of integers.
 
     Each token has its own range; or, with `group_size`, each group of that many features has a symmetric scale.
-    Embedding tables, tied or not, and matrices whose depth is no multiple of `group_size` get the default rules.
+    Embedding tables, tied or not, and matrices whose K is no multiple of `group_size` get the default rules.
     """
     if group_size is None:
-        return _rule_set(_product("int8 activations per token", _int8_rows))
-    return _rule_set(_product(f"int8 activations in groups of {group_size}", partial(_int8_groups, _group(group_size))))
+        return _rule_set(_gemm("int8 activations per token", _int8_rows))
+    return _rule_set(_gemm(f"int8 activations in groups of {group_size}", partial(_int8_groups, _group(group_size))))

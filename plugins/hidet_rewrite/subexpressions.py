@@ -40,13 +40,13 @@ def merge_subexpressions(graph: FlowGraph, context: PassContext) -> FlowGraph:
     equal: dict[object, Operator] = {}
     sources: dict[Operator, list[str]] = {}
     for op in graph.nodes:
-        kept = twin = op.with_inputs([new.get(x, x) for x in op.inputs])
-        key = type(op), tuple(twin.inputs), _exactly(op.attrs)
+        kept = clone = op.with_inputs([new.get(x, x) for x in op.inputs])
+        key = type(op), tuple(clone.inputs), _exactly(op.attrs)
         # Definitions are slow to describe, so they are compared only where all else agrees.
-        if not op.effectful and (first := similar.setdefault(key, twin)) is not twin:
+        if not op.effectful and (first := similar.setdefault(key, clone)) is not clone:
             equal.setdefault((key, _definition(first)), first)
-            kept = equal.setdefault((key, _definition(twin)), twin)
-        changed |= kept is not twin
+            kept = equal.setdefault((key, _definition(clone)), clone)
+        changed |= kept is not clone
         sources.setdefault(kept, []).extend(op.sources)
         new.update(zip(op.outputs, kept.outputs, strict=True))
     for kept, names in sources.items():

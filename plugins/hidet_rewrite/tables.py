@@ -4,6 +4,8 @@ That takes the whole graph, which a rule does not see. So each table is marked, 
 can then tell that its weight is tied to an embedding, and must be narrowed in the same way.
 """
 
+from functools import cache
+
 from hidet_core import FlowGraph, Operator, Task, Tensor, compute, input_like, known_values
 from hidet_ops.activation import SoftmaxOp
 from hidet_ops.attention import AttentionOp
@@ -19,7 +21,7 @@ class TableOp(Operator):
 
 
 def is_derived(x: Tensor) -> bool:
-    """Whether `x` is a constant that formulas make from no weight, as the matrix of a Fourier transform is."""
+    """Whether `x` is a constant that operators make from no weight, as the matrix of a Fourier transform is."""
     if not x.is_const or x.op is None:
         return False
     pending, seen = [x], {x}
@@ -50,12 +52,14 @@ def feeding(graph: FlowGraph, *kinds: type[Operator]) -> set[Tensor]:
 def mark_tables(graph: FlowGraph) -> FlowGraph:
     lookups = [op for op in graph.nodes if isinstance(op, TakeOp) and op.attrs["axis"] == 0]
     tables = {op.inputs[0] for op in lookups if is_weight_matrix(op.inputs[0]) and not op.outputs[0].is_const}
-    if not (tables := tables - feeding(graph, AttentionOp, SoftmaxOp)):  # an embedding passes a GEMM first
-        return graph
-    new: dict[Tensor, Tensor] = {}
-    for op in graph.nodes:
-        for x in tables.intersection(op.inputs):
-            new[x] = TableOp(new.get(x, x)).outputs[0]
-            tables.remove(x)
-        op.retrace(new)
-    return graph.with_outputs([new.get(y, y) for y in graph.outputs])
+    tables -= feeding(graph, AttentionOp, SoftmaxOp)  # an embedding passes a GEMM first
+    marked = cache(lambda x: TableOp(x).outputs[0])
+
+    def read_marked(op: Operator, inputs: list[Tensor]) -> list[Tensor] | None:
+        if tables.isdisjoint(op.inputs):
+            return None
+        return op.with_inputs(
+            [marked(x) if old in tables else x for x, old in zip(inputs, op.inputs, strict=True)]
+        ).outputs
+
+    return graph.transform(read_marked)

@@ -9,7 +9,7 @@ from tests.support.graphs import names
 from tests.support.onnx_models import assert_compiles_like_reference, assert_same_outputs, floats, make_model, randn
 
 
-def levels(dtype, *shape):
+def integers(dtype, *shape):
     # Within 7 bits, since onnxruntime's AVX2 kernels saturate beyond that.
     low = 64 if dtype == np.uint8 else -64
     return np.random.randint(low, low + 128, shape).astype(dtype)
@@ -53,7 +53,7 @@ def test_quantize_and_dequantize_by_tensor_axis_and_block():
         d = DequantizeLinear<axis=1, block_size=4>(ragged, blocks, block_zeros)
     """
     constants = {"one": np.float32(0.5), "tiny": np.float32(5e-5), "columns": scales(4), "blocks": scales(2, 2, 4)}
-    zeros = {"column_zeros": levels(np.uint8, 4), "block_zeros": levels(np.int8, 2, 2, 4)}
+    zeros = {"column_zeros": integers(np.uint8, 4), "block_zeros": integers(np.int8, 2, 2, 4)}
     x = randn(2, 6, 4)
     x[0, 0] = floats(0.25, 0.75, 1e30, -1e30)
     assert_compiles_like_reference(make_model("float[2,6,4] x", body, **constants, **zeros), {"x": x})
@@ -66,7 +66,7 @@ def test_dynamic_quantisation_with_integer_products():
         unsigned = MatMulInteger(q, u, zero, zeros)
         centred = MatMulInteger(q, u, zero, middle)
     """
-    weights = {"w": levels(np.int8, 20, 300), "u": levels(np.uint8, 20, 300), "zeros": levels(np.uint8, 300)}
+    weights = {"w": integers(np.int8, 20, 300), "u": integers(np.uint8, 20, 300), "zeros": integers(np.uint8, 300)}
     model = make_model("float[b,n,20] x", body, **weights, none=np.zeros(300, np.int8), middle=np.uint8(128))
     runs = randn(2, 3, 20), abs(randn(1, 5, 20)), np.zeros((1, 1, 20), np.float32)
     assert_compiles_like_reference(model, *({"x": x} for x in runs))
@@ -75,7 +75,7 @@ def test_dynamic_quantisation_with_integer_products():
 
 @pytest.mark.parametrize(("a", "b"), [((5,), (5, 3)), ((2, 4, 5), (5,)), ((5,), (5,)), ((2, 4, 5), (2, 5, 3))])
 def test_integer_products_of_vectors_and_batches(a, b):
-    a, b = levels(np.int8, *a), levels(np.uint8, *b)
+    a, b = integers(np.int8, *a), integers(np.uint8, *b)
     model = make_model("", "y = MatMulInteger(a, b, za, zb)", a=a, b=b, za=np.int8(-3), zb=np.uint8(9))
     found = hidet.onnx.from_onnx(model)()
     assert found.dtype is int32
@@ -88,11 +88,11 @@ def test_integer_convolutions_pad_with_the_zero_point():
         same = ConvInteger<auto_pad="SAME_UPPER", group=2>(x, w, fixed)
         y = QLinearConv<pads=[1,1,1,1], group=2>(x, scale, fixed, w, w_scales, w_zeros, y_scale, fixed, bias)
     """
-    constants = {"w": levels(np.uint8, 6, 2, 3, 3), "w_zero": np.uint8(100), "fixed": np.uint8(120)}
+    constants = {"w": integers(np.uint8, 6, 2, 3, 3), "w_zero": np.uint8(100), "fixed": np.uint8(120)}
     constants |= {"scale": scales(), "w_scales": scales(6), "w_zeros": np.full(6, 131, np.uint8)}
-    constants |= {"y_scale": np.float32(0.0625), "bias": levels(np.int32, 6)}
+    constants |= {"y_scale": np.float32(0.0625), "bias": integers(np.int32, 6)}
     model = make_model("uint8[1,4,5,6] x, uint8 zero", body, **constants)
-    assert_compiles_like_reference(model, {"x": levels(np.uint8, 1, 4, 5, 6), "zero": np.array(77, np.uint8)})
+    assert_compiles_like_reference(model, {"x": integers(np.uint8, 1, 4, 5, 6), "zero": np.array(77, np.uint8)})
 
 
 def test_pairs_around_products_become_integer_products():
@@ -113,8 +113,8 @@ def test_pairs_around_products_become_integer_products():
         residual = Add(_x, x)
     """
     constants = {"scale": scales(), "zero": np.uint8(117), "depth_scales": scales(32)}
-    constants |= {"k": levels(np.int8, 16, 2, 3, 3), "k_scales": scales(16), "k_zeros": np.zeros(16, np.int8)}
-    constants |= {"w": levels(np.int8, 9, 32), "w_scales": scales(9), "v": levels(np.int8, 32, 9)}
+    constants |= {"k": integers(np.int8, 16, 2, 3, 3), "k_scales": scales(16), "k_zeros": np.zeros(16, np.int8)}
+    constants |= {"w": integers(np.int8, 9, 32), "w_scales": scales(9), "v": integers(np.int8, 32, 9)}
     model = make_model("float[n,2,4,4] x", body, **constants, v_scales=scales(4, 9))
     integer, narrow = [("Conv", "int32"), ("Matmul", "int32")], [("QuantizedMatmul", "float32")] * 2
     assert products(model) == ([*integer, ("Matmul", "float32"), *narrow], 0)

@@ -23,26 +23,26 @@ def test_quantize_and_back(dtype, dims):
     check_operator(fn, reference, w)
 
 
-def levels(limit, *shape):
+def integers(limit, *shape):
     return np.random.randint(-limit, limit, shape).astype(np.int8)
 
 
 def test_quantised_products():
-    def fn(a, half, w, scales, a_levels, a_scales):
+    def fn(a, half, w, scales, a_q, a_scales):
         return [
             QuantizedMatmulOp(a, w, scales, 4).outputs[0],
             QuantizedMatmulOp(half, w, scales[:1]).outputs[0],
-            GroupedIntegerMatmulOp(a_levels, a_scales, w).outputs[0],
+            GroupedIntegerMatmulOp(a_q, a_scales, w).outputs[0],
         ]
 
-    def reference(a, half, w, scales, a_levels, a_scales):
+    def reference(a, half, w, scales, a_q, a_scales):
         return [
             a @ (w * scales.repeat(8, 0)),
             (half @ (w * scales[:1])).astype(half.dtype),
-            (a_levels * a_scales.repeat(8, -1)) @ w,
+            (a_q * a_scales.repeat(8, -1)) @ w,
         ]
 
-    arrays = randn(2, 3, 16), randn(16, dtype="float16"), levels(8, 16, 5), randn(2, 5) / 8, levels(128, 3, 16)
+    arrays = randn(2, 3, 16), randn(16, dtype="float16"), integers(8, 16, 5), randn(2, 5) / 8, integers(128, 3, 16)
     shapes = ["b", 3, 16], [16], [16, 5], [2, 5], ["m", 16], ["m", 2]
     check_operator(fn, reference, *arrays, randn(3, 2) / 1024, shapes=shapes)
 
@@ -51,11 +51,11 @@ def test_errors():
     a, w = symbol([2, 6]), symbol([6, 3], "int8")
     with pytest.raises(HidetValueError, match="bits must be 4 or 8, not 2"):
         QuantizedMatmulOp(a, w, symbol([1, 3]), 2)
-    with pytest.raises(HidetValueError, match="depth 6 must divide into as many groups as there are scales, not 4"):
+    with pytest.raises(HidetValueError, match="K = 6 must divide into as many groups as there are scales, not 4"):
         QuantizedMatmulOp(a, w, symbol([4, 3]))
     with pytest.raises(HidetValueError, match=r"scales \[1, 2\] must be a matrix as wide as \[6, 3\]"):
         QuantizedMatmulOp(a, w, symbol([1, 2]))
-    with pytest.raises(HidetTypeError, match="a_levels must be int8"):
+    with pytest.raises(HidetTypeError, match="a_q must be int8"):
         GroupedIntegerMatmulOp(a, symbol([2, 1]), w)
     with pytest.raises(HidetTypeError, match="int8 or int16, not uint8"):
         ops.symmetric_quantize(symbol([2, 3]), "uint8")

@@ -17,8 +17,8 @@ from hidet_core import (
 )
 from hidet_core.ir import bfloat16, float16, float32, int8
 from hidet_ops.bits import BitcastOp
-from hidet_ops.levels import QuantizeGroupsOp, QuantizeTableOp
 from hidet_ops.quant import PrecisionCastOp
+from hidet_ops.weight_quantization import QuantizeGroupsOp, QuantizeTableOp
 from tests.support.graphs import names, trace, weight
 
 VOCABULARY, WIDTH = 40, 32
@@ -105,8 +105,8 @@ def test_a_bitcast_keeps_its_types_in_float32(dtype):
 def test_a_row_that_is_not_finite_spoils_no_other():
     values = weight(10, 4).numpy().copy()
     values[8, 1], values[9, 2] = np.nan, -np.inf
-    levels, rows, columns = (y.numpy() for y in QuantizeTableOp(asarray(values)).outputs)
-    np.testing.assert_allclose(levels[:8] * rows[:8, None] * columns, values[:8], atol=columns.max() / 250)
+    q, rows, columns = (y.numpy() for y in QuantizeTableOp(asarray(values)).outputs)
+    np.testing.assert_allclose(q[:8] * rows[:8, None] * columns, values[:8], atol=columns.max() / 250)
     assert not np.isfinite(rows[8:]).any()
 
 
@@ -179,19 +179,17 @@ def test_a_large_column_does_not_coarsen_the_rest_of_a_table():
     table = np.random.randn(50, 16).astype(np.float32)
     table[:, 3] *= 1000
     table[7], table[:, 9] = 0, 0
-    levels, rows, columns = (y.numpy() for y in QuantizeTableOp(asarray(table)).outputs)
-    assert (abs(levels * rows[:, None] * columns - table) <= abs(table).max(0) / 253).all()
+    q, rows, columns = (y.numpy() for y in QuantizeTableOp(asarray(table)).outputs)
+    assert (abs(q * rows[:, None] * columns - table) <= abs(table).max(0) / 253).all()
 
 
 def test_int4_scales_beat_those_from_the_largest_magnitude():
     w = np.random.randn(4, 32, 24).astype(np.float32)
     w[1, :, 2] = 0
-    levels, scales = (y.numpy() for y in QuantizeGroupsOp(asarray(w.reshape(128, 24)), 32).outputs)
-    assert (levels.min(), levels.max()) == (-8, 7)
+    q, scales = (y.numpy() for y in QuantizeGroupsOp(asarray(w.reshape(128, 24)), 32).outputs)
+    assert (q.min(), q.max()) == (-8, 7)
     step = np.maximum(abs(w).max(1, keepdims=True) / 7, 1e-30)
-    ours, plain = (
-        ((v - w) ** 2).sum(1) for v in (levels.reshape(w.shape) * scales[:, None], np.round(w / step) * step)
-    )
+    ours, plain = (((v - w) ** 2).sum(1) for v in (q.reshape(w.shape) * scales[:, None], np.round(w / step) * step))
     assert (ours <= plain * 1.001).all()
     assert ours.sum() < 0.85 * plain.sum()
 

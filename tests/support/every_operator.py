@@ -13,7 +13,6 @@ from hidet_ops.bits import BitcastOp
 from hidet_ops.create import assume, from_values
 from hidet_ops.elementwise import BinaryOp, UnaryOp
 from hidet_ops.layout import ChannelsLastOp
-from hidet_ops.levels import QuantizeGroupsOp, QuantizeTableOp
 from hidet_ops.pool import adaptive_max_pool_indices, max_pool_indices
 from hidet_ops.quant import GroupedIntegerMatmulOp, PrecisionCastOp, QuantizedMatmulOp
 from hidet_ops.random import RandomOp
@@ -24,6 +23,7 @@ from hidet_ops.selection import GatherPositionsOp
 from hidet_ops.sorting import ArgsortRowsOp
 from hidet_ops.transform.slicing import gather_elements
 from hidet_ops.transform.striding import restride
+from hidet_ops.weight_quantization import QuantizeGroupsOp, QuantizeTableOp
 
 
 def bundled_classes():

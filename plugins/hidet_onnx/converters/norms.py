@@ -29,8 +29,7 @@ def _batch_norm(node: OnnxNode) -> Tensor:
         scale, bias, mean, variance = (each.reshape([each.size]) for each in (scale, bias, mean, variance))
     wide = promote(x.dtype, promote(mean.dtype, scale.dtype))
     y = ops.batch_norm_infer(x.astype(wide), mean.astype(wide), variance.astype(wide), node.attribute("epsilon"))
-    y = _affine(y, scale, bias).astype(x.dtype)
-    return y if y.shape == shape else y.reshape(shape)
+    return _affine(y, scale, bias).astype(x.dtype).reshape(shape)
 
 
 def _instance_norm(node: OnnxNode) -> Tensor:

@@ -1,4 +1,4 @@
-"""Operators on integers with a scale and a zero point. Their products take the integer form of `hidet_ops.affine`."""
+"""Operators on integers with a scale and a zero point. Their GEMMs take the integer form of `hidet_ops.affine`."""
 
 import numpy as np
 
@@ -56,10 +56,6 @@ def _lined_up(node: OnnxNode, x: Tensor, scale: Tensor, zero: Tensor) -> tuple[T
     return x.reshape([*before, length // block, block, *after]) if whole else x, spread(scale), spread(zero)
 
 
-def _shaped(y: Tensor, like: Tensor) -> Tensor:
-    return y if y.shape == like.shape else y.reshape(like.shape)
-
-
 def _quantize(node: OnnxNode) -> Tensor | Narrow:
     x, scale, stated = node.input(0), decoded(node.any_input(1)), node.attribute("output_dtype", 0)
     kind = type_of(node.any_input(2)) if node.has(2) else any_type(stated) if stated else uint8
@@ -72,24 +68,26 @@ def _quantize(node: OnnxNode) -> Tensor | Narrow:
     lined_up, scale, zero = _lined_up(node, x.astype(division), scale.astype(division), zero)
     saturate = bool(node.attribute("saturate", 1))  # integers always do
     if kind.is_float():
-        return converted(_shaped(lined_up / scale + zero if node.has(2) else lined_up / scale, x), kind, saturate)
-    levels = _shaped(QuantizeOp(lined_up, scale, zero).outputs[0], x)
+        return converted(
+            (lined_up / scale + zero if node.has(2) else lined_up / scale).reshape(x.shape), kind, saturate
+        )
+    q = QuantizeOp(lined_up, scale, zero).outputs[0].reshape(x.shape)
     if isinstance(kind, DataType):
-        return levels
-    return converted(ops.clamp(levels, kind.facts.min, kind.facts.max), kind)
+        return q
+    return converted(ops.clamp(q, kind.facts.min, kind.facts.max), kind)
 
 
 def _dequantize(node: OnnxNode) -> Tensor:
     x, scale, stated = decoded(node.any_input(0)), decoded(node.any_input(1)), node.attribute("output_dtype", 0)
     if stated:
         scale = scale.astype(float32)
-    levels, scale, zero = _lined_up(node, x, scale, _zero_point(node, 2, x.dtype))
+    q, scale, zero = _lined_up(node, x, scale, _zero_point(node, 2, x.dtype))
     y = (
-        ((levels - zero) * scale).astype(scale.dtype)
+        ((q - zero) * scale).astype(scale.dtype)
         if x.dtype.is_float() and isinstance(node.any_input(0), Narrow)
-        else DequantizeOp(levels, scale, zero).outputs[0]
+        else DequantizeOp(q, scale, zero).outputs[0]
     )
-    return _shaped(y, x).astype(element_type(stated) if stated else y.dtype)
+    return y.reshape(x.shape).astype(element_type(stated) if stated else y.dtype)
 
 
 def _dynamic_quantize(node: OnnxNode) -> list[Tensor]:
@@ -104,7 +102,7 @@ def _dynamic_quantize(node: OnnxNode) -> list[Tensor]:
 
 
 def _per_row(values: Tensor) -> Tensor:
-    """A vector that belongs to the left operand of a product has an entry for each row."""
+    """A vector that belongs to the left operand of a GEMM has an entry for each row."""
     return values.reshape([]) if values.size == 1 else values.unsqueeze(1) if values.ndim == 1 else values
 
 

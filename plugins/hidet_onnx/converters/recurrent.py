@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM. Each direction is one product for the inputs of all times, and then a loop over the times.
+"""RNN, GRU and LSTM. Each direction is one GEMM for the inputs of all times, and then a loop over the times.
 
 The state of a 16-bit model is float32, or its roundings would add up.
 """

@@ -54,7 +54,7 @@ def _steps(node: OnnxNode, rank: int) -> tuple[list[int], list[int], list[int]]:
 def _deform_conv(node: OnnxNode) -> Tensor:
     """The moved patches are gathered, and multiplied by the weights as a matrix."""
     x, weight, offsets = (ranked(node.input(position), 3) for position in range(3))
-    (batch, channels, *_), (filters, depth, *kernel), windows = x.shape, weight.shape, offsets.shape[2:]
+    (batch, channels, *_), (filters, group_channels, *kernel), windows = x.shape, weight.shape, offsets.shape[2:]
     groups, movers, taps = node.attribute("group"), node.attribute("offset_group"), volume(kernel)
     if min(groups, movers) < 1 or node.attribute("kernel_shape", kernel) != kernel:
         raise HidetValueError(f"group, offset_group and kernel_shape must suit the weights {weight.signature()}")
@@ -63,8 +63,8 @@ def _deform_conv(node: OnnxNode) -> Tensor:
     if node.has(4):
         mask = node.input(4).reshape([batch, movers, 1, taps, volume(windows)])
         patches = patches.reshape([batch, movers, channels // movers, taps, volume(windows)]) * mask
-    rows = weight.reshape([groups, filters // groups, depth * taps])
-    y = gemm(node, ops.matmul, rows, patches.reshape([batch, groups, depth * taps, volume(windows)]))
+    rows = weight.reshape([groups, filters // groups, group_channels * taps])
+    y = gemm(node, ops.matmul, rows, patches.reshape([batch, groups, group_channels * taps, volume(windows)]))
     y = y.reshape([batch, filters, *windows])
     return y + per_channel(node.input(3), y) if node.has(3) else y
 

@@ -1,7 +1,7 @@
 """Fourier transforms and mel filters. The last axis of a signal holds a real part, and perhaps an imaginary one.
 
-A transform is a product with a matrix of sines and cosines, so its work is the square of its length. Those are
-constants at a fixed length. The product is in float64, since a weak frequency is a small difference of large sums.
+A transform is a GEMM with a matrix of sines and cosines, so its work is the square of its length. Those are
+constants at a fixed length. The GEMM is in float64, since a weak frequency is a small difference of large sums.
 """
 
 import math

@@ -42,7 +42,7 @@ class ReshapeOp(Operator):
 
 def reshape(x: Tensor, shape: Sequence[Dim | str]) -> Tensor:
     """The same elements in row-major order under `shape`, in which one size may be -1. A 0 means 0."""
-    return ReshapeOp(x, shape).outputs[0]
+    return x if input_like(x, "x").shape == tuple(listed(shape)) else ReshapeOp(x, shape).outputs[0]
 
 
 def squeeze(x: Tensor, dims: Axes) -> Tensor:

@@ -6,7 +6,7 @@ from hidet_core import Operator, Task, Tensor, arg_reduce, compute, input_like, 
 from hidet_core.ir import Expr, ExprLike, Failure, cast, fail, float32, if_then_else, int8, int32, primitives, select
 from hidet_ops.elementwise import UnaryOp
 
-# A group's extreme is put at each of the levels -7, -7.5 ... -9 in turn, where -9 clips it to -8.
+# A group's extreme is put at each of -7, -7.5 ... -9 in turn, where -9 clips it to -8.
 _FIRST_REACH, _REACH_STEP, _REACHES = 7.0, 0.5, 5
 # The least magnitude that rounds to infinity.
 _FLOAT16_OVERFLOW = 65520.0
@@ -20,7 +20,7 @@ def _nearest(x: Expr, lowest: int, highest: int) -> Expr:
     return primitives.min(primitives.max(primitives.round(x), lowest), highest)
 
 
-def _level(x: Expr) -> Expr:
+def _int8(x: Expr) -> Expr:
     return cast(cast(x, int32), int8)
 
 
@@ -34,7 +34,7 @@ class FitsFloat16Op(UnaryOp):
 
 
 class QuantizeTableOp(Operator):
-    """`table` [V, D] is about int8 `levels` [V, D] times a scale for each row [V] times one for each column [D].
+    """`table` [V, D] is about int8 `q` [V, D] times a scale for each row [V] times one for each column [D].
 
     A few columns of an embedding are far larger than the rest, and would set the scale of every row on their own.
     A NaN or an infinity spoils its own row, which may never be read, and no other.
@@ -53,16 +53,16 @@ class QuantizeTableOp(Operator):
         columns = compute("columns", [width], lambda d: reduce([count], lambda v: magnitude(v, d), "max"))
         inverse = compute("inverse", [width], lambda d: _inverse(columns[d]))
         rows = compute("rows", [count], lambda v: reduce([width], lambda d: abs(value(v, d)) * inverse[d], "max") / 127)
-        levels = compute(
-            "levels", node.shape, lambda v, d: _level(_nearest(value(v, d) * inverse[d] * _inverse(rows[v]), -127, 127))
+        q = compute(
+            "q", node.shape, lambda v, d: _int8(_nearest(value(v, d) * inverse[d] * _inverse(rows[v]), -127, 127))
         )
-        super().__init__([table], {}, Task("quantize_table", [node], [levels, rows, columns]))
+        super().__init__([table], {}, Task("quantize_table", [node], [q, rows, columns]))
 
 
 class QuantizeGroupsOp(Operator):
-    """`w` [K, N] is about `levels` from -8 to 7 times `scales` [K / group, N].
+    """`w` [K, N] is about `q` from -8 to 7 times `scales` [K / group, N].
 
-    The element of largest magnitude in a group goes to the negative side, which has one level more; so a scale may be
+    The element of largest magnitude in a group goes to the negative side, which has one value more; so a scale may be
     negative. Of a few such scales, the one with the least squared error is kept.
     """
 
@@ -94,9 +94,9 @@ class QuantizeGroupsOp(Operator):
         scales = compute(
             "scales", shape, lambda g, n: step(arg_reduce(_REACHES, lambda r: errors[r, g, n], "min"), g, n)
         )
-        levels = compute(
-            "levels",
+        q = compute(
+            "q",
             node.shape,
-            lambda k, n: _level(_nearest(cast(node[k, n], float32) * _inverse(scales[k // group, n]), -8, 7)),
+            lambda k, n: _int8(_nearest(cast(node[k, n], float32) * _inverse(scales[k // group, n]), -8, 7)),
         )
-        super().__init__([w], {"group": group}, Task("quantize_groups", [node], [levels, scales]))
+        super().__init__([w], {"group": group}, Task("quantize_groups", [node], [q, scales]))
