@@ -18,19 +18,19 @@ from hidet_core.build.groups import Control, Part, View
 from hidet_core.build.schedule import find_schedule
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.operator import ControlOp, Operator
-from hidet_core.graph.order import deciders_in
+from hidet_core.graph.order import defining_outputs
 from hidet_core.ir.target import Target
 from hidet_core.tensor.tensor import Tensor
 
 
 def _grow_epilogues(graph: FlowGraph, target: Target, nodes: Nodes) -> list[AnchorCluster]:
     clusters: list[AnchorCluster | None] = []  # None stands for an operator of the plan's program
-    deciders = deciders_in(graph.nodes)
+    definitions = defining_outputs(graph.nodes)
     # The last anchor on which each tensor depends. An operator may join only that one's cluster, and only if what
     # else it reads depends on earlier anchors alone; so clusters can never wait for each other.
     latest: defaultdict[Tensor, int] = defaultdict(lambda: -1)
     for op in graph.nodes:
-        after = [*op.inputs, *(deciders[symbol] for symbol in op.late_sizes if symbol in deciders)]
+        after = [*op.inputs, *(definitions[symbol] for symbol in op.data_dependent_dims if symbol in definitions)]
         position = max((latest[x] for x in after), default=-1)
         if isinstance(op, ControlOp):
             position = len(clusters)
@@ -99,15 +99,18 @@ def fuse(graph: FlowGraph, target: Target) -> list[Part]:
                 readers[x][reader] = None
 
     position = {op: i for i, op in enumerate(graph.nodes)}
-    deciders = deciders_in(controls)
+    definitions = defining_outputs(controls)
     reads: dict[Part, list[Tensor]] = {}
     last_call: list[Tensor] = []
     for op in graph.nodes:
         if (found := Control(op) if isinstance(op, ControlOp) else parts.get(op)) is None:
             continue
         part, members = (found.group(position), found.operators) if isinstance(found, Cluster) else (found, [op])
-        reads[part] = [*part.reads, *(deciders[s] for each in members for s in each.late_sizes if s in deciders)]
-        if isinstance(op, ControlOp) and op.turn:
+        reads[part] = [
+            *part.reads,
+            *(definitions[s] for each in members for s in each.data_dependent_dims if s in definitions),
+        ]
+        if isinstance(op, ControlOp) and op.effect_order:
             reads[part] += last_call
             last_call = op.outputs[:1]
     return _in_order(reads)

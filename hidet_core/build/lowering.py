@@ -24,7 +24,7 @@ from hidet_core.graph.external import ExternalTask
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.operator import ControlOp
 from hidet_core.graph.scopes import all_graphs, all_operators
-from hidet_core.graph.sizes import late_sizes, new_size
+from hidet_core.graph.sizes import data_dependent_dims, new_size
 from hidet_core.ir import primitives
 from hidet_core.ir.expr import Dim, Symbol, as_expr, logical_and, logical_or
 from hidet_core.ir.fusion import Fusion
@@ -164,14 +164,15 @@ class _Lowering:
         def home(key: Tensor | Group) -> _Place:
             return homes[root(key) if isinstance(key, Tensor) else key]
 
-        # A guard is checked as soon as its sizes are bound.
+        # A guard is checked as soon as its dims are bound. A graph keeps their defining operators for that purpose, so
+        # none is left waiting unless it was saved by a release that did not.
         block: list[Instruction] = []
-        waiting = {guard: set(late_sizes([guard.condition])) for guard in guards}
-        self.used += [guard.condition for guard in guards]
+        waiting = {guard: set(data_dependent_dims([guard.condition])) for guard in guards}
 
         def check() -> None:
             for guard in [guard for guard, symbols in waiting.items() if symbols <= bound]:
                 block.append(program.Check(guard))
+                self.used.append(guard.condition)
                 del waiting[guard]
 
         check()
@@ -293,7 +294,7 @@ def lower(
     lowering, signature = _Lowering(graph, parts, kernel_for), graph.signature()
     first, growing = len(graph.inputs), signature.data_dependent_outputs
     places = [_Place(first + position, fixed=position not in growing) for position in range(len(graph.outputs))]
-    guards = [guard for guard in graph.guards if late_sizes([guard.condition])]
+    guards = [guard for guard in graph.guards if data_dependent_dims([guard.condition])]
     body, _ = lowering.scope(graph, range(first), places, guards, frozenset(), donated)
 
     assigned = {symbol for op in all_operators(graph) if isinstance(op, ControlOp) for symbol in op.defines}

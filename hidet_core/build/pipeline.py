@@ -26,7 +26,7 @@ from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.outline import outline
 from hidet_core.graph.parameters import has_values
 from hidet_core.graph.scopes import all_graphs, has_control
-from hidet_core.graph.sizes import is_late
+from hidet_core.graph.sizes import is_data_dependent
 from hidet_core.ir.fusion import Fusion
 from hidet_core.ir.target import Target
 from hidet_core.passes.context import PassContext, derived_context, prepares_on_host
@@ -182,7 +182,7 @@ def build(
     targets = find_targets(backend, arch)
     donated = _donations(graph, donate or {})
     for symbol in graph.signature().symbols:
-        if symbol in {THREADS, DRAWS, ENTROPY} or (is_late(symbol) and has_control(graph)):
+        if symbol in {THREADS, DRAWS, ENTROPY} or (is_data_dependent(symbol) and has_control(graph)):
             raise HidetValueError(f"the size name {symbol.name!r} is reserved")
     if tuner := find_tuner(graph, space, typical_sizes):
         request = TuningRequest(

@@ -12,7 +12,7 @@ from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.operator import ControlOp, Operator
 from hidet_core.graph.operator_names import saved_name
 from hidet_core.graph.parameters import parameter_name
-from hidet_core.graph.sizes import is_late
+from hidet_core.graph.sizes import is_data_dependent
 from hidet_core.ir.expr import Symbol
 from hidet_core.ir.fusion import structure
 from hidet_core.runtime.encoding import Encoder
@@ -59,5 +59,5 @@ def describe(graph: FlowGraph) -> str | None:
     except HidetError:
         return None
     # Data-dependent dims are numbered as the process makes them, so their rows alone must tell them apart.
-    rows = [None if row[0] == "symbol" and is_late(Symbol(row[1])) else row for row in encoder.expressions]
+    rows = [None if row[0] == "symbol" and is_data_dependent(Symbol(row[1])) else row for row in encoder.expressions]
     return json.dumps([described, rows])

@@ -1,4 +1,4 @@
-"""The operators that a plan's program carries out. Each is made by the function of `tracing` that its docstring names.
+"""The operators that a plan's program carries out. Each is made by the function that its docstring names.
 
 A subgraph's inputs are the operator's: for a loop, the carried values, and then for both whatever it captures. It
 sees the sizes of the graph around it.
@@ -9,7 +9,7 @@ from typing import Any
 
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.operator import ControlOp
-from hidet_core.graph.order import deciders_in
+from hidet_core.graph.order import defining_outputs
 from hidet_core.ir.dtypes import DataType, int64
 from hidet_core.ir.expr import Dim, Expr, ExprLike, Shape, Symbol
 from hidet_core.ir.traverse import symbols_in
@@ -28,13 +28,15 @@ def subgraphs(op: object) -> dict[str, FlowGraph]:
 
 def _sizes_seen(graph: FlowGraph) -> list[ExprLike]:
     """The sizes in a subgraph that it does not bind itself."""
-    own = deciders_in(graph.nodes)
+    own = defining_outputs(graph.nodes)
     used = [*(size for op in graph.nodes for size in op._sizes()), *(guard.condition for guard in graph.guards)]
     return [symbol for symbol in symbols_in(used) if symbol not in own]
 
 
-def _first_turn(*graphs: FlowGraph) -> int:
-    return min((op.turn for g in graphs for op in g.nodes if isinstance(op, ControlOp) and op.turn), default=0)
+def _first_effect(*graphs: FlowGraph) -> int:
+    return min(
+        (op.effect_order for g in graphs for op in g.nodes if isinstance(op, ControlOp) and op.effect_order), default=0
+    )
 
 
 class BindOp(ControlOp):
@@ -68,7 +70,7 @@ class IfOp(ControlOp):
         types = [(shape, y.dtype) for shape, y in zip(shapes, then.outputs, strict=True)]
         uses = [condition, *_sizes_seen(then), *_sizes_seen(otherwise)]
         attributes |= {"symbols": symbols, "device": device}
-        super().__init__(captures, attributes, types, symbols, uses, _first_turn(then, otherwise))
+        super().__init__(captures, attributes, types, symbols, uses, _first_effect(then, otherwise))
 
 
 class LoopOp(ControlOp):
@@ -93,14 +95,14 @@ class LoopOp(ControlOp):
         attributes: dict[str, Any] = {"count": count, "body": body, "carried": carried, "stops": stops}
         attributes |= {"index": index, "shapes": shapes, "symbols": symbols, "device": device}
         types = [(shape, y.dtype) for shape, y in zip(shapes, body.outputs, strict=False)]
-        super().__init__(inputs, attributes, types, (index, *symbols), [count, *_sizes_seen(body)], _first_turn(body))
+        super().__init__(inputs, attributes, types, (index, *symbols), [count, *_sizes_seen(body)], _first_effect(body))
 
 
 class HostCallOp(ControlOp):
-    """`host_call`."""
+    """`host_call`. `turn` is its effect order, under the name that saved graphs use."""
 
     def __init__(
         self, *inputs: Tensor, function: str, types: Types, attributes: Mapping[str, Any], turn: int, device: str
     ) -> None:
         settings = {"function": function, "types": types, "attributes": attributes, "turn": turn, "device": device}
-        super().__init__(inputs, settings, types, turn=turn)
+        super().__init__(inputs, settings, types, effect_order=turn)

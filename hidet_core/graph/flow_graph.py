@@ -14,10 +14,10 @@ from hidet_core.errors import HidetTypeError, HidetValueError, blame
 from hidet_core.graph.compiler import compiler
 from hidet_core.graph.literals import known_values
 from hidet_core.graph.operator import SMALL_WORK, ControlOp, Operator, recording
-from hidet_core.graph.order import deciders_in, running_order
+from hidet_core.graph.order import defining_outputs, running_order
 from hidet_core.graph.order import operators_behind as operators_behind
 from hidet_core.graph.saving import GraphParts, load_graph, save_graph
-from hidet_core.graph.sizes import claim, late_sizes
+from hidet_core.graph.sizes import claim, data_dependent_dims
 from hidet_core.graph.text import graph_text
 from hidet_core.ir.expr import Dim, Expr, Symbol
 from hidet_core.ir.guards import Guard
@@ -59,7 +59,7 @@ class FlowGraph:
         self.outputs = _tensor_list(outputs, "outputs")
         listed = [] if inputs is None else _tensor_list(inputs, "inputs")
         self.nodes = running_order(self.outputs, set(listed)) if nodes is None else list(nodes)
-        claim(deciders_in(self.nodes))
+        claim(defining_outputs(self.nodes))
         uses = [x for op in self.nodes for x in op.inputs] + self.outputs
         defined = {*listed, *(y for op in self.nodes for y in op.outputs)}
         free = list(dict.fromkeys(x for x in uses if x.storage is None and x not in defined))
@@ -117,13 +117,19 @@ class FlowGraph:
     ) -> FlowGraph:
         """`with_outputs`, for the core's own use: the inputs and outputs may be others, and more or fewer."""
         if nodes is None:
-            nodes = running_order(_tensor_list(outputs, "outputs"), set(inputs), deciders_in(self.nodes))
+            definitions = defining_outputs(self.nodes)
+            nodes = running_order(_tensor_list(outputs, "outputs"), set(inputs), definitions, guards=self.guards)
         return self._successor(FlowGraph(outputs, inputs, nodes), self.guards)
 
     def with_inputs(self, inputs: Sequence[Tensor]) -> FlowGraph:
         """This graph traced again on symbols whose shapes are a special case of its own."""
         sizes = self.signature().bind([x.shape for x in inputs])
-        return self._successor(FlowGraph(self._replay(inputs, sizes), inputs), self._open_guards(sizes))
+        return self._successor(FlowGraph(self._replay(inputs, sizes), inputs).assuming(self._open_guards(sizes)), ())
+
+    def assuming(self, guards: Sequence[Guard]) -> FlowGraph:
+        """This newly traced graph with more guards, and with the operators that define the dims that they check."""
+        nodes = running_order(self.outputs, set(self.inputs), guards=guards)
+        return self._successor(FlowGraph(self.outputs, self.inputs, nodes), (*guards, *self.guards))
 
     def _successor(self, graph: FlowGraph, guards: tuple[Guard, ...]) -> FlowGraph:
         if len(graph.inputs) == len(self.inputs):
@@ -156,7 +162,7 @@ class FlowGraph:
         def specs(names: list[str], tensors: list[Tensor]) -> tuple[TensorSpec, ...]:
             return tuple(TensorSpec(name, x.dtype, x.shape) for name, x in zip(names, tensors, strict=True))
 
-        on_entry = tuple(guard for guard in self.guards if not late_sizes([guard.condition]))
+        on_entry = tuple(guard for guard in self.guards if not data_dependent_dims([guard.condition]))
         return Signature(specs(self.input_names, self.inputs), specs(self.output_names, self.outputs), on_entry)
 
     def __call__(self, *inputs: Tensor) -> Any:

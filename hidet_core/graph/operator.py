@@ -92,7 +92,10 @@ class Operator:
         self.outputs = self._trace()
         self.serial = next_serial()
         # The sizes that it uses and that a run binds, each with an output of the operator that was traced to do so.
-        self.late_sizes = {s: sizes.decider_of(s) for s in sizes.late_sizes(self._sizes() if sizes.any_late() else ())}
+        self.data_dependent_dims = {
+            s: sizes.defining_output(s)
+            for s in sizes.data_dependent_dims(self._sizes() if sizes.any_data_dependent() else ())
+        }
         if scope is not None:
             scope.operators.append(self)
         elif self.outputs and self._is_closed() and all(map(has_values, self.inputs)) and not self.device.virtual:
@@ -179,7 +182,7 @@ class Operator:
 class ControlOp(Operator):
     """An operator that is no kernel, but a part of the plan's program. It may own subgraphs, as attributes.
 
-    It binds the symbols that it `defines`. Those that have a `turn` run in the order of their turns.
+    It binds the symbols that it `defines`. Those that have an `effect_order` run in that order.
     """
 
     effectful = True
@@ -191,9 +194,9 @@ class ControlOp(Operator):
         types: Sequence[tuple[Shape, DataType]],
         defines: tuple[Symbol, ...] = (),
         uses: Sequence[ExprLike] = (),
-        turn: int = 0,
+        effect_order: int = 0,
     ) -> None:
-        self._types, self._uses, self.defines, self.turn = types, uses, defines, turn
+        self._types, self._uses, self.defines, self.effect_order = types, uses, defines, effect_order
         super().__init__(inputs, attributes, None)
 
     def output_types(self) -> list[tuple[Shape, DataType]]:

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 
 from hidet_core.graph.operator import ControlOp, Operator
+from hidet_core.graph.sizes import any_data_dependent, data_dependent_dims, defining_output
 from hidet_core.ir.expr import Symbol
+from hidet_core.ir.guards import Guard
 from hidet_core.tensor.tensor import Tensor
 
 
@@ -28,7 +30,7 @@ def operators_behind(
     return order
 
 
-def deciders_in(nodes: Iterable[Operator]) -> dict[Symbol, Tensor]:
+def defining_outputs(nodes: Iterable[Operator]) -> dict[Symbol, Tensor]:
     """For each size that one of `nodes` binds, an output of that operator."""
     return {symbol: op.outputs[0] for op in nodes if isinstance(op, ControlOp) for symbol in op.defines}
 
@@ -36,25 +38,34 @@ def deciders_in(nodes: Iterable[Operator]) -> dict[Symbol, Tensor]:
 def running_order(
     outputs: Sequence[Tensor],
     given: Container[Tensor],
-    deciders: Mapping[Symbol, Tensor] | None = None,
+    definitions: Mapping[Symbol, Tensor] | None = None,
     since: int = -1,
+    guards: Iterable[Guard] = (),
 ) -> list[Operator]:
     """`operators_behind`, together with those that bind the sizes in use, and with host calls in their own order.
 
-    A size that none of them binds is sought among `deciders`, or else where it was traced, if that was after `since`.
+    A size that none of them binds is sought among `definitions`, or else where it was traced, if that was after
+    `since`. A size that only one of `guards` reads is in use too: it must be bound for the guard to be checked.
     """
     nodes = operators_behind(outputs, given)
-    if not any(op.late_sizes or isinstance(op, ControlOp) for op in nodes):
+    checked = data_dependent_dims(guard.condition for guard in guards) if any_data_dependent() else []
+    if not checked and not any(op.data_dependent_dims or isinstance(op, ControlOp) for op in nodes):
         return nodes
-    found = deciders_in(nodes)
+    found = defining_outputs(nodes)
+
+    def find(traced: Mapping[Symbol, Tensor | None]) -> list[Tensor]:
+        for symbol in traced:
+            definition = (traced if definitions is None else definitions).get(symbol)
+            if definition is not None and definition.op.serial > since:
+                found.setdefault(symbol, definition)
+        return [found[symbol] for symbol in traced if symbol in found]
 
     def reads(op: Operator) -> list[Tensor]:
-        for symbol, traced in op.late_sizes.items():
-            decider = traced if deciders is None else deciders.get(symbol)
-            if decider is not None and decider.op.serial > since:
-                found.setdefault(symbol, decider)
-        return [*(found[symbol] for symbol in op.late_sizes if symbol in found), *op.inputs]
+        return [*find(op.data_dependent_dims), *op.inputs]
 
-    nodes = operators_behind(outputs, given, reads)
-    calls = sorted((op for op in nodes if isinstance(op, ControlOp) and op.turn), key=lambda op: op.turn)
-    return operators_behind([*(op.outputs[0] for op in calls), *outputs], given, reads) if calls else nodes
+    roots = [*outputs, *find({symbol: defining_output(symbol) for symbol in checked})]
+    nodes = operators_behind(roots, given, reads)
+    calls = sorted(
+        (op for op in nodes if isinstance(op, ControlOp) and op.effect_order), key=lambda op: op.effect_order
+    )
+    return operators_behind([*(op.outputs[0] for op in calls), *roots], given, reads) if calls else nodes

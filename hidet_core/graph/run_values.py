@@ -29,7 +29,7 @@ _MAX_SIZES = 256
 
 Op = TypeVar("Op", bound=ControlOp)
 
-_turns = itertools.count(1)
+_effects = itertools.count(1)
 
 
 def declared(op: Op) -> Op:
@@ -69,7 +69,7 @@ class ToSizesOp(Operator):
 def sizes_from(x: Tensor, signed: bool = False) -> list[Dim]:
     """The elements of an integer tensor, as sizes. Those that only a run can tell are new symbols.
 
-    A negative one raises, unless they are `signed`; those saturate at 2**61 either way.
+    A negative one raises, unless they are `signed`; those are clamped to ±2**61, which no tensor's size reaches.
     """
     if input_like(x, "x").dtype.is_float() or not isinstance(count := x.size, int) or count > _MAX_SIZES:
         raise HidetTypeError(f"sizes must be a fixed number of integers, at most {_MAX_SIZES}, not {x.signature()}")
@@ -118,7 +118,7 @@ def host_call(
         raise HidetTypeError(f"the attributes of the call of {function!r} must be JSON: {error}") from None
     device = str(device_of(inputs))
     return results_of(
-        HostCallOp(*inputs, function=function, types=types, attributes=plain, turn=next(_turns), device=device)
+        HostCallOp(*inputs, function=function, types=types, attributes=plain, turn=next(_effects), device=device)
     )
 
 

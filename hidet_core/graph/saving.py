@@ -121,7 +121,9 @@ class _Reader(Generic[Graph]):
         self._parameters: dict[str, Tensor] = {}
         rows = archive.content["expressions"]
         checked_decoder(rows)
-        fresh = {name: sizes.new_size() for op, name, *_ in rows if op == "symbol" and sizes.is_late(Symbol(name))}
+        fresh = {
+            name: sizes.new_size() for op, name, *_ in rows if op == "symbol" and sizes.is_data_dependent(Symbol(name))
+        }
         self._decoder = Decoder([["symbol", fresh[row[1]].name] if row[1] in fresh else row for row in rows])
 
     def _constant(self, record: dict[str, Any]) -> Tensor:

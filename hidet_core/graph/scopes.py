@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from hidet_core.graph.control import subgraphs
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.operator import ControlOp, Operator
-from hidet_core.graph.order import deciders_in, running_order
+from hidet_core.graph.order import defining_outputs, running_order
 from hidet_core.tensor.tensor import Tensor
 
 
@@ -27,7 +27,7 @@ def all_operators(graph: FlowGraph) -> Iterator[Operator]:
 
 def opened(graph: FlowGraph) -> FlowGraph:
     """The graph with more outputs in front, which keep the operators that bind sizes alive, and all in order."""
-    held = [op.outputs[0] for op in graph.nodes if isinstance(op, ControlOp) and (op.defines or op.turn)]
+    held = [op.outputs[0] for op in graph.nodes if isinstance(op, ControlOp) and (op.defines or op.effect_order)]
     return graph.reshaped([*held, *graph.outputs], graph.inputs, graph.nodes) if held else graph
 
 
@@ -51,7 +51,8 @@ def map_subgraphs(graph: FlowGraph, change: Callable[[Operator], Operator]) -> F
         nodes.append(change(clone) if subgraphs(op) else clone)
         new.update(zip(op.outputs, nodes[-1].outputs, strict=True))
     outputs = [new.get(y, y) for y in graph.outputs]
-    return graph.reshaped(outputs, graph.inputs, running_order(outputs, set(graph.inputs), deciders_in(nodes)))
+    order = running_order(outputs, set(graph.inputs), defining_outputs(nodes), guards=graph.guards)
+    return graph.reshaped(outputs, graph.inputs, order)
 
 
 def everywhere(graph: FlowGraph, change: Callable[[FlowGraph], FlowGraph]) -> FlowGraph:

@@ -1,4 +1,4 @@
-"""Symbols that get their values while a graph runs, and the way back from each to the operator that gives it one."""
+"""Data-dependent dims: symbols that get their values while a graph runs, each from its defining operator."""
 
 import itertools
 import weakref
@@ -12,36 +12,36 @@ _PREFIX = "<size "
 
 _numbers = itertools.count()
 # Plans and the simplifier's caches keep symbols for long, and must not keep a graph's weights with them.
-_deciders: weakref.WeakKeyDictionary[Symbol, weakref.ref[Tensor] | None] = weakref.WeakKeyDictionary()
+_definitions: weakref.WeakKeyDictionary[Symbol, weakref.ref[Tensor] | None] = weakref.WeakKeyDictionary()
 _unclaimed: dict[Symbol, Tensor] = {}
 
 
 def new_size() -> Symbol:
     symbol = Symbol(f"{_PREFIX}{next(_numbers)}>")
-    _deciders[symbol] = None
+    _definitions[symbol] = None
     return symbol
 
 
-def is_late(symbol: Symbol) -> bool:
+def is_data_dependent(symbol: Symbol) -> bool:
     """Whether a run gives the symbol its value, and not the input shapes."""
     return symbol.name.startswith(_PREFIX)
 
 
-def late_sizes(values: Iterable[ExprLike]) -> list[Symbol]:
-    return list(filter(is_late, symbols_in(values)))
+def data_dependent_dims(values: Iterable[ExprLike]) -> list[Symbol]:
+    return list(filter(is_data_dependent, symbols_in(values)))
 
 
-def any_late() -> bool:
+def any_data_dependent() -> bool:
     """False if no operator can be using such a symbol."""
-    return bool(_deciders)
+    return bool(_definitions)
 
 
-def declare(symbols: Iterable[Symbol], decider: Tensor, *, hold: bool) -> None:
-    """`decider` comes from the operator that binds `symbols`. With `hold`, it lives until a graph `claim`s them."""
+def declare(symbols: Iterable[Symbol], definition: Tensor, *, hold: bool) -> None:
+    """`definition` is an output of the operator that binds `symbols`. With `hold`, it lives until they are claimed."""
     for symbol in symbols:
-        _deciders[symbol] = weakref.ref(decider)
+        _definitions[symbol] = weakref.ref(definition)
         if hold:
-            _unclaimed[symbol] = decider
+            _unclaimed[symbol] = definition
 
 
 def claim(symbols: Iterable[Symbol]) -> None:
@@ -49,6 +49,6 @@ def claim(symbols: Iterable[Symbol]) -> None:
         _unclaimed.pop(symbol, None)
 
 
-def decider_of(symbol: Symbol) -> Tensor | None:
-    found = _deciders.get(symbol)
+def defining_output(symbol: Symbol) -> Tensor | None:
+    found = _definitions.get(symbol)
     return None if found is None else found()

@@ -14,7 +14,7 @@ from hidet_core.graph.control import IfOp, LoopOp
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.literals import known_values
 from hidet_core.graph.operator import Operator, current_recording, recording
-from hidet_core.graph.order import deciders_in, running_order
+from hidet_core.graph.order import defining_outputs, running_order
 from hidet_core.graph.run_values import LARGEST, ToSizesOp, declared, device_of, results_of, size_from
 from hidet_core.ir import primitives
 from hidet_core.ir.dtypes import boolean
@@ -64,7 +64,7 @@ class _Trace:
         return graph
 
     def is_local(self, size: Dim) -> bool:
-        return not deciders_in(self.nodes).keys().isdisjoint(symbols_in([size]))
+        return not defining_outputs(self.nodes).keys().isdisjoint(symbols_in([size]))
 
 
 class _Outside:
@@ -97,11 +97,11 @@ def _trace(function: Callable[[], list[Tensor]], parameters: Sequence[Tensor] = 
     start, outer = next_serial(), current_recording()
     with _nested(), recording(outer.sources if outer else ()) as scope:
         outputs = function()
-    outside = _Outside(start)
-    nodes = running_order(outputs, outside, since=start)
+    outside, guards = _Outside(start), [guard for op in scope.operators for guard in op.guards]
+    nodes = running_order(outputs, outside, since=start, guards=guards)
     uses = dict.fromkeys([*(x for op in nodes for x in op.inputs), *outputs])
     captures = [x for x in uses if x in outside and x not in parameters]
-    return _Trace(outputs, nodes, captures, [guard for op in scope.operators for guard in op.guards])
+    return _Trace(outputs, nodes, captures, guards)
 
 
 def _like(x: Tensor, shape: Sequence[Dim]) -> Tensor:

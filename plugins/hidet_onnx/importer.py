@@ -22,6 +22,7 @@ def convert(graph: Graph, feeds: Mapping[str, Value], device: Device) -> Convers
 class _Importer:
     def __init__(self, device: Device) -> None:
         self._device, self._converters, self._widening = device, ConverterTable(), Widening()
+        self._operators: list[Operator] = []
 
     def convert(self, graph: Graph, feeds: Mapping[str, Value]) -> Conversion:
         given = {name: x.to(device=self._device) for name, x in graph.initializers.items()} | dict(feeds)
@@ -42,10 +43,11 @@ class _Importer:
                         raise UnsupportedError(f"its converter does not support output {position} ({name!r})")
             guards += [evolve(guard, sources=(node.name,)) for guard in view.guards]
             guards += [guard for op in recorded.operators for guard in op.guards]
+            self._operators += recorded.operators
         outputs = [
             _output(name, values[name], kind) for name, kind in zip(graph.outputs, graph.output_types, strict=True)
         ]
-        return Conversion(outputs, tuple(dict.fromkeys(guards)), values)
+        return Conversion(outputs, tuple(dict.fromkeys(guards)), values, self._operators)
 
     def _results(self, node: Node, view: OnnxNode, is_output: bool) -> list[Value | Narrow]:
         converter = self._converters.find(node.domain, node.op_type, node.opset)

@@ -68,8 +68,7 @@ def trace_with_values(
     results = graph.results(conversion.outputs, device)
     traced = FlowGraph([y for _, y in results], list(symbols.values()))
     traced.input_names, traced.output_names = list(symbols), [name for name, _ in results]
-    traced.guards = conversion.guards
-    return traced, conversion.values
+    return traced.assuming(conversion.guards), conversion.values
 
 
 def input_symbols(graph: Graph, options: ImportOptions) -> dict[str, Tensor]:

@@ -5,18 +5,22 @@ from typing import TypeAlias
 
 from attrs import evolve, frozen
 
-from hidet_core import Guard, Guards, HidetValueError, UnsupportedError
+from hidet_core import Guard, Guards, HidetValueError, Operator, UnsupportedError
 from hidet_onnx.graph import Graph, Value
 from hidet_onnx.narrow import Narrow
 
 
 @frozen
 class Conversion:
-    """`guards` include those of operators that no output reads, since a Shape of their result may be in use."""
+    """`guards` include those of operators that no output reads, since a Shape of their result may be in use.
+
+    `operators` keeps all of them alive, so that those which define the dims in a guard can still be found.
+    """
 
     outputs: list[Value]
     guards: tuple[Guard, ...]
     values: Mapping[str, object]
+    operators: list[Operator]
 
 
 Convert: TypeAlias = Callable[[Graph, Mapping[str, Value]], Conversion]

@@ -195,3 +195,24 @@ def test_precision_reaches_into_branches_and_loops(precision, stored, limit):
     for rows, trips, flag in (3, 2, True), (1, 0, False):
         feeds = {"x": randn(rows, 32), "trips": np.array(trips), "flag": np.array(flag)}
         assert_same_outputs(compiled.run(feeds), run_reference(model, feeds), atol=limit)
+
+
+@pytest.mark.parametrize("result", ["y = Neg (_e)", "y = Shape (_e)"])
+def test_an_expand_that_changes_nothing_still_checks_its_shape(result):
+    compiled = hidet_core.compile(model := make_model("float[3,2] x, int64[2] s", f"_e = Expand (x, s)  {result}"))
+    feeds = {"x": randn(3, 2), "s": ints(1, 2)}
+    assert_same_outputs(compiled.run(feeds), run_reference(model, feeds))
+    with pytest.raises(HidetValueError, match="must broadcast"):
+        compiled.run(feeds | {"s": ints(2, 2)})
+
+
+@pytest.mark.parametrize("result", ["y = ReduceSum (_e, first)", "y = Shape (_e)"])
+def test_expand_by_a_shape_from_data_stretches_a_free_size_and_refuses_an_impossible_one(result):
+    model = make_model("float[n,4] x, int64[2] s", f"_e = Expand (x, s)  {result}", first=ints(0))
+    compiled = hidet_core.compile(model)
+    for rows, shape in (1, [3, 4]), (3, [1, 1]), (3, [3, 1]), (1, [1, 4]), (0, [1, 4]):
+        feeds = {"x": randn(rows, 4), "s": ints(*shape)}
+        assert_same_outputs(compiled.run(feeds), run_reference(model, feeds))
+    for rows, shape in (2, [3, 4]), (2, [2, 5]):
+        with pytest.raises(HidetValueError, match="must broadcast"):
+            compiled.run({"x": randn(rows, 4), "s": ints(*shape)})

@@ -64,7 +64,7 @@ class Sandbox:
 def interrupted_soon():
     """The block must end in the KeyboardInterrupt of a SIGINT that comes while it runs."""
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    timer = threading.Timer(0.2, signal.raise_signal, [signal.SIGINT])
+    timer = threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGINT])
     try:
         with pytest.raises(KeyboardInterrupt):
             timer.start()

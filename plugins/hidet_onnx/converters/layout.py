@@ -4,7 +4,7 @@ from functools import partial
 
 import hidet_ops as ops
 from hidet_core import HidetIndexError, HidetValueError, Tensor
-from hidet_core.ir import Dim, as_dim, as_shape, ceil_div, logical_or, volume
+from hidet_core.ir import Dim, as_dim, as_shape, call, ceil_div, logical_or, select, volume
 from hidet_onnx.converter import OnnxConverter
 from hidet_onnx.converters.arguments import choice, size_tensor
 from hidet_onnx.node import OnnxNode
@@ -85,11 +85,14 @@ def _split(operand: int | str, node: OnnxNode) -> list[Tensor]:
 
 def _expand(node: OnnxNode) -> Tensor:
     x, known, sizes = node.input(0), node.known_sizes(1), list(as_shape(node.sizes(1)))
+    repeats: list[Dim] = [1] * x.ndim
     for axis in range(-min(x.ndim, len(sizes)), 0):
         if known[axis] is None and (old := x.shape[axis]) != 1:
             reason = f"{x.signature()} must broadcast with the shape that it is given"
-            node.guards.require(logical_or(sizes[axis] == 1, sizes[axis] == old), reason)
-            sizes[axis] = old
+            is_single = call("eq", old, 1)  # a free size may turn out to be 1, and is then stretched
+            node.guards.require(logical_or(is_single, sizes[axis] == 1, sizes[axis] == old), reason)
+            repeats[axis], sizes[axis] = as_dim(select(is_single, sizes[axis], 1)), 1
+    x = x if repeats == [1] * x.ndim else ops.tile(x, repeats)
     return ops.broadcast(x, node.guards.broadcast(x.shape, sizes))
 
 

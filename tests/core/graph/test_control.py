@@ -12,6 +12,7 @@ import hidet_ops as ops
 from hidet.cli import main
 from hidet_core import (
     FlowGraph,
+    Guard,
     HidetIndexError,
     HidetMemoryError,
     HidetValueError,
@@ -28,6 +29,7 @@ from hidet_core import (
     symbol,
     trace_from,
 )
+from hidet_core.graph.scopes import everywhere
 from hidet_core.ir import cast, primitives, symbols_in
 from hidet_core.runtime.host import HOST_FUNCTIONS
 from tests.support.operators import randn
@@ -80,6 +82,28 @@ def test_sizes_from_data_and_their_guards(machine):
             _run(compiled, x, np.int32(sizes), start)
 
 
+@pytest.mark.parametrize("place", ["graph", "branch", "loop", "traced again"])
+def test_a_guard_is_checked_even_if_nothing_else_reads_its_dim(place):
+    def checked(x, size):
+        with recording(["expect"]):
+            return ops.assume(x, [Guard(ops.size_from(size) == x.shape[0], "the size must be the length")]) * 2
+
+    def fn(x, size):
+        if place == "branch":
+            return ops.cond(size >= 0, lambda: checked(x, size), lambda: x)
+        return ops.loop(lambda i, y: checked(y, size), [x], 1) if place == "loop" else checked(x, size)
+
+    def without_assume(graph):
+        return graph.transform(lambda op, inputs: inputs if op.name == "Assume" else None)
+
+    graph = everywhere(_graph(fn, (["n"],), ([], "int64")), without_assume)
+    assert "Assume" not in str(graph)
+    compiled = compile(graph.with_inputs([symbol([3]), symbol([], "int64")]) if place == "traced again" else graph)
+    assert _run(compiled, np.float32([1, 2, 3]), 3)[0].tolist() == [2, 4, 6]
+    with pytest.raises(HidetValueError, match="'expect': the size must be the length"):
+        _run(compiled, np.float32([1, 2, 3]), 4)
+
+
 def test_a_size_keeps_its_operator_apart_from_the_kernel_that_decides_it():
     def fn(x):
         total = ops.sum(x, [0])
@@ -88,7 +112,7 @@ def test_a_size_keeps_its_operator_apart_from_the_kernel_that_decides_it():
     assert _run(_built(fn, ([5], "int64")), np.arange(5)) == [20]
 
 
-def test_arithmetic_on_late_sizes(machine):
+def test_arithmetic_on_data_dependent_dims(machine):
     def sizes(n, real):
         halves = real(primitives.ceil(cast(n, "float32") * 0.3))
         return [halves, (n - 7) // 3 % 4, abs(n - 5), real(cast(n * 50, "int8")) + 128, primitives.min(n, 3)]
