@@ -240,21 +240,8 @@ def _implement(task: FusedAttentionTask, target: Target, key_share: int = 8, que
                         )
                         for panel in range(value_panels):
                             right, out = ~values[panel, 0, 0], ~states[first - top, panel * value_width]
-                            multiply_tile(
-                                height,
-                                weighing,
-                                scores,
-                                ~starts[1, 0],
-                                starts,
-                                1,
-                                count,
-                                right,
-                                out,
-                                True,
-                                right,
-                                0,
-                                right,
-                            )
+                            weights = ~scores[0, 0], ~starts[1, 0], starts, 1, count
+                            multiply_tile(height, weighing, *weights, right, out, True, right, 0, right)
 
             for i in range(its_rows):
                 total = cast(0, f32)

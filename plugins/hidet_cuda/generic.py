@@ -41,8 +41,8 @@ from hidet_core.ir import (
     volume,
     walk,
 )
-from hidet_lang import Script, attrs, cast, grid, inline, script, workspace
-from hidet_lang.cuda import WARP, block_reduce, blockIdx, threadIdx
+from hidet_lang import Script, cast, grid, inline, script, workspace
+from hidet_lang.cuda import WARP, block_reduce, flat_launch, threadIdx
 from hidet_lang.ir import read_once
 
 _THREADS = 256
@@ -107,10 +107,7 @@ def _by_elements(stage: _Stage, target: Target) -> Script:
 
     @script
     def elements() -> None:
-        attrs.func_kind = "cuda_kernel"
-        attrs.cuda.grid_dim = ceil_div(count, _THREADS * lanes)
-        attrs.cuda.block_dim = _THREADS
-        first = (blockIdx.x * _THREADS + threadIdx.x) * lanes
+        first = flat_launch(ceil_div(count, lanes)) * lanes
         if first + lanes <= count:
             for j in grid(lanes, attrs="v"):
                 indices = unravel(first + j, shape)
@@ -188,14 +185,10 @@ def _by_groups(stage: _Stage, target: Target) -> Script:
     shape, count = stage.node.shape, volume(stage.node.shape)
     length = max(_typical(_extents(each)) for each in _reductions(stage.value))
     threads = WARP if length < 1024 or _typical(shape) >= _PLENTY // 8 else _THREADS if length < 1 << 14 else 1024
-    block = max(threads, _THREADS)
 
     @script
     def groups() -> None:
-        attrs.func_kind = "cuda_kernel"
-        attrs.cuda.grid_dim = ceil_div(count, block // threads)
-        attrs.cuda.block_dim = block
-        element, member = blockIdx.x * (block // threads) + threadIdx.x // threads, threadIdx.x % threads
+        element, member = flat_launch(count, max(threads, _THREADS), threads), threadIdx.x % threads
         if element < count:  # the same for all of a group
             indices = unravel(element, shape)
             finish = _shared(stage, indices, member, threads, target)
@@ -211,10 +204,7 @@ def _by_lines(stage: _Stage, scan: ScanCompute) -> Script:
 
     @script
     def lines() -> None:
-        attrs.func_kind = "cuda_kernel"
-        attrs.cuda.grid_dim = ceil_div(volume(others), _THREADS)
-        attrs.cuda.block_dim = _THREADS
-        number = blockIdx.x * _THREADS + threadIdx.x
+        number = flat_launch(volume(others))
         if number < volume(others):
             line, total = unravel(number, others), cast(identity(scan.kind, wide), wide)
             for step in grid(length):

@@ -54,6 +54,8 @@ def _fetch(program: Any, what: str) -> bytes:
 
 def _compile(name: str, text: str, flags: Sequence[str]) -> tuple[bytes, str]:
     """The cubin and the log."""
+    if version() >= (12, 9):  # its cache would duplicate ours, and a hit there has no log
+        flags = [*flags, "--no-cache"]
     names, texts = ([part.encode() for part in parts] for parts in zip(*_headers().items(), strict=True))
     (program,) = _call("nvrtcCreateProgram", text.encode(), name.encode(), len(names), texts, names)
     try:

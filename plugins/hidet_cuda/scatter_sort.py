@@ -26,9 +26,9 @@ from hidet_core.ir import (
     volume,
 )
 from hidet_lang import Script, attrs, cast, grid, inline, script, workspace
-from hidet_lang.cuda import WARP, blockIdx, syncthreads, threadIdx
+from hidet_lang.cuda import WARP, blockIdx, flat_launch, syncthreads, threadIdx
 
-_THREADS, _THREADS_TO_SORT = 256, 512
+_THREADS_TO_SORT = 512
 
 
 def _scatter(task: Task, target: Target) -> Script:
@@ -40,10 +40,7 @@ def _scatter(task: Task, target: Target) -> Script:
 
     @script
     def scatter() -> None:
-        attrs.func_kind = "cuda_kernel"
-        attrs.cuda.grid_dim = ceil_div(volume(shape), _THREADS)
-        attrs.cuda.block_dim = _THREADS
-        number = blockIdx.x * _THREADS + threadIdx.x
+        number = flat_launch(volume(shape))
         if number < volume(shape):
             for steps in grid([point.extent for point in in_order]):
                 point = dict(zip(apart + in_order, (*unravel(number, shape), *steps), strict=True))
@@ -81,7 +78,7 @@ def _sort(task: Task, target: Target) -> Script:
 
     def at(position: Any) -> tuple[Any, ...]:
         outer = unravel(blockIdx.x, others)
-        return *outer[: y.axis], position, *outer[y.axis :]
+        return * outer[: y.axis], position, *outer[y.axis :]
 
     def share(count: Any) -> Any:
         """How many of `count` positions this thread has."""
@@ -94,16 +91,16 @@ def _sort(task: Task, target: Target) -> Script:
         attrs.cuda.block_dim = threads
         keys = workspace(y.value.dtype, [volume(others), length, columns])
         order, line = workspace(int64, [volume(others), 2, length]), blockIdx.x
-        for turn in grid(share(length)):
-            i = turn * threads + threadIdx.x
+        for step in grid(share(length)):
+            i = step * threads + threadIdx.x
             order[line, 0, i] = i
             for column in grid(columns):
                 keys[line, i, column] = substitute(y.value, dict(zip(y.points, (*at(i), column), strict=True)))
         syncthreads()
         level = cast(0, int64)
         while 1 << level < length:
-            for turn in grid(share(length)):
-                i = turn * threads + threadIdx.x
+            for step in grid(share(length)):
+                i = step * threads + threadIdx.x
                 run, own = i >> level, order[line, level & 1, i]
                 start = min((run ^ 1) << level, length)
                 low, high = start, min(start + (1 << level), length)
@@ -119,8 +116,8 @@ def _sort(task: Task, target: Target) -> Script:
                 order[line, ~level & 1, i - ((run & 1) << level) + low - start] = own
             syncthreads()
             level += 1
-        for turn in grid(share(y.shape[y.axis])):
-            y[at(turn * threads + threadIdx.x)] = order[line, level & 1, turn * threads + threadIdx.x]
+        for step in grid(share(y.shape[y.axis])):
+            y[at(step * threads + threadIdx.x)] = order[line, level & 1, step * threads + threadIdx.x]
 
     return sort
 

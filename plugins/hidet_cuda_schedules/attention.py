@@ -17,16 +17,7 @@ from functools import partial
 from typing import Any
 
 import hidet_ops as ops
-from hidet_core import (
-    Operator,
-    PassContext,
-    ResolveRule,
-    Schedule,
-    Target,
-    Tensor,
-    TensorNode,
-    input_like,
-)
+from hidet_core import Operator, PassContext, ResolveRule, Schedule, Target, Tensor, TensorNode, input_like
 from hidet_core.ir import (
     Dim,
     Expr,

@@ -13,17 +13,7 @@ from functools import partial
 from typing import Any
 
 import hidet_ops as ops
-from hidet_core import (
-    FlowGraph,
-    GraphPass,
-    Operator,
-    PassContext,
-    Task,
-    Tensor,
-    compute,
-    input_like,
-    reduce,
-)
+from hidet_core import FlowGraph, GraphPass, Operator, PassContext, Task, Tensor, compute, input_like, reduce
 from hidet_core.ir import Expr, cast, float32, is_static, unravel, volume
 from hidet_cuda_schedules.gemm import Gemm, GemmTask, Settings, is_tiled
 from hidet_cuda_schedules.tiles import CHUNK

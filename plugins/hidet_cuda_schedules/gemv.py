@@ -8,8 +8,8 @@ a group of threads for each column            a warp; or a block, if there are f
 from hidet_core.ir import Dim, ceil_div, float32, if_then_else, unravel, volume
 from hidet_cuda_schedules.gemm import Gemm
 from hidet_cuda_schedules.tiles import CHUNK, below, lanes_dividing
-from hidet_lang import Script, attrs, grid, register_tensor, script
-from hidet_lang.cuda import WARP, block_reduce, blockIdx, fma, threadIdx
+from hidet_lang import Script, grid, register_tensor, script
+from hidet_lang.cuda import WARP, block_reduce, flat_launch, fma, threadIdx
 
 MOST_ROWS = 4
 
@@ -35,10 +35,7 @@ def gemv_kernel(gemm: Gemm, rows: int) -> Script:
 
     @script
     def kernel() -> None:
-        attrs.func_kind = "cuda_kernel"
-        attrs.cuda.grid_dim = ceil_div(count, _BLOCK // threads)
-        attrs.cuda.block_dim = _BLOCK
-        number, member = blockIdx.x * (_BLOCK // threads) + threadIdx.x // threads, threadIdx.x % threads
+        number, member = flat_launch(count, _BLOCK, threads), threadIdx.x % threads
         if number < count:  # the same for all of a group
             batch, column = unravel(number, [gemm.batches, gemm.columns])
             sums, right = register_tensor(float32, [rows]), register_tensor(loaded, [loads, lanes])

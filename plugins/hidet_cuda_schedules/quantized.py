@@ -15,16 +15,12 @@ from hidet_ops.quant import QuantizedMatmulOp
 
 
 class WeightOnlyMatmulOp(Operator):
-    """`a` times `quantized` of [N, K], in float32. The `scales`, if there are any, are [columns, groups]."""
+    """`a` times `quantized` of [N, K], in float32. The `scales`, if there are any, are [N, groups]."""
 
     def __init__(
         self, a: Tensor, quantized: Tensor, *scales: Tensor, settings: Settings, free: tuple[int, ...]
     ) -> None:
-        left, right, steps = (
-            input_like(a, "a"),
-            input_like(quantized, "quantized"),
-            [input_like(x, "scales") for x in scales],
-        )
+        left, right, *steps = map(input_like, (a, quantized, *scales), ("a", "quantized", "scales"))
         rows, (columns, k_size) = a.shape[:-1], quantized.shape
 
         def weight(column: Any, k: Any) -> Any:

@@ -13,8 +13,8 @@ from typing import Any
 from hidet_core import Schedule, Target, TensorNode
 from hidet_core.ir import Expr, accumulator_type, ceil_div, unravel, volume
 from hidet_cuda_schedules.tiles import below, lanes_dividing
-from hidet_lang import Script, attrs, cast, grid, inline, register_tensor, script
-from hidet_lang.cuda import WARP, block_reduce, blockIdx, threadIdx
+from hidet_lang import Script, cast, grid, inline, register_tensor, script
+from hidet_lang.cuda import WARP, block_reduce, flat_launch, threadIdx
 from hidet_ops.rows import RowFunction, RowTask
 
 _BLOCK, _MOST_THREADS = 128, 512
@@ -31,7 +31,7 @@ class _SharedRow:
         self._lanes = lanes_dividing(self.length, x.dtype)
         self._steps = ceil_div(capacity or self.length, threads * self._lanes)
         self._is_exact = capacity is None or isinstance(self.length, int)
-        self._number = blockIdx.x * max(1, _BLOCK // threads) + threadIdx.x // threads
+        self._number = flat_launch(volume(self._outer), max(_BLOCK, threads), threads)
         self._kept = None if capacity is None else register_tensor(self._wide, [self._steps, self._lanes])
         self._value: Callable[[Expr, Expr], Expr] = lambda step, j: cast(x[self._indices(step, j)], self._wide)
         self.map(lambda value: value)
@@ -94,15 +94,12 @@ class _SharedRow:
 
 def _implement(task: RowTask, target: Target) -> Script:
     (x,), (y,), split = task.inputs, task.outputs, -task.row_axes
-    count, length = volume(x.shape[:split]), volume(x.shape[split:])
+    length = volume(x.shape[split:])
     per_thread = _BYTES_PER_THREAD // accumulator_type(x.dtype).nbytes
 
     def kernel(threads: int, capacity: int | None) -> Script:
         @script
         def rows() -> None:
-            attrs.func_kind = "cuda_kernel"
-            attrs.cuda.grid_dim = ceil_div(count, max(1, _BLOCK // threads))
-            attrs.cuda.block_dim = max(_BLOCK, threads)
             task.compute_row(_SharedRow(x, y, split, threads, capacity))
 
         return rows

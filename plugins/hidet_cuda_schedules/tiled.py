@@ -32,12 +32,12 @@ from hidet_lang.cuda import (
     coordinates,
     cp_async_commit_group,
     cp_async_wait_group,
+    flat_launch,
     syncthreads,
     threadIdx,
 )
 
 _BAND = 8
-_THREADS_TO_ADD = 256
 
 
 class Engine(Protocol):
@@ -178,10 +178,7 @@ def split_k_reduce(gemm: Gemm, partial: TensorNode) -> Script:
 
     @script
     def add() -> None:
-        attrs.func_kind = "cuda_kernel"
-        attrs.cuda.grid_dim = ceil_div(volume(shape), _THREADS_TO_ADD * lanes)
-        attrs.cuda.block_dim = _THREADS_TO_ADD
-        first = (blockIdx.x * _THREADS_TO_ADD + threadIdx.x) * lanes
+        first = flat_launch(ceil_div(volume(shape), lanes)) * lanes
         if first < volume(shape):
             for j in grid(lanes, attrs="v"):
                 here, total = unravel(first + j, shape), 0.0

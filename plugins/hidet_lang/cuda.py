@@ -20,6 +20,7 @@ from hidet_core.ir import (
     as_shape,
     bfloat16,
     cast,
+    ceil_div,
     combine,
     float16,
     float32,
@@ -32,6 +33,7 @@ from hidet_core.ir import (
     volume,
 )
 from hidet_lang.builder import current
+from hidet_lang.declarations import attrs
 from hidet_lang.intrinsics import ADDRESS, address, addressed
 from hidet_lang.launch import CUDA, Coordinates, instruct
 from hidet_lang.mapping import TaskMapping, repeat
@@ -51,6 +53,7 @@ __all__ = [
     "cp_async_wait_group",
     "dynamic_shared_memory",
     "exp2",
+    "flat_launch",
     "fma",
     "gridDim",
     "ldmatrix",
@@ -74,6 +77,16 @@ _ALL_LANES = 0xFFFFFFFF
 
 threadIdx, blockDim = Coordinates("threadIdx", "block_dim"), Coordinates("blockDim", "block_dim")
 blockIdx, gridDim = Coordinates("blockIdx", "grid_dim"), Coordinates("gridDim", "grid_dim")
+
+
+def flat_launch(count: Dim, block: int = 256, group: int = 1) -> Any:
+    """Make this a `cuda_kernel` with a `group` of threads for each of `count` items, and give this thread's item.
+
+    The last block may have items from `count` on.
+    """
+    attrs.func_kind = "cuda_kernel"
+    attrs.cuda.grid_dim, attrs.cuda.block_dim = ceil_div(count, block // group), block
+    return blockIdx.x * (block // group) + threadIdx.x // group
 
 
 def coordinates(number: Dim, shape: Sequence[Dim]) -> tuple[Expr, ...]:

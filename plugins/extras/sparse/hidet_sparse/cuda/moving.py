@@ -9,7 +9,7 @@ pool:             a block for each batch and channel, whose threads share that b
 from hidet_core import Schedule, Target, Task
 from hidet_core.ir import accumulator_type, ceil_div, combine, float64, identity, primitives, unravel, volume
 from hidet_lang import Script, attrs, cast, grid, register_tensor, script
-from hidet_lang.cuda import block_reduce, blockIdx, threadIdx
+from hidet_lang.cuda import block_reduce, blockIdx, flat_launch, threadIdx
 from hidet_sparse.operators.features import PoolTask, pooled
 from hidet_sparse.operators.groups import GatherTask, ScatterTask
 
@@ -23,9 +23,7 @@ def _gather(task: Task, target: Target) -> Script:
 
     @script
     def gather() -> None:
-        attrs.func_kind = "cuda_kernel"
-        attrs.cuda.grid_dim, attrs.cuda.block_dim = ceil_div(volume(threads), _THREADS), _THREADS
-        number = blockIdx.x * _THREADS + threadIdx.x
+        number = flat_launch(volume(threads), _THREADS)
         if number < volume(threads):
             member, i, part = unravel(number, threads)
             row = sources[offsets[member], i] if i < sources.shape[1] else -1
@@ -43,9 +41,7 @@ def _scatter(task: Task, target: Target) -> Script:
 
     @script
     def scatter() -> None:
-        attrs.func_kind = "cuda_kernel"
-        attrs.cuda.grid_dim, attrs.cuda.block_dim = ceil_div(volume(threads), _THREADS), _THREADS
-        number = blockIdx.x * _THREADS + threadIdx.x
+        number = flat_launch(volume(threads), _THREADS)
         if number < volume(threads):
             i, part = unravel(number, threads)
             sums, position = register_tensor(wide, [tile]), rank[i]

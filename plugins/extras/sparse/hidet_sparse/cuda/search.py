@@ -14,7 +14,7 @@ from typing import Any
 from hidet_core import Schedule, Target, Task
 from hidet_core.ir import Dim, Expr, ceil_div, unravel, volume
 from hidet_lang import Script, attrs, cast, grid, inline, script, shared_tensor
-from hidet_lang.cuda import WARP, blockIdx, shfl_up_sync, syncthreads, threadIdx
+from hidet_lang.cuda import WARP, blockIdx, flat_launch, shfl_up_sync, syncthreads, threadIdx
 from hidet_lang.types import i32, i64
 from hidet_sparse.operators.groups import PairsTask
 from hidet_sparse.operators.keys import InverseTask, SearchTask
@@ -73,9 +73,7 @@ def _inverse(task: Task, target: Target) -> Script:
 
     @script
     def inverse() -> None:
-        attrs.func_kind = "cuda_kernel"
-        attrs.cuda.grid_dim, attrs.cuda.block_dim = ceil_div(order.shape[0], _THREADS), _THREADS
-        position = blockIdx.x * _THREADS + threadIdx.x
+        position = flat_launch(order.shape[0], _THREADS)
         if position < order.shape[0]:
             rank[order[position]] = position
 
