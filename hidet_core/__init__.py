@@ -1,7 +1,7 @@
 """The core of the compiler, and what plugins build on. It knows no operator, model format or device.
 
-The exports of this package, of its `option` and `program`, of `hidet_core.ir`, `hidet_core.ir.primitives` and
-`hidet_core.runtime` are public. All else is private.
+The exports of this package, of its `option`, of `hidet_core.ir` and of `hidet_core.ir.primitives` are public. So are
+those of `hidet_core.runtime`, the interface for back ends, and of `hidet_core.graph`. All else is private.
 """
 
 from hidet_core.build.backend import Backend, KernelCode, find_backend
@@ -31,8 +31,6 @@ from hidet_core.graph.literals import ValuesNeeded, known_values, require_values
 from hidet_core.graph.operator import Operator, input_like, recording
 from hidet_core.graph.operator_names import OperatorClasses, saved_name
 from hidet_core.graph.parameters import parameter
-from hidet_core.graph.run_values import host_call, random_stream, size_from, sizes_from
-from hidet_core.graph.tracing import cond, loop
 from hidet_core.ir.compute import TensorNode, arg_reduce, compute, reduce, scan, tensor_input
 from hidet_core.ir.dtypes import DataType, data_type
 from hidet_core.ir.guards import Guard, Guards
@@ -54,11 +52,10 @@ from hidet_core.plugin.hooks import hookimpl, hookspec
 from hidet_core.plugin.locks import fork_safe_lock
 from hidet_core.plugin.registry import Hook
 from hidet_core.plugin.settings import Option
-from hidet_core.runtime import program
 from hidet_core.runtime.binary import Binary
 from hidet_core.runtime.compiled_graph import CompiledGraph, load_compiled_graph, save_compiled_graph
 from hidet_core.runtime.host import HostFunction
-from hidet_core.runtime.plan import THREADS, Plan, Step
+from hidet_core.runtime.plan import THREADS
 from hidet_core.runtime.signature import TensorSpec
 from hidet_core.tensor.creation import asarray, from_numpy, symbol
 from hidet_core.tensor.device import HOST, Device, as_device
@@ -106,12 +103,10 @@ __all__ = [
     "PartitionOp",
     "Partitioner",
     "PassContext",
-    "Plan",
     "PluginError",
     "PluginWarning",
     "ResolveRule",
     "Schedule",
-    "Step",
     "Storage",
     "SubgraphRewriteRule",
     "Target",
@@ -132,7 +127,6 @@ __all__ = [
     "cached",
     "compile",
     "compute",
-    "cond",
     "data_type",
     "find_backend",
     "find_schedules",
@@ -140,19 +134,15 @@ __all__ = [
     "from_numpy",
     "hookimpl",
     "hookspec",
-    "host_call",
     "import_model",
     "input_like",
     "known_values",
     "load_compiled_graph",
-    "loop",
     "op_pattern",
     "optimize",
     "option",
     "parameter",
-    "program",
     "progress",
-    "random_stream",
     "read_file_range",
     "recording",
     "reduce",
@@ -161,8 +151,6 @@ __all__ = [
     "saved_name",
     "scan",
     "scatter",
-    "size_from",
-    "sizes_from",
     "sort",
     "subgraph_rewrite_pass",
     "suggest",

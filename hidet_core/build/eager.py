@@ -5,7 +5,6 @@ from cachetools import LRUCache
 from hidet_core.build.pipeline import build as build
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.operator import Operator
-from hidet_core.graph.replay import replay as replay
 from hidet_core.ir.fusion import structure
 from hidet_core.passes.context import PassContext
 from hidet_core.plugin.locks import fork_safe_lock

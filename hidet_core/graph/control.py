@@ -1,24 +1,32 @@
-"""The operators that a plan's program carries out. Each is made by the function that its docstring names.
+"""The operators that a plan's program carries out. Each docstring names the function that traces it.
 
 A subgraph's inputs are the operator's: for a loop, the carried values, and then for both whatever it captures. It
 sees the sizes of the graph around it.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from hidet_core.graph.flow_graph import FlowGraph
-from hidet_core.graph.operator import ControlOp
+from hidet_core.graph.operator import ControlOp, current_recording
 from hidet_core.graph.order import defining_outputs
+from hidet_core.graph.sizes import declare
 from hidet_core.ir.dtypes import DataType, int64
 from hidet_core.ir.expr import Dim, Expr, ExprLike, Shape, Symbol
 from hidet_core.ir.traverse import symbols_in
 from hidet_core.tensor.tensor import Tensor
 
+Op = TypeVar("Op", bound=ControlOp)
 Types = Sequence[tuple[Shape, DataType]]
 
 # The output of an operator that only binds sizes. It gives a graph something by which to hold that operator.
 _NOTHING: Types = (((0,), int64),)
+
+
+def declared(op: Op) -> Op:
+    """`op`, whose symbols may be used as sizes from now on."""
+    declare(op.defines, op.outputs[0], hold=current_recording() is None)
+    return op
 
 
 def subgraphs(op: object) -> dict[str, FlowGraph]:

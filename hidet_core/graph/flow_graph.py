@@ -195,7 +195,7 @@ class FlowGraph:
         for op in self.nodes:
             attrs = {name: _with_sizes(value, sizes) for name, value in op.attrs.items()}
             if isinstance(op, ControlOp):
-                results = compiler().replay(op, [new.get(x, x) for x in op.inputs], attrs, sizes)
+                results = find_operator("replay").function(op, [new.get(x, x) for x in op.inputs], attrs, sizes)
                 new.update(zip(op.outputs, results, strict=False))
                 continue
             with blame(f"rebuilding {op.name} as type(op)(*op.inputs, **op.attrs)"):

@@ -38,6 +38,7 @@ class Recording:
 
     sources: tuple[str, ...]
     operators: list[Operator] = Factory(list)
+    start: int = Factory(next_serial)  # below the `serial` of any operator made inside, at any depth
 
 
 _recording: ContextVar[Recording | None] = ContextVar("hidet_recording", default=None)

@@ -1,8 +1,9 @@
-"""Plans, the executor that runs them, and the saved file.
+"""The back-end interface: `Plan`, its `Step`s and its `program`, the executor that runs them, and the saved file.
 
 The exports are for back ends, and for plugins that make plans or saved files of their own. A user needs none of them.
 """
 
+from hidet_core.runtime import program
 from hidet_core.runtime.archive import ArchiveReader, ArchiveWriter, Kind, reading, writing
 from hidet_core.runtime.arguments import listed, shared
 from hidet_core.runtime.compiled_graph import GRAPH_FILE, read_graph, write_graph
@@ -11,7 +12,7 @@ from hidet_core.runtime.encoding import Encoder
 from hidet_core.runtime.executor import Executor
 from hidet_core.runtime.identify import saved_kind
 from hidet_core.runtime.outline import OutlineNode, read_outline
-from hidet_core.runtime.plan import Alternative, Declined, Launcher, Library, bucket_of
+from hidet_core.runtime.plan import Alternative, Declined, Launcher, Library, Plan, Step, bucket_of
 from hidet_core.runtime.replace import PathLike, as_path, check_writable, replacing, temporary_folder
 from hidet_core.runtime.signature import Signature, name_sources
 from hidet_core.runtime.timing import measure
@@ -35,7 +36,9 @@ __all__ = [
     "Library",
     "OutlineNode",
     "PathLike",
+    "Plan",
     "Signature",
+    "Step",
     "Variant",
     "as_path",
     "binary_of",
@@ -44,6 +47,7 @@ __all__ = [
     "listed",
     "measure",
     "name_sources",
+    "program",
     "read_graph",
     "read_outline",
     "read_variant",

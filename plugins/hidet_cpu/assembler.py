@@ -8,8 +8,9 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from hidet_core import DataType, Plan, Step, program
+from hidet_core import DataType
 from hidet_core.ir import Call, Const, Dim, Expr, as_expr, float32, float64, int64, walk
+from hidet_core.runtime import Plan, Step, program
 
 Entry = TypeVar("Entry")
 

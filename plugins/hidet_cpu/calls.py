@@ -10,7 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from cachetools import LRUCache
 
-from hidet_core import Device, Plan, PluginError, Step
+from hidet_core import Device, PluginError
+from hidet_core.runtime import Plan, Step
 from hidet_cpu.openmp import on_borrowed_threads, openmp_of
 from hidet_offload import Invocation, LibraryCalls, Operand, Workspace
 

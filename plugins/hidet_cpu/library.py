@@ -11,7 +11,8 @@ from ctypes import Array, c_double, c_int64, c_void_p
 from functools import partial
 from pathlib import Path
 
-from hidet_core import Binary, BuildError, Plan, UnsupportedError, fork_safe_lock, program, usable_cores
+from hidet_core import Binary, BuildError, UnsupportedError, fork_safe_lock, usable_cores
+from hidet_core.runtime import Plan, program
 from hidet_cpu.architectures import find_target, lacking
 from hidet_cpu.assembler import Assembly
 from hidet_cpu.calls import Sites

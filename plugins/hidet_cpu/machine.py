@@ -5,8 +5,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from ctypes import Array, c_double, c_int64, c_void_p
 
-from hidet_core import Plan, Step, program
 from hidet_core.ir import size_evaluator
+from hidet_core.runtime import Plan, Step, program
 from hidet_cpu.assembler import PAUSE, WORDS, Assembly
 from hidet_cpu.calls import Sites
 

@@ -16,8 +16,9 @@ import numpy as np
 from attrs import define, evolve
 from cachetools import LRUCache
 
-from hidet_core import Binary, HidetValueError, Plan, Step
+from hidet_core import Binary, HidetValueError
 from hidet_core.ir import size_evaluator, volume
+from hidet_core.runtime import Plan, Step
 from hidet_cuda.allocator import allocator_of, gpu_holding, ordered_with_owners
 from hidet_cuda.architectures import find_target
 from hidet_cuda.driver import bindings, call

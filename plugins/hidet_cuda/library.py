@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hidet_core import Binary, Plan, UnsupportedError
+from hidet_core import Binary, UnsupportedError
+from hidet_core.runtime import Plan
 from hidet_cuda.architectures import lacking
 from hidet_cuda.driver import bindings, call
 from hidet_cuda.gpu import Gpu

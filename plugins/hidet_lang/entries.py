@@ -10,8 +10,6 @@ from hidet_core import (
     HidetTypeError,
     HidetValueError,
     KernelCode,
-    Plan,
-    Step,
     Task,
     TensorNode,
     TensorSpec,
@@ -20,7 +18,7 @@ from hidet_core import (
     tensor_input,
 )
 from hidet_core.ir import Dim, Expr, Fusion, Symbol, Var, substitute, symbols_in
-from hidet_core.runtime import Signature, Variant
+from hidet_core.runtime import Plan, Signature, Step, Variant
 from hidet_lang.calls import apply, backend_of, inline_host_calls, written
 from hidet_lang.runtime.arguments import Parameter, integer_input
 from hidet_lang.runtime.function import CompiledFunction

@@ -19,16 +19,14 @@ from hidet_core import (
     Device,
     HidetError,
     HidetValueError,
-    Plan,
     PluginError,
-    Step,
     Storage,
     blame,
     find_backend,
     fork_safe_lock,
 )
 from hidet_core.ir import size_evaluator
-from hidet_core.runtime import name_sources
+from hidet_core.runtime import Plan, Step, name_sources
 from hidet_offload.pattern_table import find_table
 
 # Lowerings run one at a time, so a plugin needs no lock of its own.

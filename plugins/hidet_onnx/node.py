@@ -15,13 +15,13 @@ from hidet_core import (
     UnsupportedError,
     known_values,
     require_values,
-    sizes_from,
 )
 from hidet_core.ir import Const, Dim, Expr, as_dim
 from hidet_onnx.graph import Graph, Node, Value
 from hidet_onnx.limits import MAX_SETTINGS, check_limit
 from hidet_onnx.narrow import Narrow, NarrowType
 from hidet_onnx.subgraph import Convert, Subgraph
+from hidet_ops import sizes_from
 
 _REQUIRED: Any = object()
 

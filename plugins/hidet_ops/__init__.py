@@ -4,7 +4,6 @@
 all the same.
 """
 
-from hidet_core import cond, loop, size_from, sizes_from
 from hidet_ops.activation import (
     clip,
     gelu,
@@ -86,6 +85,7 @@ from hidet_ops.compare import (
     logical_xor,
     not_equal,
 )
+from hidet_ops.control_flow import cond, loop
 from hidet_ops.conv import (
     conv,
     conv1d,
@@ -120,6 +120,7 @@ from hidet_ops.pool import (
 from hidet_ops.quant import symmetric_dequantize, symmetric_quantize
 from hidet_ops.random import rand_like, randn_like
 from hidet_ops.reduce import all, any, argmax, argmin, cumprod, cumsum, max, mean, min, prod, std, sum, var
+from hidet_ops.run_values import host_call, random_stream, size_from, sizes_from
 from hidet_ops.selection import nonzero
 from hidet_ops.sorting import argsort, topk
 from hidet_ops.transform import (
@@ -222,6 +223,7 @@ __all__ = [
     "group_norm",
     "hardsigmoid",
     "hardswish",
+    "host_call",
     "instance_norm",
     "isfinite",
     "isinf",
@@ -262,6 +264,7 @@ __all__ = [
     "prod",
     "rand_like",
     "randn_like",
+    "random_stream",
     "reciprocal",
     "relu",
     "relu6",

@@ -2,6 +2,7 @@
 
 from hidet_core import OperatorFunction, hookimpl
 from hidet_ops import arithmetic, compare, create, reduce, transform
+from hidet_ops._replay import replay
 from hidet_ops.matmul import MatmulOp, matmul
 
 
@@ -38,6 +39,7 @@ def register_operator() -> list[OperatorFunction]:
         OperatorFunction("broadcast", transform.broadcast, transform.BroadcastOp),
         OperatorFunction("getitem", transform.getitem),
         OperatorFunction("assume", create.assume, create.AssumeOp),
+        OperatorFunction("replay", replay),
         OperatorFunction("sum", reduce.sum, reduce.ReduceSumOp),
         OperatorFunction("mean", reduce.mean, reduce.ReduceMeanOp),
         OperatorFunction("matmul", matmul, MatmulOp),

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from hidet_core import Device, HidetTypeError, Operator, Task, Tensor, compute, data_type, input_like, random_stream
+from hidet_core import Device, HidetTypeError, Operator, Task, Tensor, compute, data_type, input_like
 from hidet_core.ir import Dim, DTypeLike, Expr, accumulator_type, as_dim, as_shape, cast, primitives, ravel, uint64
 from hidet_ops._arguments import integer
+from hidet_ops.run_values import random_stream
 
 __all__ = ["RandomOp"]
 

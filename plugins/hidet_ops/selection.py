@@ -1,12 +1,13 @@
 """Operators whose results have a size that the data decides."""
 
-from hidet_core import Operator, Task, Tensor, input_like, scatter, size_from
+from hidet_core import Operator, Task, Tensor, input_like, scatter
 from hidet_core.ir import primitives, volume
 from hidet_ops import reduce
 from hidet_ops._arguments import axis_of
 from hidet_ops.arithmetic import maximum
 from hidet_ops.compare import not_equal
 from hidet_ops.create import from_values, full
+from hidet_ops.run_values import size_from
 
 __all__ = ["GatherPositionsOp", "true_positions"]
 

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from hidet_core import Tensor, UnsupportedError, host_call, recording
+from hidet_core import Tensor, UnsupportedError, recording
 from hidet_core.ir import boolean
+from hidet_ops import host_call
 from hidet_torch.importer import Importer
 from hidet_torch.nodes import dtype_of, example, is_operator
 

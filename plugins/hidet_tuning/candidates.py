@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 
 from attrs import Factory, define, field, frozen
 
-from hidet_core import KernelCode, Plan, PluginError, PluginWarning, Schedule, Target, Task, blame, find_schedules
+from hidet_core import KernelCode, PluginError, PluginWarning, Schedule, Target, Task, blame, find_schedules
 from hidet_core.ir import Fusion
-from hidet_core.runtime import Alternative
+from hidet_core.runtime import Alternative, Plan
 from hidet_tuning.records import digest
 
 

@@ -14,9 +14,9 @@ from typing import Literal, TypeAlias
 
 from attrs import evolve
 
-from hidet_core import BuildError, KernelCode, Plan, Step, TensorSpec, usable_cores
+from hidet_core import BuildError, KernelCode, TensorSpec, usable_cores
 from hidet_core.ir import Fusion, uint8
-from hidet_core.runtime import Signature
+from hidet_core.runtime import Plan, Signature, Step
 from hidet_tuning.candidates import Candidate, Config, code_digest, with_candidates
 from hidet_tuning.inputs import bytes_at, evaluator, shape_at
 from hidet_tuning.samples import Sample

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from hidet_core import Device, Step, Storage, Tensor, TensorSpec, from_numpy
-from hidet_core.runtime import bucket_of
+from hidet_core import Device, Storage, Tensor, TensorSpec, from_numpy
+from hidet_core.runtime import Step, bucket_of
 from hidet_tuning.compare import mismatch
 from hidet_tuning.inputs import BAD_INPUTS, bytes_at, input_ranges, random_inputs, shape_at
 from hidet_tuning.selection import runs_per_round, select_kernels

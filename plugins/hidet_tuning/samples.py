@@ -13,9 +13,9 @@ from typing import Literal
 
 from attrs import evolve, frozen
 
-from hidet_core import FlowGraph, HidetTypeError, HidetValueError, Plan, known_values, suggest
+from hidet_core import FlowGraph, HidetTypeError, HidetValueError, known_values, suggest
 from hidet_core.ir import Const, Symbol, boolean
-from hidet_core.runtime import Signature, Variant, bucket_of
+from hidet_core.runtime import Plan, Signature, Variant, bucket_of
 from hidet_tuning.inputs import bytes_at, evaluator, input_ranges, shape_at
 from hidet_tuning.session import Session, plan_digest
 from hidet_tuning.trial import Ranges, Result, Sizes, Trial

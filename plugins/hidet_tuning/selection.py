@@ -16,7 +16,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from hidet_core import HidetError, Plan, Tensor, fork_safe_lock
+from hidet_core import HidetError, Tensor, fork_safe_lock
+from hidet_core.runtime import Plan
 from hidet_tuning.timing import interleaved
 
 Choices: TypeAlias = tuple[int, ...]

@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 
 from attrs import asdict, define, evolve, field
 
-from hidet_core import Backend, Binary, Device, KernelCode, Plan, Target, TensorSpec, option, program
-from hidet_core.runtime import Encoder, Variant
+from hidet_core import Backend, Binary, Device, KernelCode, Target, TensorSpec, option
+from hidet_core.runtime import Encoder, Plan, Variant, program
 from hidet_tuning.executors import WorkerPool
 from hidet_tuning.inputs import random_parameters
 from hidet_tuning.records import Record, digest, read_record, record_lock, write_record

@@ -10,9 +10,9 @@ from functools import partial
 
 from attrs import evolve
 
-from hidet_core import THREADS, Device, HidetValueError, Step, TensorSpec, program
+from hidet_core import THREADS, Device, HidetValueError, TensorSpec
 from hidet_core.ir import Symbol, symbols_in, uint8
-from hidet_core.runtime import Variant
+from hidet_core.runtime import Step, Variant, program
 from hidet_tuning.inputs import BAD_INPUTS, bytes_at, random_inputs
 from hidet_tuning.trial import Result, Sizes, Trial
 

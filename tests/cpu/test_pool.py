@@ -94,9 +94,9 @@ from tests.cpu.test_pool import network
 hidet.option.num_threads(cores := hidet_core.usable_cores())
 x, trips = hidet.symbol([256, 256]), 2**60
 if sys.argv[1] == "parallel":
-    (y,) = hidet_core.loop(lambda i, v: [v @ v], [x], trips)
+    (y,) = hidet.ops.loop(lambda i, v: [v @ v], [x], trips)
 else:  # it takes the threads, and then has no more use for them
-    (y,) = hidet_core.loop(lambda i, v: [v * v], [(x @ x)[0, :1]], trips)
+    (y,) = hidet.ops.loop(lambda i, v: [v * v], [(x @ x)[0, :1]], trips)
 endless, short, ones = hidet.trace_from(y, x).build(), network(cores), np.ones((400, 300), np.float32)
 expected = short(ones).numpy()
 threading.Thread(target=endless, args=[np.eye(256, dtype=np.float32)], daemon=True).start()

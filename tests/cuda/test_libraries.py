@@ -5,8 +5,9 @@ import pytest
 
 import hidet
 from hidet import ops
-from hidet_core import TensorPattern, cond, op_pattern
+from hidet_core import TensorPattern, op_pattern
 from hidet_offload import Invocation
+from hidet_ops import cond
 from hidet_ops.matmul import MatmulOp
 from tests.cuda_rig import gpu
 from tests.support.gpu_libraries import device_array, queue, simulated_only

@@ -15,7 +15,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 PLUGINS = sorted({module.partition(".")[0] for module in PROJECT["project"]["entry-points"]["hidet"].values()})
 FOLDERS = [*(ROOT / "plugins" / name for name in PLUGINS), *sorted(ROOT.glob("plugins/extras/*/hidet_*"))]
 PUBLIC = re.compile(
-    r"hidet_core(\.ir(\.primitives)?|\.runtime)?|hidet_lang(\.(ir|types|mapping|layout|cpu|cuda|runtime|drivers))?"
+    r"hidet_core(\.ir(\.primitives)?|\.graph|\.runtime)?|hidet_lang(\.(ir|types|mapping|layout|cpu|cuda|runtime|drivers))?"
     r"|hidet_ops(\.(?!plugin)[a-z]\w*)?|hidet_offload(\.patterns)?|hidet_tuning(\.worker)?"
 )
 HIDET = ROOT / "plugins/hidet"

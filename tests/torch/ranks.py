@@ -17,7 +17,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import hidet_torch
 from examples.distributed.tensor_parallel import WIDTH, Block
-from hidet_core import UnsupportedError, option, program
+from hidet_core import UnsupportedError, option
+from hidet_core.runtime import program
 from hidet_torch.region import Region
 from tests.support.manual import run_blocks
 from tests.torch.compiling import compiled, refused

@@ -6,20 +6,9 @@ import pytest
 import hidet
 import hidet_ops as ops
 from benchmarks.models import fetch
-from hidet_core import (
-    HostFunction,
-    PluginWarning,
-    compile,
-    cond,
-    host_call,
-    load_compiled_graph,
-    loop,
-    option,
-    size_from,
-    symbol,
-    trace_from,
-)
+from hidet_core import HostFunction, PluginWarning, compile, load_compiled_graph, option, symbol, trace_from
 from hidet_core.runtime.host import HOST_FUNCTIONS
+from hidet_ops import cond, host_call, loop, size_from
 from hidet_tuning import records, tracing
 from tests.support.onnx_models import assert_same_outputs, floats, ints, make_model, randn, run_reference
 from tests.support.processes import Sandbox

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from hidet_core import Device, Step, TensorSpec, data_type
+from hidet_core import Device, TensorSpec, data_type
+from hidet_core.runtime import Step
 from hidet_tuning.measure import _difference, _GuardedOutput
 
 

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 import hidet_ops as ops
-from hidet_core import TensorPattern, compile, loop, op_pattern, symbol, trace_from
+from hidet_core import TensorPattern, compile, op_pattern, symbol, trace_from
 from hidet_core.build.backend import find_backend
 from hidet_core.build.pipeline import _build_for
 from hidet_offload import partition
+from hidet_ops import loop
 from hidet_ops.arithmetic import ExpOp
 from hidet_ops.matmul import MatmulOp
 from hidet_tuning import placement

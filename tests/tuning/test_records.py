@@ -11,22 +11,10 @@ import numpy as np
 import pytest
 
 from hidet.cli import main
-from hidet_core import (
-    HidetValueError,
-    Plan,
-    Step,
-    Target,
-    TensorSpec,
-    Tuner,
-    UnsupportedError,
-    compile,
-    option,
-    symbol,
-    trace_from,
-)
+from hidet_core import HidetValueError, Target, TensorSpec, Tuner, UnsupportedError, compile, option, symbol, trace_from
 from hidet_core.build.tuner import TUNERS
 from hidet_core.ir import float32
-from hidet_core.runtime import Signature
+from hidet_core.runtime import Plan, Signature, Step
 from hidet_tuning import kernel_search, records
 from hidet_tuning.session import Session, plan_digest
 from tests.support.archives import edit_manifest

@@ -17,7 +17,6 @@ from hidet_core import (
     Device,
     KernelCode,
     Memory,
-    Plan,
     Schedule,
     Storage,
     Target,
@@ -28,6 +27,7 @@ from hidet_core import (
     tensor_input,
 )
 from hidet_core.ir import Fusion, ScatterCompute, SortCompute, Symbol, evaluate_task, ravel, size_evaluator, substitute
+from hidet_core.runtime import Plan
 
 HIDET_INTERFACE = 2
 NAME = "example_backend"

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from hidet_core import HidetValueError, HostFunction, Tensor, hookimpl, host_call
+from hidet_core import HidetValueError, HostFunction, Tensor, hookimpl
 from hidet_core.ir import float32
+from hidet_ops import host_call
 
 HIDET_INTERFACE = 2
 

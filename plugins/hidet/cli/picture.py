@@ -18,8 +18,7 @@ from typing import TypeAlias
 from attrs import frozen
 
 from hidet.cli.text import printable
-from hidet_core import Plan
-from hidet_core.runtime import OutlineNode
+from hidet_core.runtime import OutlineNode, Plan
 
 Outline: TypeAlias = tuple[OutlineNode, ...]
 

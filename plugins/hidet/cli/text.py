@@ -5,8 +5,9 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hidet_core import Plan, Step, TensorSpec
+from hidet_core import TensorSpec
 from hidet_core.ir import Dim, Symbol, size_evaluator, symbols_in
+from hidet_core.runtime import Plan, Step
 
 _NODES_SHOWN = 3
 

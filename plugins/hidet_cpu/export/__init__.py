@@ -10,17 +10,9 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from hidet_core import (
-    Binary,
-    CompiledGraph,
-    HidetTypeError,
-    HidetValueError,
-    Plan,
-    TensorSpec,
-    UnsupportedError,
-    program,
-)
+from hidet_core import Binary, CompiledGraph, HidetTypeError, HidetValueError, TensorSpec, UnsupportedError
 from hidet_core.ir import Dim
+from hidet_core.runtime import Plan, program
 from hidet_cpu.architectures import ARCHITECTURES
 from hidet_cpu.export.tables import tables
 from hidet_cpu.export.weights import VERSION, offsets, write_weights

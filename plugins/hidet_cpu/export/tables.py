@@ -6,8 +6,9 @@ Names from the model are needed for messages. They are written as numbers, so no
 from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 
-from hidet_core import THREADS, Binary, Plan, TensorSpec, program
+from hidet_core import THREADS, Binary, TensorSpec
 from hidet_core.ir import Dim, Failure, as_expr, primitives
+from hidet_core.runtime import Plan, program
 from hidet_cpu.assembler import Assembly
 from hidet_cpu.export.sizes import EntrySizes, Statements
 from hidet_cpu.features import c_test

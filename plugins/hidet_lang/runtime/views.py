@@ -6,9 +6,9 @@ from typing import TypeVar
 
 from attrs import evolve
 
-from hidet_core import THREADS, Device, Plan, Step, TensorSpec, UnsupportedError, program
+from hidet_core import THREADS, Device, TensorSpec, UnsupportedError
 from hidet_core.ir import Dim, Symbol, as_dim, as_expr, substitute, symbols_in
-from hidet_core.runtime import Alternative, Signature, Variant
+from hidet_core.runtime import Alternative, Plan, Signature, Step, Variant, program
 from hidet_lang.runtime.arguments import Parameter, size_input
 from hidet_lang.runtime.function import CompiledFunction
 from hidet_lang.runtime.module import CompiledModule

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import hidet_core
+import hidet_ops
 import hidet_ops as ops
 from hidet_core import PassContext, asarray, option, recording, symbol, trace_from
 from hidet_core.build import pipeline
@@ -93,7 +94,7 @@ def test_a_graph_with_control_flow_is_built_once():
             return [y]
 
         with recording():
-            (y,) = hidet_core.loop(body, [x], x.shape[0])
+            (y,) = hidet_ops.loop(body, [x], x.shape[0])
             graph = trace_from([y, ops.nonzero(y > 0)], x)
         with mock.patch.object(pipeline, "specialize", wraps=pipeline.specialize) as specialize:
             found, positive = hidet_core.compile(graph)(X)

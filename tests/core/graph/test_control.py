@@ -20,18 +20,18 @@ from hidet_core import (
     UnsupportedError,
     asarray,
     compile,
-    host_call,
     load_compiled_graph,
     optimize,
     parameter,
-    program,
     recording,
     symbol,
     trace_from,
 )
 from hidet_core.graph.scopes import everywhere
 from hidet_core.ir import cast, primitives, symbols_in
+from hidet_core.runtime import program
 from hidet_core.runtime.host import HOST_FUNCTIONS
+from hidet_ops import host_call
 from tests.support.operators import randn
 from tests.support.processes import interrupted_soon
 from tests.support.registry import scratch_registry  # noqa: F401

@@ -8,8 +8,9 @@ launches, and more padding to multiply.
 """
 
 import hidet_ops as ops
-from hidet_core import Tensor, loop, size_from, sizes_from
+from hidet_core import Tensor
 from hidet_core.ir import Dim, accumulator_type
+from hidet_ops import loop, size_from, sizes_from
 from hidet_ops.selection import true_positions
 from hidet_ops.transform import SliceScatterOp
 from hidet_sparse.operators.groups import GatherPairsOp, GroupsOp, PairsOp, ScatterPairsOp

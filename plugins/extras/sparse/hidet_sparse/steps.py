@@ -7,8 +7,9 @@ coordinates --index--> sorted points --coarsen--> sorted points at the next stri
 """
 
 import hidet_ops as ops
-from hidet_core import DataType, Guard, Tensor, size_from, sizes_from
+from hidet_core import DataType, Guard, Tensor
 from hidet_core.ir import Dim, accumulator_type, as_expr, int32, int64
+from hidet_ops import size_from, sizes_from
 from hidet_ops.selection import GatherPositionsOp
 from hidet_sparse.operators.features import GlobalPoolOp, PackKernelOp, SparseConvOp
 from hidet_sparse.operators.keys import (

@@ -3,13 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hidet_core.graph.control import BindOp, DrawOp, HostCallOp, IfOp
-from hidet_core.graph.operator import ControlOp, current_recording, recording
-from hidet_core.graph.run_values import declared, host_call, random_stream, sizes_from
-from hidet_core.graph.tracing import cond, loop
-from hidet_core.ir.dtypes import boolean
-from hidet_core.ir.expr import Dim, Symbol
-from hidet_core.tensor.tensor import Tensor
+from hidet_core import Tensor, recording
+from hidet_core.graph import BindOp, ControlOp, DrawOp, HostCallOp, IfOp, current_recording, declared
+from hidet_core.ir import Dim, Symbol, boolean
+from hidet_ops.control_flow import cond, loop
+from hidet_ops.run_values import host_call, random_stream, sizes_from
 
 
 def replay(

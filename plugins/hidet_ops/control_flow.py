@@ -8,22 +8,42 @@ from typing import Any
 
 from attrs import frozen
 
-from hidet_core.errors import HidetTypeError, HidetValueError, UnsupportedError
-from hidet_core.graph import sizes
-from hidet_core.graph.control import IfOp, LoopOp
-from hidet_core.graph.flow_graph import FlowGraph
-from hidet_core.graph.literals import known_values
-from hidet_core.graph.operator import Operator, current_recording, recording
-from hidet_core.graph.order import defining_outputs, running_order
-from hidet_core.graph.run_values import LARGEST, ToSizesOp, declared, device_of, results_of, size_from
-from hidet_core.ir import primitives
-from hidet_core.ir.dtypes import boolean
-from hidet_core.ir.expr import Const, Dim, Expr, ExprLike, Symbol, as_expr, cast, next_serial, select
-from hidet_core.ir.guards import Guard
-from hidet_core.ir.shapes import as_dim
-from hidet_core.ir.simplifier import simplify
-from hidet_core.ir.traverse import symbols_in
-from hidet_core.tensor.tensor import Tensor
+from hidet_core import (
+    FlowGraph,
+    Guard,
+    HidetTypeError,
+    HidetValueError,
+    Operator,
+    Tensor,
+    UnsupportedError,
+    known_values,
+    recording,
+)
+from hidet_core.graph import (
+    IfOp,
+    LoopOp,
+    current_recording,
+    declared,
+    defining_outputs,
+    new_size,
+    running_order,
+)
+from hidet_core.ir import (
+    Const,
+    Dim,
+    Expr,
+    ExprLike,
+    Symbol,
+    as_dim,
+    as_expr,
+    boolean,
+    cast,
+    primitives,
+    select,
+    simplify,
+    symbols_in,
+)
+from hidet_ops.run_values import LARGEST, ToSizesOp, device_of, results_of, size_from
 
 MAX_NESTING = 16
 # A loop whose sizes change is traced twice or more, and so is all that lies inside it, each time.
@@ -94,11 +114,11 @@ def _nested() -> Iterator[None]:
 
 
 def _trace(function: Callable[[], list[Tensor]], parameters: Sequence[Tensor] = ()) -> _Trace:
-    start, outer = next_serial(), current_recording()
+    outer = current_recording()
     with _nested(), recording(outer.sources if outer else ()) as scope:
         outputs = function()
-    outside, guards = _Outside(start), [guard for op in scope.operators for guard in op.guards]
-    nodes = running_order(outputs, outside, since=start, guards=guards)
+    outside, guards = _Outside(scope.start), [guard for op in scope.operators for guard in op.guards]
+    nodes = running_order(outputs, outside, since=scope.start, guards=guards)
     uses = dict.fromkeys([*(x for op in nodes for x in op.inputs), *outputs])
     captures = [x for x in uses if x in outside and x not in parameters]
     return _Trace(outputs, nodes, captures, guards)
@@ -134,9 +154,7 @@ def cond(condition: Tensor | ExprLike, then: Callable[[], Any], otherwise: Calla
         return []
     symbols: dict[tuple[Dim, Dim], Symbol] = {}
     shapes = tuple(
-        tuple(
-            m if m == n else symbols.setdefault((m, n), sizes.new_size()) for m, n in zip(a.shape, b.shape, strict=True)
-        )
+        tuple(m if m == n else symbols.setdefault((m, n), new_size()) for m, n in zip(a.shape, b.shape, strict=True))
         for a, b in zip(first.outputs, second.outputs, strict=True)
     )
     captures = list(dict.fromkeys(first.captures + second.captures))
@@ -172,7 +190,7 @@ def loop(
     initial = _tensors(state, "the state of a loop")
     if count is None and condition is None:
         raise HidetValueError("a loop with neither a count nor a condition would never end")
-    trips, index, stops = _trip_count(count, condition), sizes.new_size(), condition is not None
+    trips, index, stops = _trip_count(count, condition), new_size(), condition is not None
 
     def step() -> list[Tensor]:
         nonlocal stops
@@ -198,7 +216,7 @@ def loop(
         ]
         if not found:
             break
-        changing |= {place: sizes.new_size() for place in found}
+        changing |= {place: new_size() for place in found}
     if not results:
         return []
 
@@ -207,7 +225,7 @@ def loop(
         shapes.append([index if stops else trips])  # after the loop, the index is the number of trips
         for size in row.shape:
             if trace.is_local(size) or not varying.isdisjoint(symbols_in([size])):
-                symbols.append(size := sizes.new_size())
+                symbols.append(size := new_size())
             shapes[-1].append(size)
     op = LoopOp(
         *initial,

@@ -4,38 +4,40 @@ import itertools
 import json
 import os
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
-from hidet_core.errors import HidetTypeError, HidetValueError
-from hidet_core.graph import sizes
-from hidet_core.graph.control import BindOp, DrawOp, HostCallOp, Types
-from hidet_core.graph.flow_graph import FlowGraph
-from hidet_core.graph.literals import known_values
-from hidet_core.graph.operator import ControlOp, Operator, current_recording, input_like
-from hidet_core.graph.parameters import has_values
-from hidet_core.ir import primitives
-from hidet_core.ir.compute import compute
-from hidet_core.ir.dtypes import DTypeLike, data_type, int64
-from hidet_core.ir.expr import Dim, Expr, cast, select
-from hidet_core.ir.shapes import as_dim, as_shape, unravel, volume
-from hidet_core.ir.task import Task
-from hidet_core.runtime.host import find_host_function
-from hidet_core.tensor.device import HOST, Device
-from hidet_core.tensor.tensor import Tensor
+from hidet_core import (
+    HOST,
+    Device,
+    FlowGraph,
+    HidetTypeError,
+    HidetValueError,
+    Operator,
+    Task,
+    Tensor,
+    compute,
+    data_type,
+    input_like,
+    known_values,
+)
+from hidet_core.graph import (
+    BindOp,
+    ControlOp,
+    DrawOp,
+    HostCallOp,
+    current_recording,
+    declared,
+    find_host_function,
+    has_values,
+    new_size,
+)
+from hidet_core.ir import Dim, DTypeLike, Expr, as_dim, as_shape, cast, int64, primitives, select, unravel, volume
 
 # Beyond this a signed size saturates, so that sums of a few cannot overflow. It is also the longest loop.
 LARGEST = 1 << 61
 _MAX_SIZES = 256
 
-Op = TypeVar("Op", bound=ControlOp)
-
 _effects = itertools.count(1)
-
-
-def declared(op: Op) -> Op:
-    """`op`, whose symbols may be used as sizes from now on."""
-    sizes.declare(op.defines, op.outputs[0], hold=current_recording() is None)
-    return op
 
 
 def _is_eager(*tensors: Tensor) -> bool:
@@ -51,6 +53,8 @@ def results_of(op: ControlOp) -> list[Tensor]:
 
 class ToSizesOp(Operator):
     """The elements of `x` as a row of int64. If `signed`, how far each lies above zero, and then how far below."""
+
+    saved_as = "core:ToSizesOp"
 
     def __init__(self, x: Tensor, signed: bool) -> None:
         node, count = input_like(x, "x"), x.size
@@ -79,7 +83,7 @@ def sizes_from(x: Tensor, signed: bool = False) -> list[Dim]:
             raise HidetValueError(f"a size cannot be negative: {values}")
         return values
     row = ToSizesOp(x, signed).outputs[0] if signed or x.dtype is not int64 else x
-    symbols = tuple(sizes.new_size() for _ in range(count * (1 + signed)))
+    symbols = tuple(new_size() for _ in range(count * (1 + signed)))
     declared(BindOp(row, symbols=symbols))
     return [as_dim(a - b) for a, b in zip(symbols, symbols[count:], strict=False)] if signed else list(symbols)
 
@@ -98,7 +102,7 @@ def random_stream(like: Tensor, repeatable: bool = False) -> Dim:
     """
     if _is_eager(like):
         return 0 if repeatable else int.from_bytes(os.urandom(8)) >> 2
-    return declared(DrawOp(symbol=sizes.new_size(), repeatable=repeatable, device=str(like.device))).defines[0]
+    return declared(DrawOp(symbol=new_size(), repeatable=repeatable, device=str(like.device))).defines[0]
 
 
 def host_call(
@@ -109,7 +113,7 @@ def host_call(
     Host calls run in the order in which they were traced, each once, unless nothing needs any of its outputs.
     """
     find_host_function(function)
-    types: Types = tuple((as_shape(shape), data_type(dtype)) for shape, dtype in outputs)
+    types = tuple((as_shape(shape), data_type(dtype)) for shape, dtype in outputs)
     if not types:
         raise HidetValueError(f"the call of {function!r} needs an output")
     try:
