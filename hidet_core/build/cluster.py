@@ -30,21 +30,21 @@ def task_of(op: Operator) -> Task:
     return op.task
 
 
-def _formula(op: Operator) -> GridCompute:
+def _definition(op: Operator) -> GridCompute:
     formula = task_of(op).formula
     assert formula is not None
     return formula
 
 
 def _only_moves_data(op: Operator) -> bool:
-    return isinstance(_formula(op).value, Load) and len(loads(_formula(op).value)) == 1
+    return isinstance(_definition(op).value, Load) and len(loads(_definition(op).value)) == 1
 
 
 def is_trivial(op: Operator) -> bool:
     """Whether computing an element again costs no more than reading it: a view, a slice, a fill or a range."""
     if op.inputs:
         return _only_moves_data(op)
-    return all(node.op in ("add", "mul", "cast") for node in walk(_formula(op).value) if isinstance(node, Call))
+    return all(node.op in ("add", "mul", "cast") for node in walk(_definition(op).value) if isinstance(node, Call))
 
 
 class Nodes:
@@ -61,7 +61,7 @@ class Nodes:
         return self._nodes[tensor]
 
     def value(self, op: Operator, indices: Sequence[Expr], known: Mapping[Tensor, Expr] = {}) -> Expr:
-        """One element of a formula, reading the graph's tensors, except those whose element is `known`."""
+        """One element of an injective op, reading the graph's tensors, except those whose element is `known`."""
         actual = dict(zip(task_of(op).inputs, op.inputs, strict=True))
 
         def read(load: Load) -> Expr | None:
@@ -72,7 +72,7 @@ class Nodes:
                 return values[0]
             return Load(self[tensor], load.indices)
 
-        return replace_loads(_formula(op).at(indices), read)
+        return replace_loads(_definition(op).at(indices), read)
 
 
 @frozen(slots=False)
@@ -129,7 +129,7 @@ class Cluster(ABC):
         node, terms = self.nodes[result], self.terms.values()
         if result in self.pinned or result is self.base or len(self.operators) >= _MAX_OPERATORS:
             return False
-        if max((term.height for term in terms), default=0) + height(_formula(op).value) > _MAX_HEIGHT:
+        if max((term.height for term in terms), default=0) + height(_definition(op).value) > _MAX_HEIGHT:
             return False
         if is_trivial(op):
             return True
@@ -158,8 +158,8 @@ class Cluster(ABC):
     def _fusion(self, name: str, inputs: tuple[TensorNode, ...]) -> tuple[Fusion, tuple[Tensor, ...]]: ...
 
 
-class FormulaCluster(Cluster):
-    """Formulas alone. They compose into one new task, so that its schedule sees every access."""
+class InjectiveCluster(Cluster):
+    """Injective ops alone. They compose into one new task, so that its schedule sees every access."""
 
     def __init__(self, root: Operator, nodes: Nodes) -> None:
         super().__init__(root, nodes)

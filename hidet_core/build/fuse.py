@@ -1,10 +1,10 @@
 """Fusion: decide which operators share a kernel. It goes by definitions alone, and knows no operator.
 
 An *anchor* is an operator that needs a kernel of its own: it reduces, or a schedule claims it. The rest are
-formulas, which can be evaluated wherever their value is wanted.
+*injective*: each element is a plain expression, which can be evaluated wherever it is wanted.
 
-1. Forwards, each anchor takes as its epilogue the formulas that follow its elements one to one.
-2. Backwards, each remaining formula is inlined into its readers, or else starts a kernel of its own.
+1. Forwards, each anchor takes as its epilogue the injective ops that follow its elements one to one.
+2. Backwards, each remaining injective op is inlined into its readers, or else starts a kernel of its own.
 
     x -> [ matmul -> add bias -> gelu ] -> [ cast -> softmax -> scale ] -> reshape
            anchor    epilogue                prologue anchor    epilogue    view
@@ -13,7 +13,7 @@ formulas, which can be evaluated wherever their value is wanted.
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from hidet_core.build.cluster import AnchorCluster, Cluster, FormulaCluster, Nodes, is_trivial, task_of
+from hidet_core.build.cluster import AnchorCluster, Cluster, InjectiveCluster, Nodes, is_trivial, task_of
 from hidet_core.build.groups import Control, Part, View
 from hidet_core.build.schedule import find_schedule
 from hidet_core.graph.flow_graph import FlowGraph
@@ -61,11 +61,7 @@ def _in_order(reads: Mapping[Part, Sequence[Tensor]]) -> list[Part]:
 
 def fuse(graph: FlowGraph, target: Target) -> list[Part]:
     """The graph's kernels and views, in an order in which they can run."""
-    nodes = Nodes()
-    users: defaultdict[Tensor, list[Operator]] = defaultdict(list)
-    for op in graph.nodes:
-        for x in op.inputs:
-            users[x].append(op)
+    nodes, users = Nodes(), graph.users()
     controls = [op for op in graph.nodes if isinstance(op, ControlOp)]
     outputs = {*graph.outputs, *(x for op in controls for x in op.inputs)}  # all that must be in memory
 
@@ -92,7 +88,7 @@ def fuse(graph: FlowGraph, target: Target) -> list[Part]:
                 host.inline(op)
             new_readers += hosts
         else:
-            parts[op] = View(op.inputs[0], result) if task_of(op).is_view else FormulaCluster(op, nodes)
+            parts[op] = View(op.inputs[0], result) if task_of(op).is_view else InjectiveCluster(op, nodes)
             new_readers.append(parts[op])
         for reader in new_readers:
             for x in op.inputs if isinstance(reader, View) else set(op.inputs).intersection(reader.reads()):

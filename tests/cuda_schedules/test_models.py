@@ -8,6 +8,7 @@ from benchmarks.models import SUITE
 from benchmarks.race import relative_error
 from hidet import ops
 from hidet_core import recording
+from tests.onnx.test_float16 import transformer_block
 from tests.support.gpus import machine_code, on_gpu, spilled_bytes
 from tests.support.operators import randn
 
@@ -108,3 +109,10 @@ def test_the_suite_compiles_with_no_spills(model, arch, precision):
         assert tiled
         assert all("HMMA.16816.F32" in opcodes for opcodes in tiled)
         assert all(any(x.startswith("LDGSTS") and x.endswith("128") for x in opcodes) for opcodes in tiled)
+
+
+def test_a_float16_onnx_model_keeps_its_tensor_cores():
+    compiled = hidet.compile(transformer_block()[0], device="cuda", arch="sm_80")
+    launches = [opcodes for name in ("matmul", "attention", "conv") for opcodes in machine_code(compiled, name)]
+    assert sum(any(opcode.startswith("HMMA") for opcode in opcodes) for opcodes in launches) >= 4
+    assert {w.dtype.name for w in compiled.weights if w.size > 64} == {"float16"}
