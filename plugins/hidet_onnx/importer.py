@@ -11,7 +11,7 @@ from hidet_onnx.limits import MAX_FOLDED_BYTES, MAX_RANK, check_limit
 from hidet_onnx.narrow import MOVERS, Narrow, NarrowType
 from hidet_onnx.node import OnnxNode, blaming
 from hidet_onnx.subgraph import Conversion
-from hidet_onnx.widening import Widening
+from hidet_onnx.widening import Widening, stored_names
 
 
 def convert(graph: Graph, feeds: Mapping[str, Value], device: Device) -> Conversion:
@@ -30,11 +30,11 @@ class _Importer:
         values = {name: _covered(x, kinds.get(name)) for name, x in given.items()}
         needed = {*graph.outputs, *(name for node in graph.nodes for name in node.reads)}
         guards: list[Guard] = []
-        outputs_named = set(graph.outputs)
+        stored = stored_names(graph)
         for node in graph.nodes:
             with blaming(f"the node {node.name!r} ({node.op_type})"), recording([node.name]) as recorded:
                 view = OnnxNode(node, values, self._device, self.convert)
-                results = self._results(node, view, not outputs_named.isdisjoint(node.outputs))
+                results = self._results(node, view, not stored.isdisjoint(node.outputs))
                 _check_limits(recorded.operators)
                 for position, name in enumerate(node.outputs):
                     if position < len(results):

@@ -16,7 +16,7 @@ from typing import TypeVar
 
 from hidet_core import Tensor
 from hidet_core.ir import accumulator_type, float32
-from hidet_onnx.graph import Node
+from hidet_onnx.graph import Graph, Node
 from hidet_onnx.narrow import MOVERS
 
 T = TypeVar("T")
@@ -30,6 +30,15 @@ _PROMOTING = {"Add", "Div", "Mul", "Sub"}
 
 def _is_16_bit(value: object) -> bool:
     return isinstance(value, Tensor) and accumulator_type(value.dtype) is not value.dtype
+
+
+def stored_names(graph: Graph) -> set[str]:
+    """The graph's outputs, under all their names."""
+    names = set(graph.outputs)
+    for node in reversed(graph.nodes):
+        if node.op_type == "Identity" and not names.isdisjoint(node.outputs):
+            names.update(node.inputs)
+    return names
 
 
 class Widening:

@@ -114,5 +114,7 @@ def test_the_suite_compiles_with_no_spills(model, arch, precision):
 def test_a_float16_onnx_model_keeps_its_tensor_cores():
     compiled = hidet.compile(transformer_block()[0], device="cuda", arch="sm_80")
     launches = [opcodes for name in ("matmul", "attention", "conv") for opcodes in machine_code(compiled, name)]
-    assert sum(any(opcode.startswith("HMMA") for opcode in opcodes) for opcodes in launches) >= 4
+    assert (
+        sum(any(opcode.startswith("HMMA") for opcode in opcodes) for opcodes in launches) == 3
+    )  # the projections merge
     assert {w.dtype.name for w in compiled.weights if w.size > 64} == {"float16"}

@@ -84,6 +84,7 @@ def test_gemms_and_attention_take_16_bit_operands():
     products = [op for op in graph.nodes if isinstance(op, MatmulOp | AttentionOp | ConvOp)]
     assert sorted(op.name for op in products) == ["Attention", "Conv", "Matmul", "Matmul"]
     assert {x.dtype for op in products for x in op.inputs} == {float16}
+    assert [op.inputs[0] for op in graph.nodes if op.name == "Concat"] == [graph.inputs[1]]  # an unconverted KV cache
 
 
 def test_weights_stay_in_16_bits():
