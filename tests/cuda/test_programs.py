@@ -8,6 +8,7 @@ import pytest
 import hidet
 from hidet import ops
 from hidet_ops.bits import BitcastOp
+from hidet_tuning import records
 from tests.cuda_rig import gpu
 from tests.support.gpus import compile_for_gpu, source
 from tests.support.operators import built, randn
@@ -65,6 +66,20 @@ def test_the_tuner_finds_every_candidate_right(monkeypatch):
     compiled = compile_for_gpu(lambda a, b: ops.relu(a @ b), [[48, 64], [64, 64]], "float16", space=1)
     a, b = (np.random.randint(-3, 4, spec.shape).astype(np.float16) for spec in compiled.inputs)
     np.testing.assert_array_equal(compiled.run({"input_0": a, "input_1": b})["output_0"], np.maximum(a @ b, 0))
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_the_tuner_measures_a_gemm_inside_a_loop(monkeypatch, tmp_path):
+    for name, value in gpu.environment().items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(records, "_folder", lambda: tmp_path)
+    with hidet.option.context():
+        hidet.option.tuning_budget(8)
+        compiled = compile_for_gpu(lambda a: ops.loop(lambda i, y: y @ a, [a], 2), [[32, 32]], "float16", space=1)
+    assert {"trace", "time"} <= {each["key"]["trial"] for each in records.all_documents()}
+    a = np.random.randint(-1, 2, (32, 32)).astype(np.float16)
+    np.testing.assert_array_equal(compiled.run({"input_0": a})["output_0"], a @ a @ a)
 
 
 def test_random_numbers_are_those_of_the_cpu():
