@@ -13,7 +13,7 @@ from hidet_core.ir.traverse import children
 Monomial: TypeAlias = tuple[Expr, ...]
 
 
-@lru_cache(maxsize=1 << 16)
+@lru_cache(maxsize=1 << 11)
 def rank(atom: Expr) -> tuple[Any, ...]:
     """A total order that is the same in every process, in which an atom follows all that bounds it."""
     parts = (atom.extent,) if isinstance(atom, Var) and atom.extent is not None else children(atom)

@@ -29,7 +29,7 @@ _OPERATIONS = {
 }
 
 
-@lru_cache(maxsize=1 << 17)
+@lru_cache(maxsize=1 << 11)
 def _samples(expr: Expr) -> Samples:
     match expr:
         case Const(value):

@@ -24,7 +24,7 @@ _PROOF_STEPS = 200
 _ARITHMETIC = frozenset({"add", "sub", "mul", "neg", "floordiv", "mod", "div", "fmod", "min", "max", "abs"})
 
 
-@lru_cache(maxsize=1 << 17)
+@lru_cache(maxsize=1 << 11)
 def _simplify(expr: Expr) -> Expr:
     # Arithmetic on a tensor's own values may overflow on purpose, so it is left as written.
     if expr.dtype is int64 and isinstance(expr, Call | Var) and is_arithmetic(expr):
@@ -58,7 +58,7 @@ def _compare(op: str, gap: Polynomial) -> bool | None:
     return True if nonnegative(margin) else False if nonnegative(-margin - 1) else None
 
 
-@lru_cache(maxsize=1 << 17)
+@lru_cache(maxsize=1 << 11)
 def polynomial(expr: Expr) -> Polynomial:
     """The normal form of an int64 expression."""
     match expr:

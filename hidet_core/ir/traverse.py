@@ -53,7 +53,7 @@ def walk(*roots: Expr) -> Iterator[Expr]:
     return iter(_nodes_of(roots[0])) if len(roots) == 1 else _walk(roots)
 
 
-@lru_cache(maxsize=1 << 12)
+@lru_cache(maxsize=1 << 11)
 def _nodes_of(root: Expr) -> tuple[Expr, ...]:
     return tuple(_walk((root,)))
 
@@ -118,13 +118,13 @@ def symbols_in(values: Iterable[ExprLike]) -> list[Symbol]:
     return [node for node in walk(*(value for value in values if isinstance(value, Expr))) if isinstance(node, Symbol)]
 
 
-@lru_cache(maxsize=1 << 16)
+@lru_cache(maxsize=1 << 11)
 def variables(expr: Expr) -> frozenset[Var]:
     """The variables that occur in `expr`."""
     return frozenset(node for node in walk(expr) if isinstance(node, Var))
 
 
-@lru_cache(maxsize=1 << 16)
+@lru_cache(maxsize=1 << 11)
 def is_arithmetic(expr: Expr) -> bool:
     """Whether `expr` involves no tensor's elements and cannot fail: it may be rearranged, and evaluated anywhere."""
     return not any(
