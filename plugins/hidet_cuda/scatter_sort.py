@@ -78,7 +78,7 @@ def _sort(task: Task, target: Target) -> Script:
 
     def at(position: Any) -> tuple[Any, ...]:
         outer = unravel(blockIdx.x, others)
-        return * outer[: y.axis], position, *outer[y.axis :]
+        return *outer[: y.axis], position, *outer[y.axis :]
 
     def share(count: Any) -> Any:
         """How many of `count` positions this thread has."""

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch.fx import Node
 
-from hidet_core import CompiledGraph, Tensor
+from hidet_core import CompiledGraph, Tensor, TensorSpec, asarray
 
 # `CompiledGraph.run_into`, or its replay as a CUDA graph.
 Run: TypeAlias = Callable[..., None]
@@ -51,6 +51,14 @@ def _identity(tensor: Any) -> Hashable:
     return weakref.ref(tensor.untyped_storage()), tensor.storage_offset(), tensor.stride()
 
 
+def _in_place(tensor: Any, spec: TensorSpec) -> Any:
+    """A safetensors file may map weights at odd addresses. Kernels can read those, but `asarray` would copy them."""
+    if tensor.data_ptr() % spec.dtype.nbytes == 0 or not tensor.is_contiguous():
+        return tensor
+    raw = asarray(tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8))
+    return Tensor(spec.shape, spec.dtype, raw.device, raw.storage)
+
+
 class FrozenWeights:
     """One binding of a build for each set of tensors that it meets, such as each instance of a class.
 
@@ -72,6 +80,7 @@ class FrozenWeights:
             origin and (origin.work, *(_identity(values[name]) for name in origin.parameters))
             for origin in self._build.weight_origins
         ]
+        values = {spec.name: _in_place(values[spec.name], spec) for spec in self._build.parameters}
         compiled = self._build.bind(values, reuse=list(map(_prepared.get, keys)))
         _prepared.update((key, weight) for key, weight in zip(keys, compiled.weights, strict=True) if key)
         return self._remember(tensors, self._runner(compiled))

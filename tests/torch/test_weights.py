@@ -179,3 +179,15 @@ def test_a_16_bit_precision_follows_them_too():
         each.head.bias.data.add_(5)
         each.head.weight.data.neg_()
     same(run(X), eager(X), atol=5e-2, rtol=0)
+
+
+@pytest.mark.parametrize("freezing", [False, True])
+def test_weights_at_odd_addresses(freezing):
+    """That is where a safetensors file with an unpadded header maps them."""
+    model = Network()
+    expected = model(X)
+    for weight in *model.parameters(), *model.buffers():
+        moved = torch.frombuffer(bytearray(weight.nbytes + 3), dtype=weight.dtype, offset=3)
+        weight.data = moved.view(weight.shape).copy_(weight)
+    assert model.head.weight.data_ptr() % 4
+    same(compiled(model, freezing=freezing)(X), expected, atol=1e-5, rtol=1e-4)
