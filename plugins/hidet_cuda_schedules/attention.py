@@ -92,14 +92,14 @@ def _element(x: TensorNode, batch: Sequence[Expr], row: Any, column: Any) -> Exp
 
 
 @inline
-def _tiles(x: TensorNode, slots: int, rows: int) -> Tiles:
+def _tiles(x: TensorNode, stages: int, rows: int) -> Tiles:
     """Room for rows of `x`, padded to a power of two."""
     width = max(SIDE, 1 << (int(x.shape[-1]) - 1).bit_length())  # type: ignore[arg-type]
-    return Tiles(shared_tensor(x.dtype, [slots, rows, width]))
+    return Tiles(shared_tensor(x.dtype, [stages, rows, width]))
 
 
 def _fill(
-    tiles: Tiles, slot: Dim, threads: int, x: TensorNode, batch: Sequence[Expr], first: Any, end: Dim | None = None
+    tiles: Tiles, stage: Dim, threads: int, x: TensorNode, batch: Sequence[Expr], first: Any, end: Dim | None = None
 ) -> None:
     """Rows from `end` on, by default those that `x` does not have, are zeros."""
 
@@ -107,7 +107,7 @@ def _fill(
         rows = x.shape[-2] if end is None else end
         return logical_and(below(first + i, rows, tiles.shape[0]), below(j, x.shape[-1], tiles.shape[1]))
 
-    tiles.fill(slot, threads, inside, lambda i, j: _element(x, batch, first + i, j))
+    tiles.fill(stage, threads, inside, lambda i, j: _element(x, batch, first + i, j))
 
 
 def _query(batch: Sequence[Expr], first: Expr, queries: Dim, strip: Expr, half: Expr) -> tuple[Expr, ...]:

@@ -41,19 +41,19 @@ class CudaCores:
             self._sums[place] = 0.0
 
     @inline
-    def multiply(self, slot: Expr, advance: Callable[[], Expr]) -> None:
+    def multiply(self, stage: Expr, advance: Callable[[], Expr]) -> None:
         for step in grid(self._a.shape[1] // _WIDE, attrs="u"):
             left = register_tensor(float32, [self._rows, _WIDE])
             for i, k in grid(self._rows, _WIDE, attrs="uv"):
-                left[i, k] = self._a[slot, self._row(i), step * _WIDE + k]
+                left[i, k] = self._a[stage, self._row(i), step * _WIDE + k]
             for group in grid(self._groups, attrs="u"):
                 right = register_tensor(float32, [_WIDE, _WIDE])
                 if self._transposed:
                     for j, k in grid(_WIDE, _WIDE, attrs="uv"):
-                        right[k, j] = self._b[slot, self._column(group, j), step * _WIDE + k]
+                        right[k, j] = self._b[stage, self._column(group, j), step * _WIDE + k]
                 else:
                     for k, j in grid(_WIDE, _WIDE, attrs="uv"):
-                        right[k, j] = self._b[slot, step * _WIDE + k, self._column(group, j)]
+                        right[k, j] = self._b[stage, step * _WIDE + k, self._column(group, j)]
                 for k, i, j in grid(_WIDE, self._rows, _WIDE, attrs="uuu"):
                     self._sums[i, group, j] = fma(left[i, k], right[k, j], self._sums[i, group, j])
         advance()

@@ -85,8 +85,8 @@ class _Chooser:
         return -(-blocks // self.target.multiprocessors) * (_CLOCKS_TO_START_A_BLOCK + k_size * each_k) + adding
 
     def _with_more_stages(self, tiling: Tiling) -> Tiling:
-        """With a fourth slot, if two blocks still share a multiprocessor."""
-        longer = evolve(tiling, slots=tiling.slots + 1)
+        """With a fourth stage, if two blocks still share a multiprocessor."""
+        longer = evolve(tiling, stages=tiling.stages + 1)
         return longer if 2 * longer.shared_bytes(self.gemm.kept(1)) < self.target.shared_bytes else tiling
 
     def choices(self, space: int = 0) -> Iterator[_Choice]:
@@ -95,7 +95,7 @@ class _Chooser:
         if space:
             tilings += _MORE_FOR_TENSOR_CORES if cores else _MORE_FOR_CUDA_CORES
         if space > 1:
-            tilings = [evolve(tiling, slots=slots) for tiling in tilings for slots in (2, 3, 4, 5)]
+            tilings = [evolve(tiling, stages=stages) for tiling in tilings for stages in (2, 3, 4, 5)]
         for tiling in tilings:
             for parts in [self.settings.parts] if self.settings.parts else _PARTS:
                 if tiling.shared_bytes(self.gemm.kept(parts)) <= self.target.shared_bytes:

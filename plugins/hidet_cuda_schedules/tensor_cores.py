@@ -4,7 +4,7 @@
         +----+----+----+----+
 a:      |    |    |    |    |         Each box is one mma of [16, 8] sums, 4 to a lane. The fragments for the
 [16, k] +----+----+----+----+         next step of k are fetched before the present ones are multiplied, even
-each    |    |    |    |    |         when that step is in the next slot.
+each    |    |    |    |    |         when that step is in the next stage.
         +----+----+----+----+
 """
 
@@ -27,26 +27,26 @@ def _registers(fragment: TensorNode, index: tuple[Any, ...]) -> list[Expr]:
 
 
 @inline
-def fetch_rows(fragment: TensorNode, index: tuple[Any, ...], tiles: Tiles, slot: Dim, row: Dim, k: Dim) -> None:
+def fetch_rows(fragment: TensorNode, index: tuple[Any, ...], tiles: Tiles, stage: Dim, row: Dim, k: Dim) -> None:
     """`fragment[index]` becomes the left operand whose corner is at `row` and `k`."""
     lane = threadIdx.x % WARP
-    ldmatrix(_registers(fragment, index), ~tiles[slot, row + lane % 16, k + lane // 16 * tiles.per_chunk])
+    ldmatrix(_registers(fragment, index), ~tiles[stage, row + lane % 16, k + lane // 16 * tiles.per_chunk])
 
 
 @inline
 def fetch_columns(
-    fragment: TensorNode, index: tuple[Any, ...], tiles: Tiles, slot: Dim, column: Dim, k: Dim, transposed: bool
+    fragment: TensorNode, index: tuple[Any, ...], tiles: Tiles, stage: Dim, column: Dim, k: Dim, transposed: bool
 ) -> None:
     """`fragment[index]` becomes two right operands, side by side. The tile is [columns, k] if `transposed`."""
     lane = threadIdx.x % WARP
     if transposed:
-        place = slot, column + lane // 16 * 8 + lane % 8, k + lane // 8 % 2 * tiles.per_chunk
+        place = stage, column + lane // 16 * 8 + lane % 8, k + lane // 8 % 2 * tiles.per_chunk
         ldmatrix(_registers(fragment, index), ~tiles[place])
     elif fragment.dtype.nbytes == 2:
-        ldmatrix(_registers(fragment, index), ~tiles[slot, k + lane % 16, column + lane // 16 * 8], trans=True)
+        ldmatrix(_registers(fragment, index), ~tiles[stage, k + lane % 16, column + lane // 16 * 8], trans=True)
     else:  # ldmatrix transposes only 16-bit elements
         for half, step in grid(2, 2, attrs="uu"):
-            fragment[*index, half * 2 + step] = tiles[slot, k + step * 4 + lane % 4, column + half * 8 + lane // 4]
+            fragment[*index, half * 2 + step] = tiles[stage, k + step * 4 + lane % 4, column + half * 8 + lane // 4]
 
 
 @inline
@@ -88,21 +88,21 @@ class TensorCores:
         self._right = register_tensor(a.memory.dtype, [2, self._pairs, 2 * self._config.b_elements])
 
     @inline
-    def _fetch(self, slot: Dim, step: int) -> None:
+    def _fetch(self, stage: Dim, step: int) -> None:
         (row, column), k = self._corner, step * self._config.k
         for i in grid(self._down, attrs="u"):
-            fetch_rows(self._left, (step % 2, i), self._a, slot, row + i * SIDE, k)
+            fetch_rows(self._left, (step % 2, i), self._a, stage, row + i * SIDE, k)
         for j in grid(self._pairs, attrs="u"):
-            fetch_columns(self._right, (step % 2, j), self._b, slot, column + j * SIDE, k, self._transposed)
+            fetch_columns(self._right, (step % 2, j), self._b, stage, column + j * SIDE, k, self._transposed)
 
     def start(self) -> None:
         self._fetch(0, 0)
 
     @inline
-    def multiply(self, slot: Expr, advance: Callable[[], Expr]) -> None:
+    def multiply(self, stage: Expr, advance: Callable[[], Expr]) -> None:
         for step in list(range(self._steps)):
             if step + 1 < self._steps:
-                self._fetch(slot, step + 1)
+                self._fetch(stage, step + 1)
             else:
                 self._fetch(advance(), 0)
             for i, j in grid(self._down, self._pairs, attrs="uu"):

@@ -1,14 +1,14 @@
 """The tiled GEMM: a block makes one tile of the result, through a pipeline of asynchronous copies.
 
-    global memory      slots in shared memory          registers           shared memory      global memory
+    global memory      stages in shared memory         registers           shared memory      global memory
      a, b  --cp.async-->  [ ][ ][ ][ ]  --each warp-->   sums   --at last-->  one tile  --16 bytes-->  c
-           (prologues)     while one is multiplied,                          (the slots' own)  (epilogue)
+           (prologues)     while one is multiplied,                          (the stages' own) (epilogue)
                            the rest are being filled
 
 With split-K, each of several blocks sums a part of K into the workspace, and a second launch adds the parts
 in order and runs the epilogue. There are no atomics, so one input always gives the same bits.
 
-What a warp does with a slot is an `Engine`. Hopper's wgmma would be another, and TMA another way to fill the slots.
+What a warp does with a stage is an `Engine`. Hopper's wgmma would be another, and TMA another way to fill the stages.
 """
 
 import functools
@@ -42,10 +42,10 @@ _BAND = 8
 
 class Engine(Protocol):
     def start(self) -> None:
-        """The first slot has been filled."""
+        """The first stage has been filled."""
 
-    def multiply(self, slot: Expr, advance: Callable[[], Expr]) -> None:
-        """Multiply a slot's tiles into the sums. Then `advance` waits for the next slot, and names it."""
+    def multiply(self, stage: Expr, advance: Callable[[], Expr]) -> None:
+        """Multiply a stage's tiles into the sums. Then `advance` waits for the next stage, and names it."""
 
     def finish(self, result: Tiles) -> None: ...
 
@@ -59,7 +59,7 @@ class Tiling:
     k_bytes: int
     warps_down: int
     warps_across: int
-    slots: int = 3
+    stages: int = 3
 
     @property
     def threads(self) -> int:
@@ -69,7 +69,7 @@ class Tiling:
         return self.k_bytes // dtype.nbytes
 
     def shared_bytes(self, result: DataType) -> int:
-        return max(self.slots * (self.rows + self.columns) * self.k_bytes, self.rows * self.columns * result.nbytes)
+        return max(self.stages * (self.rows + self.columns) * self.k_bytes, self.rows * self.columns * result.nbytes)
 
 
 def _tile_of(block: Expr, batches: Dim, parts: int, down: Dim, across: Dim) -> tuple[Any, ...]:
@@ -83,15 +83,15 @@ def _tile_of(block: Expr, batches: Dim, parts: int, down: Dim, across: Dim) -> t
 
 
 @inline
-def _advance(slots: int, next_tile: Dim) -> Dim:
-    cp_async_wait_group(slots - 2)
+def _advance(stages: int, next_tile: Dim) -> Dim:
+    cp_async_wait_group(stages - 2)
     syncthreads()
-    return next_tile % slots
+    return next_tile % stages
 
 
 def tiled_gemm(gemm: Gemm, tiling: Tiling, mma: MmaConfig | None, partial: TensorNode | None = None) -> Script:
     """The kernel. With `partial`, of [parts, batches, rows, columns], it leaves its sums there."""
-    dtype, threads, slots, k_tile = gemm.dtype, tiling.threads, tiling.slots, tiling.k_tile(gemm.dtype)
+    dtype, threads, stages, k_tile = gemm.dtype, tiling.threads, tiling.stages, tiling.k_tile(gemm.dtype)
     parts = 1 if partial is None else int(partial.shape[0])  # type: ignore[arg-type]
     down, across = ceil_div(gemm.rows, tiling.rows), ceil_div(gemm.columns, tiling.columns)
     steps = ceil_div(gemm.k_size, k_tile)
@@ -103,17 +103,17 @@ def tiled_gemm(gemm: Gemm, tiling: Tiling, mma: MmaConfig | None, partial: Tenso
     def operand(
         tiles: Tiles, read: Any, size: Dim, k_size: Dim, tile: int, corner: tuple[Any, ...], flipped: bool
     ) -> Any:
-        """What starts to fill a slot with some step of K."""
+        """What starts to fill a stage with some step of K."""
         batch, first = corner
 
-        def fill(slot: Dim, step: Dim) -> None:
+        def fill(stage: Dim, step: Dim) -> None:
             def at(i: Dim, j: Dim) -> tuple[Dim, Dim]:
                 return (first + j, step * k_tile + i) if flipped else (first + i, step * k_tile + j)
 
             def inside(i: Dim, j: Dim) -> Expr:
                 return logical_and(below(at(i, j)[0], size, tile), below(at(i, j)[1], k_size, k_tile))
 
-            tiles.fill(slot, threads, inside, lambda i, j: read(batch, *at(i, j)))
+            tiles.fill(stage, threads, inside, lambda i, j: read(batch, *at(i, j)))
 
         return fill
 
@@ -137,8 +137,8 @@ def tiled_gemm(gemm: Gemm, tiling: Tiling, mma: MmaConfig | None, partial: Tenso
         count = min(share, steps - first)
 
         memory = shared_tensor(uint8, [tiling.shared_bytes(kept)])
-        a = Tiles(as_tensor_pointer(memory, dtype, [slots, tiling.rows, k_tile]))
-        b = Tiles(as_tensor_pointer(~memory[slots * tiling.rows * tiling.k_bytes], dtype, [slots, *b_shape]))
+        a = Tiles(as_tensor_pointer(memory, dtype, [stages, tiling.rows, k_tile]))
+        b = Tiles(as_tensor_pointer(~memory[stages * tiling.rows * tiling.k_bytes], dtype, [stages, *b_shape]))
         fills = [
             operand(a, gemm.a, gemm.rows, gemm.k_size, tiling.rows, (batch, row), False),
             operand(b, gemm.b, gemm.columns, gemm.padded_k, tiling.columns, (batch, column), not gemm.transposed),
@@ -147,20 +147,20 @@ def tiled_gemm(gemm: Gemm, tiling: Tiling, mma: MmaConfig | None, partial: Tenso
         corner = warp_row * warp_shape[0], warp_column * warp_shape[1]
         engine = make_engine(a, b, gemm.transposed, warp_shape, corner)
 
-        for step in range(slots - 1):
+        for step in range(stages - 1):
             if step < count:
                 for fill in fills:
                     fill(step, first + step)
             cp_async_commit_group()  # even if it is empty, so that the waits count alike
-        _advance(slots, 0)
+        _advance(stages, 0)
         engine.start()
         for step in grid(count):
-            ahead = step + slots - 1  # its slot is the one that the step before has just given up
+            ahead = step + stages - 1  # its stage is the one that the step before has just given up
             if ahead < count:
                 for fill in fills:
-                    fill(ahead % slots, first + ahead)
+                    fill(ahead % stages, first + ahead)
             cp_async_commit_group()
-            engine.multiply(step % slots, lambda: _advance(slots, step + 1))  # noqa: B023 - it is called at once
+            engine.multiply(step % stages, lambda: _advance(stages, step + 1))  # noqa: B023 - it is called at once
 
         syncthreads()
         result = Tiles(as_tensor_pointer(memory, kept, [1, tiling.rows, tiling.columns]))

@@ -41,7 +41,7 @@ def below(index: Any, bound: Dim, tile: int) -> ExprLike:
 
 @frozen
 class Tiles:
-    """`memory` is [slots, rows, columns]. A row is a power of two of chunks."""
+    """`memory` is [stages, rows, columns]. A row is a power of two of chunks."""
 
     memory: TensorNode
 
@@ -56,11 +56,11 @@ class Tiles:
         return rows, columns
 
     def __getitem__(self, place: tuple[Any, Any, Any]) -> Load:
-        slot, row, column = place
+        stage, row, column = place
         chunks, chunk = min(self.shape[1] // self.per_chunk, _CHUNKS_ACROSS), column // self.per_chunk
         key = row % 4 * 2 + row // 4 % 2 if chunks == _CHUNKS_ACROSS else row // (_CHUNKS_ACROSS // chunks) % chunks
         moved = chunk - chunk % chunks + (simplify(chunk % chunks) ^ simplify(key))
-        return self.memory[slot, row, moved * self.per_chunk + column % self.per_chunk]
+        return self.memory[stage, row, moved * self.per_chunk + column % self.per_chunk]
 
     def __setitem__(self, place: tuple[Any, Any, Any], value: Expr) -> None:
         self.memory[place] = value  # which raises: a script stores to what `__getitem__` gives
@@ -73,17 +73,17 @@ class Tiles:
         return spatial(down, across), (rows // down, pieces // across)
 
     @inline
-    def fill(self, slot: Dim, threads: int, inside: Element, element: Element) -> None:
+    def fill(self, stage: Dim, threads: int, inside: Element, element: Element) -> None:
         """The block starts to copy `element` where it is `inside`, and zeros elsewhere."""
         sweep, times = self._sweep(self.per_chunk, threads)
         for row, piece in (repeat(*times, attrs="uu") * sweep).on(threadIdx.x):
             for j in grid(self.per_chunk, attrs="v"):
                 column = piece * self.per_chunk + j
-                store_async(~self[slot, row, column], if_then_else(inside(row, column), element(row, column), 0))
+                store_async(~self[stage, row, column], if_then_else(inside(row, column), element(row, column), 0))
 
     @inline
     def drain(self, lanes: int, threads: int, inside: Element, place: Element) -> None:
-        """The block stores the first slot at each `place` that is `inside`. This is where an epilogue lands.
+        """The block stores the first stage at each `place` that is `inside`. This is where an epilogue lands.
 
         One vector loop takes in several rows, so that all of their residuals are being loaded at once.
         """
