@@ -81,9 +81,9 @@ class CompiledGraph:
 
     # Without these two, `copy` would go by way of pickling.
     def __copy__(self) -> CompiledGraph:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        return twin
+        clone = object.__new__(type(self))
+        vars(clone).update(vars(self))
+        return clone
 
     def __deepcopy__(self, memo: dict[int, Any]) -> CompiledGraph:
         variants = [evolve(each, weights=copy.deepcopy(each.weights, memo)) for each in self._variants]

@@ -4,6 +4,7 @@ import platform
 import re
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import hidet_core
 import hidet_ops as ops
 from hidet_core import HidetError, asarray, option, parameter, recording, symbol, trace_from
 from hidet_core.ir import Symbol, cast, float32, int64, primitives
+from hidet_core.runtime.host import HOST_FUNCTIONS
 from hidet_cpu import export_c
 from hidet_cpu.architectures import ARCHITECTURES
 from hidet_cpu.export.tables import tables
@@ -194,6 +196,32 @@ def test_branches_loops_random_numbers_and_data_dependent_outputs(tmp_path):
     assert len(set(noises)) == 3
     for times, message in (10, "the sizes do not suit 'pick'"), (-1, "a size cannot be negative"):
         assert message in start_example(program, {"x": randn(9), "trips": np.array(times)}).stderr
+
+
+def test_an_lstm_runs_for_many_callers_at_once(tmp_path):
+    weights = {"w": randn(2, 64, 8) / 3, "r": randn(2, 64, 16) / 4, "b": randn(2, 128)}
+    model = make_model("float[t,n,8] x", 'y = LSTM <hidden_size=16, direction="bidirectional"> (x, w, r, b)', **weights)
+    export_c(hidet_core.compile(model), tmp_path, "lstm")
+    library, handle = ctypes.CDLL(str(tmp_path / "liblstm.so")), c_void_p()
+    assert library.lstm_open(bytes(tmp_path / "lstm.weights"), 1, byref(handle)) == 0
+
+    def run(x):
+        y = np.empty((len(x), 2, 3, 16), np.float32)
+        assert library.lstm_run(handle, tensors(x), tensors(y)) == 0
+        return y
+
+    inputs = [randn(steps, 3, 8) for steps in (300, 1, 40) * 4]
+    with ThreadPoolExecutor(len(inputs)) as callers:
+        for x, y in zip(inputs, callers.map(run, inputs), strict=True):
+            assert_same_outputs({"y": y}, run_reference(model, {"x": x}), rtol=1e-4, atol=1e-4)
+    library.lstm_close(handle)
+
+
+def test_a_host_call_is_refused(tmp_path, scratch_registry):  # noqa: F811
+    scratch_registry.add(HOST_FUNCTIONS, hidet_core.HostFunction("note", print))
+    graph = trace_from(ops.host_call("note", [x := symbol([2])], [([2], "float32")]), x)
+    with pytest.raises(hidet_core.UnsupportedError, match="calls the Python function 'note'"):
+        export_c(graph.build(), tmp_path)
 
 
 def test_two_models_share_a_program_its_threads_and_its_children(tmp_path):

@@ -1,19 +1,44 @@
-"""Models whose outputs have a length that the data decides, against onnxruntime."""
+"""Models with branches or data-dependent dims, from Python and from the C export, against onnxruntime."""
+
+from functools import partial
 
 import numpy as np
 import pytest
 
 import hidet
 from benchmarks.models import fetch
+from hidet_cpu import export_c
+from tests.support.exported import EXAMPLE, link, run_example
 from tests.support.onnx_models import assert_same_outputs, floats, ints, make_model, randn, run_reference
+from tests.support.processes import Sandbox
 
 pytestmark = pytest.mark.long
 
 
-def test_a_piper_voice():
+def exported(compiled, folder):
+    export_c(compiled, folder)
+    return link(EXAMPLE, folder, "model")
+
+
+def test_silero_vad_carries_its_state_at_both_sample_rates(tmp_path):
+    Sandbox(tmp_path).run("-m", "pip", "install", "--no-deps", "--target", "wheel", "silero-vad==6.3")
+    compiled = hidet.compile(path := tmp_path / "wheel/silero_vad/data/silero_vad.onnx")
+    program = exported(compiled, tmp_path / "c")
+    for rate, length in (16000, 576), (8000, 288):
+        state = np.zeros((2, 1, 128), np.float32)
+        for _ in range(3):
+            feeds = {"input": randn(1, length) / 9, "state": state, "sr": np.array(rate)}
+            found = run_example(program, feeds)
+            assert_same_outputs(found, compiled.run(feeds), rtol=0, atol=0)
+            assert_same_outputs(found, run_reference(path, feeds), rtol=1e-4, atol=1e-4)
+            state = found["stateN"]
+        assert state.any()
+
+
+def test_a_piper_voice(tmp_path):
     path = fetch("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
     compiled = hidet.compile(path)
-    lengths = set()
+    program, lengths = exported(compiled, tmp_path), set()
     for count in 41, 9:
         feeds = {
             "input": np.random.randint(1, 120, (1, count)),
@@ -22,11 +47,13 @@ def test_a_piper_voice():
         }
         found = compiled.run(feeds)
         assert_same_outputs(found, run_reference(path, feeds), rtol=0, atol=1e-3)
+        assert_same_outputs(run_example(program, feeds), found, rtol=0, atol=0)
         assert abs(found["output"]).max() > 0.05
         lengths.add(found["output"].size)
     assert len(lengths) == 2
-    noisy = [compiled.run(feeds | {"scales": floats(0.667, 1, 0)})["output"] for _ in range(2)]
-    assert np.isfinite(noisy).all() and (noisy[0] != noisy[1]).any()
+    runs = [compiled.run, partial(run_example, program)] * 2
+    noisy = [run(feeds | {"scales": floats(0.667, 1, 0)})["output"] for run in runs]
+    assert np.isfinite(noisy).all() and len({each.tobytes() for each in noisy}) == 4
 
 
 def test_a_detector_that_ends_in_non_max_suppression():
