@@ -123,31 +123,22 @@ from hidet_ops.reduce import all, any, argmax, argmin, cumprod, cumsum, max, mea
 from hidet_ops.run_values import host_call, random_stream, size_from, sizes_from
 from hidet_ops.selection import nonzero
 from hidet_ops.sorting import argsort, topk
-from hidet_ops.transform import (
+from hidet_ops.transform.extend import concat, pad
+from hidet_ops.transform.rearrange import (
     barrier,
     broadcast,
     cast,
-    concat,
     flatten,
-    gather_elements,
-    getitem,
-    pad,
     reshape,
-    restride,
-    scatter,
-    scatter_points,
-    slice_scatter,
-    split,
     squeeze,
-    strided_slice,
-    take,
-    take_points,
     tile,
     transpose,
-    tril,
-    triu,
     unsqueeze,
 )
+from hidet_ops.transform.scattering import scatter, scatter_points, slice_scatter
+from hidet_ops.transform.slicing import gather_elements, split, strided_slice, take, take_points, tril, triu
+from hidet_ops.transform.striding import restride
+from hidet_ops.transform.subscript import getitem
 
 __all__ = [
     "abs",

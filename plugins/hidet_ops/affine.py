@@ -21,7 +21,8 @@ from hidet_ops.matmul import matmul
 from hidet_ops.precision import widen
 from hidet_ops.reduce import Reduction
 from hidet_ops.reduce import sum as total
-from hidet_ops.transform import broadcast, pad
+from hidet_ops.transform.extend import pad
+from hidet_ops.transform.rearrange import broadcast
 
 __all__ = ["DequantizeOp", "QuantizeOp", "RangeOp", "RangeTask", "integer_conv", "integer_matmul", "is_zero"]
 

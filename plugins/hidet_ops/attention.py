@@ -25,7 +25,7 @@ from hidet_ops.axes import along
 from hidet_ops.create import arange, assume
 from hidet_ops.matmul import define_matmul
 from hidet_ops.precision import widened
-from hidet_ops.transform import concat
+from hidet_ops.transform.extend import concat
 
 __all__ = ["AttentionOp", "AttentionTask", "KeyLimitOp"]
 

@@ -7,7 +7,7 @@ from attrs import evolve, frozen
 from hidet_core import Operator, Tensor, TensorNode
 from hidet_core.ir import Dim, Expr, Shape, if_then_else, logical_and, simplify
 from hidet_ops._window import Window
-from hidet_ops.transform import pad
+from hidet_ops.transform.extend import pad
 
 __all__ = ["Geometry", "fixed", "is_inside"]
 

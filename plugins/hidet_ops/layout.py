@@ -13,7 +13,8 @@ from hidet_core import FlowGraph, Operator, Task, Tensor, compute, input_like, r
 from hidet_core.ir import Expr, GridCompute, Load, replace_loads
 from hidet_ops.conv import ConvOp, ConvTransposeOp
 from hidet_ops.matmul import MatmulOp
-from hidet_ops.transform import TransposeOp, transpose
+from hidet_ops.transform import TransposeOp
+from hidet_ops.transform.rearrange import transpose
 
 __all__ = ["carry_channels_last"]
 

@@ -9,7 +9,7 @@ from hidet_ops.create import assume
 from hidet_ops.precision import widen
 from hidet_ops.reduce import Reduction
 from hidet_ops.rows import Row, RowTask
-from hidet_ops.transform import reshape
+from hidet_ops.transform.rearrange import reshape
 
 __all__ = ["BatchNormInferOp", "LayerNormOp", "NormalizeTask", "RmsNormOp"]
 

@@ -1,9 +1,10 @@
 """The entry module: the functions behind the operators and methods of `Tensor` and `TensorPattern`."""
 
 from hidet_core import OperatorFunction, hookimpl
-from hidet_ops import arithmetic, compare, create, reduce, transform
+from hidet_ops import arithmetic, compare, create, reduce
 from hidet_ops._replay import replay
 from hidet_ops.matmul import MatmulOp, matmul
+from hidet_ops.transform import rearrange, subscript
 
 
 @hookimpl
@@ -31,13 +32,13 @@ def register_operator() -> list[OperatorFunction]:
         OperatorFunction("less_equal", compare.less_equal, compare.LessEqualOp),
         OperatorFunction("greater", compare.greater, compare.GreaterOp),
         OperatorFunction("greater_equal", compare.greater_equal, compare.GreaterEqualOp),
-        OperatorFunction("cast", transform.cast, transform.CastOp),
-        OperatorFunction("reshape", transform.reshape, transform.ReshapeOp),
-        OperatorFunction("squeeze", transform.squeeze, transform.ReshapeOp),
-        OperatorFunction("unsqueeze", transform.unsqueeze, transform.ReshapeOp),
-        OperatorFunction("transpose", transform.transpose, transform.TransposeOp),
-        OperatorFunction("broadcast", transform.broadcast, transform.BroadcastOp),
-        OperatorFunction("getitem", transform.getitem),
+        OperatorFunction("cast", rearrange.cast, rearrange.CastOp),
+        OperatorFunction("reshape", rearrange.reshape, rearrange.ReshapeOp),
+        OperatorFunction("squeeze", rearrange.squeeze, rearrange.ReshapeOp),
+        OperatorFunction("unsqueeze", rearrange.unsqueeze, rearrange.ReshapeOp),
+        OperatorFunction("transpose", rearrange.transpose, rearrange.TransposeOp),
+        OperatorFunction("broadcast", rearrange.broadcast, rearrange.BroadcastOp),
+        OperatorFunction("getitem", subscript.getitem),
         OperatorFunction("assume", create.assume, create.AssumeOp),
         OperatorFunction("replay", replay),
         OperatorFunction("sum", reduce.sum, reduce.ReduceSumOp),

@@ -3,7 +3,7 @@
 from hidet_core import Guards, Operator, Task, Tensor, input_like, sort
 from hidet_core.ir import Dim, as_dim, as_expr
 from hidet_ops._arguments import axis_of, of_rank
-from hidet_ops.transform import gather_elements
+from hidet_ops.transform.slicing import gather_elements
 
 __all__ = ["ArgsortOp", "ArgsortRowsOp"]
 

@@ -25,6 +25,8 @@ def test_what_overflows_float16_between_operators_is_kept():
         _joined = Concat<axis=0>(_squares, x)  _size = Abs(_joined)  joined = Sqrt(_size)
         rounded = Identity(_squares)
         _twice = Add(mask, mask)  masked = Softmax(_twice)
+        _rows = Einsum<equation="ij->i">(_squares)  rows = Sqrt(_rows)
+        _dots = Einsum<equation="ij,ij->i">(x, x)  dots = Sqrt(_dots)
         _gram = MatMul(x, w)  _abs = Abs(_gram)  product = Sqrt(_abs)
     """
     model = make_model("float16[n,64] x, float16[2,4] mask", body, last=ints(-1), w=halves(64, 12, scale=100))

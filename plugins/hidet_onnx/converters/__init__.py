@@ -4,60 +4,18 @@ An operator has a second row only where a later opset changed its meaning or mov
 attribute needs none, since the schema supplies its default and an unread one is refused.
 """
 
+import importlib
+import pkgutil
+
 from attrs import evolve
 
-from hidet_onnx.converters import (
-    attention,
-    casts,
-    control,
-    elementwise,
-    indexing,
-    layout,
-    linear,
-    norms,
-    quantized,
-    random,
-    recurrent,
-    reductions,
-    resize,
-    sampling,
-    scatter,
-    selection,
-    sequences,
-    signals,
-    sources,
-    windows,
-)
-
-_FAMILIES = (
-    attention,
-    casts,
-    control,
-    elementwise,
-    indexing,
-    layout,
-    linear,
-    norms,
-    quantized,
-    random,
-    recurrent,
-    reductions,
-    resize,
-    sampling,
-    scatter,
-    selection,
-    sequences,
-    signals,
-    sources,
-    windows,
-)
-
 # These hold values of the declared types, or take a type from an input. All others compute on `widened` inputs.
-_FAMILIES_AS_DECLARED = control, quantized, sequences, sources
+_FAMILIES_AS_DECLARED = {"control", "quantized", "sequences", "sources"}
 _OPERATORS_AS_DECLARED = {"Bernoulli", "BitCast", "RandomNormalLike", "RandomUniformLike"}
 
 BUNDLED = [
     evolve(converter, widened=family not in _FAMILIES_AS_DECLARED and converter.op_type not in _OPERATORS_AS_DECLARED)
-    for family in _FAMILIES
-    for converter in family.CONVERTERS
+    for _, family, _ in pkgutil.iter_modules(__path__)
+    if family != "arguments"
+    for converter in importlib.import_module(f"{__name__}.{family}").CONVERTERS
 ]

@@ -38,7 +38,10 @@ def _gemm(node: OnnxNode) -> Tensor:
 
 
 def _einsum(node: OnnxNode) -> Tensor:
-    return gemm(node, lambda *operands: ops.einsum(node.attribute("equation"), operands), *node.inputs())
+    def contract(*operands: Tensor) -> Tensor:
+        return ops.einsum(node.attribute("equation"), operands)
+
+    return gemm(node, contract, *node.inputs()) if node.num_inputs == 2 else contract(*node.inputs())
 
 
 def _det(node: OnnxNode) -> Tensor:

@@ -1,49 +1,10 @@
 """Operators that move elements without computing on them."""
 
-from hidet_ops.transform.extend import ConcatOp, PadOp, concat, pad
-from hidet_ops.transform.rearrange import (
-    BarrierOp,
-    BroadcastOp,
-    CastOp,
-    ReshapeOp,
-    TileOp,
-    TransposeOp,
-    barrier,
-    broadcast,
-    cast,
-    flatten,
-    reshape,
-    squeeze,
-    tile,
-    transpose,
-    unsqueeze,
-)
-from hidet_ops.transform.scattering import (
-    ScatterOp,
-    ScatterPointsOp,
-    SliceScatterOp,
-    scatter,
-    scatter_points,
-    slice_scatter,
-)
-from hidet_ops.transform.slicing import (
-    GatherElementsOp,
-    PickOp,
-    StridedSliceOp,
-    TakeOp,
-    TakePointsOp,
-    TrilOp,
-    TriuOp,
-    gather_elements,
-    split,
-    strided_slice,
-    take,
-    take_points,
-    tril,
-    triu,
-)
-from hidet_ops.transform.striding import RestrideOp, restride
-from hidet_ops.transform.subscript import getitem
+from hidet_ops.transform.extend import ConcatOp, PadOp
+from hidet_ops.transform.rearrange import BarrierOp, BroadcastOp, CastOp, ReshapeOp, TileOp, TransposeOp
+from hidet_ops.transform.scattering import ScatterOp, ScatterPointsOp, SliceScatterOp
+from hidet_ops.transform.slicing import GatherElementsOp, PickOp, StridedSliceOp, TakeOp, TakePointsOp, TrilOp, TriuOp
+from hidet_ops.transform.striding import RestrideOp
 
 __all__ = [
     "BarrierOp",
@@ -65,27 +26,4 @@ __all__ = [
     "TransposeOp",
     "TrilOp",
     "TriuOp",
-    "barrier",
-    "broadcast",
-    "cast",
-    "concat",
-    "flatten",
-    "gather_elements",
-    "getitem",
-    "pad",
-    "reshape",
-    "restride",
-    "scatter",
-    "scatter_points",
-    "slice_scatter",
-    "split",
-    "squeeze",
-    "strided_slice",
-    "take",
-    "take_points",
-    "tile",
-    "transpose",
-    "tril",
-    "triu",
-    "unsqueeze",
 ]
