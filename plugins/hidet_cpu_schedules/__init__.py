@@ -1,4 +1,13 @@
-"""Fast CPU kernels, and the algorithm, layout and packing rules that lead to them. None knows an instruction set."""
+"""Fast CPU kernels, and the algorithm, layout and packing rules that lead to them. None knows an instruction set.
+
+    matmul_rules, layout     choose a kernel for each matmul and convolution, and how its weights are stored
+    matmul, conv             describe theirs as a `gemm.Gemm`
+    blocking, gemv           schedule that: blocks and slices around the `microkernel`, or one pass for a few rows
+    packing, panels          put B in panels: once for a constant, or else a slice at a time inside the GEMM
+    encoding                 the operands' types, from the target's table of dot-product instructions
+
+No kernel keeps anything derived from a weight that is not constant, so a caller may change one between any two runs.
+"""
 
 # ruff: noqa: PLC0415 - entry modules are light
 

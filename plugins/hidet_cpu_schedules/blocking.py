@@ -13,18 +13,17 @@ Rows are dealt evenly among the tiles (49 rows make tiles of 5 and 6, not eight 
 each sum depends on neither the blocks nor the threads, so neither changes a bit of the result. Only split-K does:
 the slices are then dealt among several items, whose sums a second loop adds up.
 
-Packing a slice costs about as much as multiplying it by four rows. With few rows, `gemv` reads B in place instead.
+Packing a slice costs about as much as multiplying it by eight rows. With few rows, `gemv` reads B in place instead.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
-
-from attrs import frozen
 
 from hidet_core import THREADS, PassContext, Schedule, Target, Task, TensorNode
 from hidet_core.ir import Dim, Expr, as_dim, ceil_div, provable, volume
 from hidet_cpu_schedules.gemm import LINE, Gemm, flat_view
-from hidet_cpu_schedules.gemv import gemv, suits_gemv
+from hidet_cpu_schedules.gemv import gemv_by_columns, gemv_by_rows, suits_gemv
 from hidet_cpu_schedules.microkernel import microkernel, multiply_tile, short_run, tile_heights
 from hidet_cpu_schedules.panels import pack_columns, pack_rows
 from hidet_cpu_schedules.sharing import balanced_blocks, maximum, minimum, share
@@ -32,6 +31,7 @@ from hidet_lang import Script, grid, inline, prefetch, register_tensor, script, 
 from hidet_lang.types import f32, i64
 
 _TILES_PER_BLOCK = 32
+_MOST_STACK_BYTES = 256 << 10  # for a slice that is packed on the fly
 # So many tiles hide the time that a panel takes to arrive from memory; or that and the time to pack it.
 _TILES_TO_HIDE_A_PANEL, _TILES_TO_HIDE_PACKING = 8, 32
 
@@ -40,101 +40,68 @@ _FEW_TILES = 8
 _LEAST_SPLIT_K = 512
 
 
-@frozen
 class _Slices:
-    """K in `count` slices: `group` runs go together, and are cut into `parts` at multiples of `grain`."""
+    """K in `count` slices of about `nbytes` of a panel at most. The count is a multiple of `split`.
 
-    runs: int
-    k: Dim
-    parts: Dim
-    group: int
-    grain: int
+    `group` runs go together, and are cut into `parts` at multiples of `grain`.
+    """
 
-    @staticmethod
-    def of(gemm: Gemm, steps: int, split: int) -> "_Slices":
-        """Slices of about `steps` rows of a panel at most, whose count is a multiple of `split`."""
-        runs, k, grain = len(gemm.runs), gemm.k, gemm.tile.lanes if gemm.is_k_major else 1
+    def __init__(self, gemm: Gemm, nbytes: int, split: int) -> None:
+        layout, runs, k, width = gemm.layout, len(gemm.runs), gemm.k, gemm.layout.tile.width
+        self.gemm, self.row = gemm, layout.encoding.row_length(width)
+        self.grain = grain = layout.tile.lanes if layout.is_k_major else 1
+        nbytes = min(nbytes, _MOST_STACK_BYTES) if layout.view else nbytes
+        steps = max(grain, nbytes // (self.row * layout.encoding.b.nbytes))
         fitting = max(1, steps // max(1, k)) if isinstance(k, int) and split == 1 else 1
-        group = runs if gemm.interleaved else -(-runs // -(-runs // fitting))
-        parts = maximum(ceil_div(k, max(1, steps // group // grain) * grain * split), 1) * split
-        return _Slices(runs, k, parts, group, grain)
-
-    @property
-    def count(self) -> Dim:
-        return as_dim(ceil_div(self.runs, self.group) * self.parts)
+        self.group = runs if layout.interleaved else -(-runs // -(-runs // fitting))
+        self.parts = maximum(ceil_div(k, max(1, steps // self.group // grain) * grain * split), 1) * split
+        self.count: Any = as_dim(ceil_div(runs, self.group) * self.parts)
+        longest = as_dim(self.group * ceil_div(ceil_div(k, grain), self.parts) * grain)
+        self.longest = max(1, longest) if isinstance(longest, int) else steps
+        # An unpacked slice is made of segments of memory, `stride` apart: its columns, or else its rows.
+        self.segment, self.segments = (self.longest, width) if layout.is_k_major else (width, self.longest)
+        self.stride = layout.strides[layout.is_k_major] if layout.view else 0
 
     def extent(self, number: Expr) -> tuple[Any, Any, Any, Any]:
         """(first run, runs, first step of each, steps of each)"""
-        run, grain = number // self.parts * self.group, self.grain
-        first, length = (grains * grain for grains in share(number % self.parts, self.parts, ceil_div(self.k, grain)))
-        steps = length if provable(self.k % grain == 0) else minimum(length, self.k - first)
-        return run, minimum(self.group, self.runs - run), first, steps
-
-
-class _Prepacked:
-    """The slices of a B that is stored as panels. Each lies just after the one before."""
-
-    tiles_to_hide = _TILES_TO_HIDE_A_PANEL
-
-    def __init__(self, gemm: Gemm, nbytes: int, split: int) -> None:
-        self.gemm, self.row = gemm, gemm.encoding.row_length(gemm.tile.width)
-        self.slices = _Slices.of(gemm, max(1, nbytes // (self.row * gemm.b.dtype.nbytes)), split)
-        self.kernel_options: dict[str, Any] = {}
+        run, grain, k = number // self.parts * self.group, self.grain, self.gemm.k
+        first, length = (grains * grain for grains in share(number % self.parts, self.parts, ceil_div(k, grain)))
+        steps = length if provable(k % grain == 0) else minimum(length, k - first)
+        return run, minimum(self.group, len(self.gemm.runs) - run), first, steps
 
     def _position(self, batch: Expr, panel: Expr, number: Expr) -> Any:
-        gemm, (run, _, first, _) = self.gemm, self.slices.extent(number)
-        return gemm.b_start(batch) + ((panel * len(gemm.runs) + run) * gemm.k + first) * self.row
+        gemm, layout, (run, _, first, _) = self.gemm, self.gemm.layout, self.extent(number)
+        row = first * len(gemm.runs) if layout.interleaved else run * gemm.k + first
+        if layout.view:
+            return gemm.b_start(batch) + row * layout.strides[0] + panel * layout.tile.width * layout.strides[1]
+        return gemm.b_start(batch) + (panel * len(gemm.runs) * gemm.k + row) * self.row
 
     @inline
-    def load(self, b: TensorNode, batch: Expr, panel: Expr, number: Expr, used: Dim) -> Any:
-        """The address of the packed slice `number`."""
-        return ~b[self._position(batch, panel, number)]
-
-    @inline
-    def ahead(self, b: TensorNode, batch: Expr, panel: Expr, number: Expr, t: Expr, tiles: Expr) -> Any:
-        """What tile `t` of `tiles` prefetches of the slice after `number`: arguments for the micro-kernel."""
-        _, count, _, steps = self.slices.extent(number)
-        pace = min(LINE * f32.nbytes // b.dtype.nbytes, ceil_div(self.row, tiles))
-        return ~b[self._position(batch, panel, number) + count * steps * (self.row + t * pace)], pace, 0
-
-
-class _Unpacked:
-    """The slices of a B that is packed on the fly. Each is made of segments of memory, `stride` apart."""
-
-    tiles_to_hide = _TILES_TO_HIDE_PACKING
-
-    def __init__(self, gemm: Gemm, nbytes: int, split: int) -> None:
-        self.gemm, steps = gemm, max(gemm.tile.lanes, nbytes // (gemm.tile.width * f32.nbytes))
-        self.slices, self.stride = _Slices.of(gemm, steps, split), gemm.strides[gemm.is_k_major]
-        slices = self.slices
-        longest = as_dim(slices.group * ceil_div(ceil_div(gemm.k, slices.grain), slices.parts) * slices.grain)
-        self.longest = max(1, longest) if isinstance(longest, int) else steps
-        self.segment = self.longest if gemm.is_k_major else gemm.tile.width
-        self.kernel_options = {"segments": (gemm.b.dtype, self.segment)}
-
-    def _position(self, batch: Expr, panel: Expr, number: Expr) -> Any:
-        gemm, (run, _, first, _) = self.gemm, self.slices.extent(number)
-        row = first * len(gemm.runs) if gemm.interleaved else run * gemm.k + first
-        return gemm.b_start(batch) + row * gemm.strides[0] + panel * gemm.tile.width * gemm.strides[1]
-
-    @inline
-    def load(self, b: TensorNode, batch: Expr, panel: Expr, number: Expr, used: Dim) -> Any:
-        gemm, (_, count, _, steps) = self.gemm, self.slices.extent(number)
-        taps = len(gemm.runs) if gemm.interleaved else 1
+    def packed(self, b: TensorNode, batch: Expr, panel: Expr, number: Expr, used: Dim) -> Any:
+        """The address of a slice as the micro-kernel reads it."""
+        layout, (_, count, _, steps), start = (
+            self.gemm.layout,
+            self.extent(number),
+            self._position(batch, panel, number),
+        )
+        if not layout.view:
+            return ~b[start]
+        taps = len(self.gemm.runs) if layout.interleaved else 1
         # In the workspace the next thread's buffer would follow, and the stride prefetcher would take lines from it.
-        packed = register_tensor(f32, [self.longest, gemm.tile.width])
-        pack = pack_columns(b.dtype, gemm.tile, taps) if gemm.is_k_major else pack_rows(b.dtype, gemm.tile)
-        pack(~b[self._position(batch, panel, number)], self.stride, used, count * steps // taps, packed)
-        return ~packed[0, 0]
+        buffer = register_tensor(f32, [self.longest, layout.tile.width])
+        pack = pack_columns(b.dtype, layout.tile, taps) if layout.is_k_major else pack_rows(b.dtype, layout.tile)
+        pack(~b[start], self.stride, used, count * steps // taps, buffer)
+        return ~buffer[0, 0]
 
-    @inline
-    def ahead(self, b: TensorNode, batch: Expr, panel: Expr, number: Expr, t: Expr, tiles: Expr) -> Any:
-        gemm, (_, count, _, steps), width = self.gemm, self.slices.extent(number), self.gemm.tile.width
-        following = panel * self.slices.count + number + 1
-        start = self._position(batch, following // self.slices.count, following % self.slices.count)
-        each = ceil_div(width if gemm.is_k_major else self.longest, tiles)
-        pace = min(LINE * f32.nbytes // b.dtype.nbytes, ceil_div(each * self.segment, max(1, count * steps)))
-        return ~b[start + t * each * self.stride], pace, self.stride
+    def following(self, batch: Expr, panel: Expr, number: Expr, tiles: Expr) -> tuple[Any, Any, Any]:
+        """`tiles` share the prefetching of the next slice: where it starts, how far apart they start, and the pace."""
+        (_, count, _, steps), line = self.extent(number), LINE * f32.nbytes // self.gemm.b.dtype.nbytes
+        if not self.gemm.layout.view:
+            pace = minimum(line, ceil_div(self.row, tiles))
+            return self._position(batch, panel, number) + count * steps * self.row, count * steps * pace, pace
+        start = self._position(batch, panel + (number + 1) // self.count, (number + 1) % self.count)
+        each = ceil_div(self.segments, tiles)
+        return start, each * self.stride, minimum(line, ceil_div(each * self.segment, maximum(1, count * steps)))
 
 
 def _default_split(gemm: Gemm) -> int:
@@ -142,7 +109,7 @@ def _default_split(gemm: Gemm) -> int:
     mode = PassContext.current().configs.get("parallel_k", "default")
     if isinstance(mode, int):
         return mode
-    tile, k = gemm.tile, len(gemm.runs) * gemm.k
+    tile, k = gemm.layout.tile, len(gemm.runs) * gemm.k
     tiles = volume([gemm.batches, ceil_div(gemm.m, tile.rows), ceil_div(gemm.n, tile.width)])
     if mode == "disabled" or not isinstance(k, int) or not isinstance(tiles, int) or not 0 < tiles < _FEW_TILES:
         return 1
@@ -152,7 +119,7 @@ def _default_split(gemm: Gemm) -> int:
 def _default_block(gemm: Gemm, target: Target) -> int:
     """If a prepacked B stays in the cache, a block has nothing to share, and finishing each row writes in order."""
     nbytes = volume([*gemm.b.shape, gemm.b.dtype.nbytes])
-    if gemm.strides:  # each block packs B again
+    if gemm.layout.view:  # each block packs B again
         return 2 * _TILES_PER_BLOCK
     return 1 if provable(nbytes <= 2 * target.caches[0]) else _TILES_PER_BLOCK
 
@@ -166,7 +133,7 @@ def _candidates(gemm: Gemm, space: int) -> list[dict[str, Any]]:
     knobs += [{"block": block} for block in blocks] + [{"slice_share": share} for share in (2, 16)]
     if space > 1:
         knobs += [
-            {"by": by, "block": block, "slice_share": share, "height": gemm.tile.rows - lower}
+            {"by": by, "block": block, "slice_share": share, "height": gemm.layout.tile.rows - lower}
             for by in shares
             for block in (*blocks, _TILES_PER_BLOCK)
             for share in (4, 32)
@@ -192,26 +159,30 @@ def _blocked(
 
     A slice takes one part in `slice_share` of L2, where the next one and the rows must fit too.
     """
-    tile, encoding, m, n, batches = gemm.tile, gemm.encoding, gemm.m, gemm.n, gemm.batches
+    tile, encoding, unpacked = gemm.layout.tile, gemm.layout.encoding, gemm.layout.view is not None
+    m, n, batches = gemm.m, gemm.n, gemm.batches
     width, most, parts = tile.width, height or tile.rows, split or _default_split(gemm)
     block_tiles = block or _default_block(gemm, target)
-    source = (_Unpacked if gemm.strides else _Prepacked)(gemm, target.caches[1] // slice_share, parts)
-    tiles, panels, turns = ceil_div(m, most), ceil_div(n, width), as_dim(source.slices.count // parts)
-    options = source.kernel_options | {"short_run": short_run(gemm.k) if provable(source.slices.parts == 1) else 0}
-    kernels = {h: microkernel(h, tile, encoding, alone=not gemm.strides, **options) for h in tile_heights(m, most)}
+    slices = _Slices(gemm, target.caches[1] // slice_share, parts)
+    tiles, panels, turns = ceil_div(m, most), ceil_div(n, width), as_dim(slices.count // parts)
+    segments = (gemm.b.dtype, slices.segment) if unpacked else None
+    short = short_run(gemm.k) if provable(slices.parts == 1) else 0
+    make = functools.partial(microkernel, alone=not unpacked, short_run=short, segments=segments)
+    kernels = {h: make(h, tile, encoding) for h in tile_heights(m, most)}
     # A tile's lines of the result, and of any residual, are too far apart for the hardware prefetcher.
     fetches_result = parts == 1 and not provable(volume([*gemm.c.shape, f32.nbytes]) <= target.caches[1] // 2)
     # Partial sums wait for the next slice. With only one slice, a single tile of them is enough.
     waiting = 1 if provable(turns == 1) else block_tiles
 
-    a, b = flat_view(gemm.a), flat_view(gemm.b)
+    a, b, runs = flat_view(gemm.a), flat_view(gemm.b), gemm.run_table()
     scales = flat_view(gemm.scales) if gemm.scales else None
-    runs = register_tensor(i64, [len(gemm.runs)])
-    for number, offset in enumerate(gemm.runs):
-        runs[number] = offset
     partial = workspace(encoding.result, [parts, batches, m, n]) if parts > 1 else None
     # A thread that keeps its rows finds them in its own cache in the next kernel, but must stream all of B.
-    by_rows = by == "rows" if by else batches * tiles >= THREADS * source.tiles_to_hide
+    by_rows = (
+        by == "rows"
+        if by
+        else batches * tiles >= THREADS * (_TILES_TO_HIDE_PACKING if unpacked else _TILES_TO_HIDE_A_PANEL)
+    )
     blocks = balanced_blocks(ceil_div(tiles, block_tiles), tiles, batches * parts * (1 if by_rows else panels))
     for batch, item, part in grid(batches, blocks * panels, parts, attrs="ppp"):
         panel = item % panels if by_rows else item // blocks
@@ -219,8 +190,9 @@ def _blocked(
         used = width if provable(n % width == 0) else min(width, n - panel * width)
         sums, starts = register_tensor(encoding.result, [waiting, most, width]), register_tensor(i64, [most])
         for turn in grid(turns):
-            run, count, skip, steps = source.slices.extent(part * turns + turn)
-            packed = source.load(b, batch, panel, part * turns + turn, used)
+            run, count, skip, steps = slices.extent(part * turns + turn)
+            packed = slices.packed(b, batch, panel, part * turns + turn, used)
+            ahead, apart, pace = slices.following(batch, panel, part * turns + turn, its_tiles)
             factors = scales and ~scales[(panel * len(gemm.runs) + run) * width if encoding.is_fma else 0]
             for t in range(its_tiles):
                 first, tall = share(first_tile + t, tiles, m)
@@ -231,8 +203,7 @@ def _blocked(
                     for i, j in grid(tall, ceil_div(used, LINE)):
                         prefetch(~gemm.c[gemm.place(batch, first + i, panel * width + j * LINE)])
                 operands = a, starts, ~runs[run], count, steps, packed, ~sums[slot, 0, 0], turn > 0
-                ahead, pace, stride = source.ahead(b, batch, panel, part * turns + turn, t, its_tiles)
-                multiply_tile(tall, kernels, *operands, ahead, pace, factors, stride)
+                multiply_tile(tall, kernels, *operands, ~b[ahead + t * apart], pace, factors, slices.stride)
                 if turn == turns - 1:
                     for i, j in grid(tall, used, attrs=".v"):
                         if partial is None:
@@ -252,10 +223,12 @@ def _implement(gemm: Gemm, target: Target, **knobs: Any) -> Script:
 
     @script
     def kernel() -> None:
-        if not is_split and suits_gemv(gemm):
-            gemv(gemm, target)
-        else:
+        if is_split or not suits_gemv(gemm):
             _blocked(gemm, target, **knobs)
+        elif gemm.layout.is_k_major:
+            gemv_by_columns(gemm, target)
+        else:
+            gemv_by_rows(gemm)
 
     return kernel
 

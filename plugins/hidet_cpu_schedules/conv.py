@@ -15,71 +15,57 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from attrs import frozen
-
 import hidet_ops as ops
 from hidet_core import Operator, Target, Task, Tensor, TensorNode, compute, input_like, reduce
 from hidet_core.ir import Dim, Expr, Shape, cast, ravel, unravel, volume
 from hidet_cpu_schedules.blocking import gemm_schedule
-from hidet_cpu_schedules.encoding import FLOAT32, FMA, Encoding
-from hidet_cpu_schedules.gemm import Gemm
+from hidet_cpu_schedules.encoding import FMA, Encoding
+from hidet_cpu_schedules.gemm import BLayout, Gemm
 from hidet_cpu_schedules.microkernel import RegisterTile, register_tile
 from hidet_cpu_schedules.packing import as_stored, pack
-from hidet_cpu_schedules.strided import Strided, as_strided, is_copy
+from hidet_cpu_schedules.strided import as_strided, is_copy
 from hidet_lang.cpu import DotInstruction
 from hidet_ops.geometry import Geometry
 
 T = TypeVar("T")
 
 # A slice of an OIHW weight holds every tap of a vector of channels, and must fit on the stack.
-_MOST_TAPS = 128
+_MOST_TAPS = 64
 
 
 def _ordered(channel: T, pixel: Sequence[T], planar: bool) -> list[T]:
     return [channel, *pixel] if planar else [*pixel, channel]
 
 
-@frozen
-class Weights:
-    """A matrix [K, filters] for each group, either packed for `tile` or seen through a `view` of a flat tensor.
-
-    K runs over the taps and then the channels; or over the channels and then the taps, if it is in `oihw` order.
-    """
-
-    tile: RegisterTile
-    encoding: Encoding = FLOAT32
-    view: Strided | None = None
-    oihw: bool = False
-
-    def read(self, w: TensorNode, group: Dim, column: Expr, taps: Sequence[Dim], channel: Dim, shape: Shape) -> Expr:
-        """An element of a filter of `shape`, which is [channels, *kernel]."""
-        k = ravel(_ordered(channel, taps, self.oihw), _ordered(shape[0], shape[1:], self.oihw))
-        if self.view:
-            return self.view.read(w, [group, k, column])
-        return self.encoding.element(w, [group], k, column, self.tile.width)
+def k_index(channel: Dim, taps: Sequence[Dim], shape: Shape, oihw: bool) -> Expr:
+    """Where along K an element of a filter of `shape`, which is [channels, *kernel], lies."""
+    return ravel(_ordered(channel, taps, oihw), _ordered(shape[0], shape[1:], oihw))
 
 
 class PackedConvTask(Task):
-    def __init__(self, x: TensorNode, w: TensorNode, geometry: Geometry, weights: Weights, planar: bool) -> None:
+    def __init__(self, x: TensorNode, w: TensorNode, geometry: Geometry, layout: BLayout, planar: bool) -> None:
         channels, filters = x.shape[1 if planar else -1] // geometry.groups, geometry.shape[-1] // geometry.groups
-        wide, shape = weights.encoding.dot.accumulator, (channels, *geometry.kernel)
+        wide, shape = layout.encoding.dot.accumulator, (channels, *geometry.kernel)
 
         def element(n: Expr, *indices: Expr) -> Expr:
             group, column = indices[-1] // filters, indices[-1] % filters
 
             def term(c: Expr, *taps: Expr) -> Any:
                 pixel = x[n, *_ordered(group * channels + c, geometry.pixel(indices[:-1], taps), planar)]
-                return cast(pixel, wide) * cast(weights.read(w, group, column, taps, c, shape), wide)
+                k = k_index(c, taps, shape, planar or layout.interleaved)
+                return cast(pixel, wide) * layout.read(w, [group], k, column)
 
             return reduce(shape, term, "sum")
 
-        attributes = {"geometry": geometry, "weights": weights, "planar": planar}
+        attributes = {"geometry": geometry, "layout": layout, "planar": planar}
         super().__init__("conv", [x, w], [compute("y", geometry.shape, element)], attributes=attributes)
 
 
 class PackedConvOp(Operator):
-    def __init__(self, x: Tensor, w: Tensor, geometry: Geometry, weights: Weights, planar: bool) -> None:
-        task = PackedConvTask(input_like(x, "x"), input_like(w, "w"), geometry, weights, planar)
+    """`w` holds a matrix [K, filters] for each group."""
+
+    def __init__(self, x: Tensor, w: Tensor, geometry: Geometry, layout: BLayout, planar: bool) -> None:
+        task = PackedConvTask(input_like(x, "x"), input_like(w, "w"), geometry, layout, planar)
         super().__init__([x, w], task.attrs, task)
 
 
@@ -89,12 +75,12 @@ def _matrices(w: Tensor, groups: int, oihw: bool) -> Tensor:
     return ops.transpose(grouped, [0, *_ordered(2, range(3, grouped.ndim), oihw), 1]).reshape([groups, -1, filters])
 
 
-def weights_in_place(w: Tensor, groups: int, tile: RegisterTile, planar: bool = False) -> tuple[Tensor, Weights] | None:
+def weights_in_place(w: Tensor, groups: int, tile: RegisterTile, planar: bool = False) -> tuple[Tensor, BLayout] | None:
     """The flat tensor in which a kernel can read `w`, if there is one, and how."""
     for oihw in (planar, True):
         flat, view = as_strided(_matrices(w, groups, oihw))
         if not is_copy(flat) and (oihw == planar or view.strides[1] == 1):
-            return flat, Weights(tile, view=view, oihw=oihw)
+            return flat, BLayout(tile, view=view, interleaved=oihw != planar)
     return None
 
 
@@ -113,7 +99,7 @@ def packed_conv(
     packs_first = w.is_const or dot != FMA or w.nbytes <= 2 * target.caches[0]
     packs_first |= not planar and volume(geometry.kernel) > _MOST_TAPS
     if packs_first or (found := weights_in_place(w, groups, tile, planar)) is None:
-        found = pack(_matrices(w, groups, planar), tile.width, encoding), Weights(tile, encoding, oihw=planar)
+        found = pack(_matrices(w, groups, planar), tile.width, encoding), BLayout(tile, encoding)
     return PackedConvOp(x, found[0], geometry, found[1], planar).outputs[0]
 
 
@@ -123,9 +109,8 @@ def conv_gemm(task: PackedConvTask) -> Gemm:
     groups, kernel, pixels = geometry.groups, geometry.kernel, y.shape[:-1]
     channels, filters, origin = x.shape[1 if planar else -1] // groups, y.shape[-1] // groups, [0] * len(kernel)
     assert isinstance(channels, int)
-    weights: Weights = task.attrs["weights"]
-    view, interleaved = weights.view, weights.oihw != planar
-    joined = kernel[-1] if (planar or groups == 1) and geometry.dilations[-1] == 1 and not interleaved else 1
+    layout: BLayout = task.attrs["layout"]
+    joined = kernel[-1] if (planar or groups == 1) and geometry.dilations[-1] == 1 and not layout.interleaved else 1
     taps = list(itertools.product(*map(range, kernel[:-1]), range(0, kernel[-1], joined)))
 
     def offset(n: Any, channel: Any, pixel: Sequence[Any]) -> Expr:
@@ -136,20 +121,17 @@ def conv_gemm(task: PackedConvTask) -> Gemm:
         return offset(n, group * channels, geometry.pixel(outputs, origin))
 
     return Gemm(
-        tile=weights.tile,
-        encoding=weights.encoding,
+        layout=layout,
         batches=groups,
         m=volume(pixels),
         n=filters,
-        k=joined if planar else joined * channels // weights.encoding.dot.depth,
+        k=joined if planar else joined * channels // layout.encoding.dot.depth,
         runs=[offset(0, c, geometry.pixel(origin, tap)) for c in range(channels if planar else 1) for tap in taps],
         a=x,
         b=w,
         c=y,
         row_start=row_start,
-        strides=view.strides[1:] if view else (),
-        interleaved=interleaved,
-        b_start=lambda group: view.start([group]) if view else group * volume(w.shape[1:]),
+        matrix=lambda group: [group],
         place=lambda group, row, column: (*unravel(row, pixels), group * filters + column),
     )
 

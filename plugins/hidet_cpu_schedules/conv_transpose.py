@@ -30,7 +30,7 @@ _PIXELS_PER_CHANNEL = 2
 
 
 class CropOp(Operator):
-    """The pixels of a channels-last image from `starts` on, `sizes` of them. The image is known to have them all."""
+    """The pixels of an NHWC image from `starts` on, `sizes` of them. The image is known to have them all."""
 
     def __init__(self, image: Tensor, starts: tuple[int, ...], sizes: Shape) -> None:
         x = input_like(image, "image")

@@ -1,4 +1,4 @@
-"""Formulas: elementwise arithmetic, and copies of every kind.
+"""Injective operators: elementwise arithmetic, and copies of every kind.
 
 The trailing axes along which all loads are contiguous merge into one line, so that a tensor [.., 7, 7] or [.., 3]
 still fills its vectors. A long line is cut into pieces for the threads:

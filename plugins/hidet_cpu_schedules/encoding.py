@@ -5,7 +5,7 @@ for FMA, nibbles            columns j and j + width / 2 in one byte       likewi
 for a dot instruction       `depth` steps of K for each column, together  multiplied as they are
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 from attrs import Factory, frozen
 
@@ -42,7 +42,7 @@ class Encoding:
         """The elements in a row of a panel."""
         return width // 2 if self.nibbles else width * self.dot.depth
 
-    def element(self, b: TensorNode, outer: list[Any], k: Dim, column: Expr, width: int) -> Expr:
+    def element(self, b: TensorNode, outer: Sequence[Dim], k: Dim, column: Expr, width: int) -> Expr:
         """What row `k` and `column` of the matrix were, in `b[*outer, panels, rows, row_length]`."""
         panel, place, depth = column // width, column % width, self.dot.depth
         if not self.nibbles:

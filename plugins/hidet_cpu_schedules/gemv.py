@@ -42,11 +42,11 @@ _STREAMS, _MOST_COLUMNS = 4, 2048
 
 def suits_gemv(gemm: Gemm) -> Any:
     """A condition on the sizes, so that a build with a symbolic M decides at run time."""
-    if not gemm.strides or len(gemm.runs) > 1:
+    if not gemm.layout.view or len(gemm.runs) > 1:
         return False
-    if gemm.is_k_major:
-        return gemm.m <= min(_MOST_ROWS, _MOST_DOT_ELEMENTS // gemm.tile.lanes)
-    return logical_and(gemm.m <= _MOST_ROWS, gemm.n >= gemm.tile.width)
+    if gemm.layout.is_k_major:
+        return gemm.m <= min(_MOST_ROWS, _MOST_DOT_ELEMENTS // gemm.layout.tile.lanes)
+    return logical_and(gemm.m <= _MOST_ROWS, gemm.n >= gemm.layout.tile.width)
 
 
 @cache
@@ -90,16 +90,14 @@ def _dot_products(height: int, dtype: DataType, lanes: int) -> Script:
 
 
 @inline
-def _by_columns(gemm: Gemm, target: Target) -> None:
-    a, b, lanes, stride = flat_view(gemm.a), flat_view(gemm.b), gemm.tile.lanes, gemm.strides[1]
+def gemv_by_columns(gemm: Gemm, target: Target) -> None:
+    a, b, lanes, stride = flat_view(gemm.a), flat_view(gemm.b), gemm.layout.tile.lanes, gemm.layout.strides[1]
     most = (target.vector_registers - 1) // (_DOT_COLUMNS + 1)
     tiles, kernels = ceil_div(gemm.m, most), {h: _dot_products(h, b.dtype, lanes) for h in tile_heights(gemm.m, most)}
     for batch, group in grid(gemm.batches, ceil_div(gemm.n, lanes), attrs="pp"):
         start = gemm.b_start(batch) + group * lanes * stride
-        used, pace = (
-            lanes if provable(gemm.n % lanes == 0) else min(lanes, gemm.n - group * lanes),
-            ceil_div(lanes, max(1, tiles)),
-        )
+        used = lanes if provable(gemm.n % lanes == 0) else min(lanes, gemm.n - group * lanes)
+        pace = ceil_div(lanes, max(1, tiles))
         starts, parts = register_tensor(i64, [most]), register_tensor(f32, [most, lanes, lanes])
         for t in grid(tiles):
             first, tall = share(t, tiles, gemm.m)
@@ -114,8 +112,9 @@ def _by_columns(gemm: Gemm, target: Target) -> None:
 
 
 @inline
-def _by_rows(gemm: Gemm) -> None:
-    a, b, tile, width, stride = flat_view(gemm.a), flat_view(gemm.b), gemm.tile, gemm.tile.width, gemm.strides[0]
+def gemv_by_rows(gemm: Gemm) -> None:
+    a, b, tile, stride = flat_view(gemm.a), flat_view(gemm.b), gemm.layout.tile, gemm.layout.strides[0]
+    width = tile.width
     tiles, panels, most = ceil_div(gemm.m, tile.rows), ceil_div(gemm.n, width), _MOST_COLUMNS // width
     kernels = {h: microkernel(h, tile, Encoding(b=b.dtype), in_place=True) for h in tile_heights(gemm.m, tile.rows)}
     blocks, kc = balanced_blocks(ceil_div(panels, most), panels, gemm.batches), _STREAMS * maximum(1, tiles)
@@ -135,7 +134,3 @@ def _by_rows(gemm: Gemm) -> None:
             skipped = 0 if provable(gemm.n % width == 0) else max(0, (first_panel + p + 1) * width - gemm.n)
             for j in grid(width - skipped, attrs="v"):
                 gemm.c[gemm.place(batch, i, (first_panel + p) * width + j)] = sums[p, i, skipped + j]
-
-
-def gemv(gemm: Gemm, target: Target) -> None:
-    _by_columns(gemm, target) if gemm.is_k_major else _by_rows(gemm)

@@ -4,48 +4,42 @@ from typing import Any
 
 import hidet_ops as ops
 from hidet_core import Operator, Target, Task, Tensor, TensorNode, compute, input_like, reduce
-from hidet_core.ir import Dim, Expr, Shape, as_expr, broadcast_indices, cast, float32, provable, ravel, unravel, volume
+from hidet_core.ir import Expr, Shape, broadcast_indices, cast, float32, provable, ravel, unravel, volume
 from hidet_cpu_schedules.blocking import gemm_schedule
 from hidet_cpu_schedules.encoding import FLOAT32, Encoding
-from hidet_cpu_schedules.gemm import Gemm
-from hidet_cpu_schedules.microkernel import RegisterTile, register_tile
+from hidet_cpu_schedules.gemm import BLayout, Gemm
+from hidet_cpu_schedules.microkernel import register_tile
 from hidet_cpu_schedules.packing import pack
-from hidet_cpu_schedules.strided import Strided, as_strided
+from hidet_cpu_schedules.strided import as_strided
 
 
 class PackedMatmulTask(Task):
-    def __init__(
-        self, nodes: list[TensorNode], shape: Shape, tile: RegisterTile, encoding: Encoding, view: Strided | None
-    ) -> None:
-        (a, b, *scales), group, wide = nodes, encoding.group, encoding.dot.accumulator
-        self.b_batches = view.shape[:-2] if view else b.shape[:-3]
+    def __init__(self, nodes: list[TensorNode], shape: Shape, layout: BLayout) -> None:
+        (a, b, *scales), encoding, width = nodes, layout.encoding, layout.tile.width
+        self.b_batches, group = layout.view.shape[:-2] if layout.view else b.shape[:-3], encoding.group
 
         def element(*indices: Expr) -> Expr:
             *batch, i, j = indices
-            left, right = broadcast_indices(batch, a.shape[:-2]), list(broadcast_indices(batch, self.b_batches))
+            left, right = broadcast_indices(batch, a.shape[:-2]), broadcast_indices(batch, self.b_batches)
 
             def term(k: Expr) -> Any:
-                weight = view.read(b, [*right, k, j]) if view else encoding.element(b, right, k, j, tile.width)
-                return cast(a[*left, i, k], wide) * cast(weight, wide)
+                return cast(a[*left, i, k], encoding.dot.accumulator) * layout.read(b, right, k, j)
 
             def scaled(g: Expr) -> Any:
-                scale = scales[0][(j // tile.width, g, j % tile.width) if encoding.is_fma else (*left, i, g)]
+                scale = scales[0][(j // width, g, j % width) if encoding.is_fma else (*left, i, g)]
                 return cast(reduce([group], lambda k: term(g * group + k), "sum"), float32) * scale
 
             return reduce([a.shape[-1] // group], scaled, "sum") if group else reduce([a.shape[-1]], term, "sum")
 
-        attributes = {"tile": tile, "encoding": encoding, "view": view}
-        super().__init__("matmul", nodes, [compute("c", shape, element)], attributes=attributes)
+        super().__init__("matmul", nodes, [compute("c", shape, element)], attributes={"layout": layout})
 
 
 class PackedMatmulOp(Operator):
-    """`a @ b`, of `shape`, where `b` is packed for `tile` or has a `view`. Scales come third, if there are groups."""
+    """`a @ b`, of `shape`. Scales come third, if the encoding has groups."""
 
-    def __init__(
-        self, *inputs: Tensor, shape: Shape, tile: RegisterTile, encoding: Encoding, view: Strided | None
-    ) -> None:
-        task = PackedMatmulTask([input_like(x, "x") for x in inputs], shape, tile, encoding, view)
-        super().__init__(inputs, {"shape": shape, **task.attrs}, task)
+    def __init__(self, *inputs: Tensor, shape: Shape, layout: BLayout) -> None:
+        task = PackedMatmulTask([input_like(x, "x") for x in inputs], shape, layout)
+        super().__init__(inputs, {"shape": shape, "layout": layout}, task)
 
 
 def packed_matmul(
@@ -61,17 +55,18 @@ def packed_matmul(
     extra = [pack(x, tile.width) if encoding.is_fma else x.reshape([*rows.shape[:-1], x.shape[-1]]) for x in extra]
     matrices = shape if a.ndim > 1 else (*shape[:-1], 1, shape[-1])
     if b.is_const or not encoding.is_fma or extra or encoding.nibbles:
-        weights, view = pack(b, tile.width, encoding), None
+        weights, layout = pack(b, tile.width, encoding), BLayout(tile, encoding)
     else:
-        (weights, view), encoding = as_strided(b), FLOAT32
-    op = PackedMatmulOp(rows, weights, *extra, shape=matrices, tile=tile, encoding=encoding, view=view)
+        weights, view = as_strided(b)
+        layout = BLayout(tile, view=view)
+    op = PackedMatmulOp(rows, weights, *extra, shape=matrices, layout=layout)
     return op.outputs[0] if a.ndim > 1 else op.outputs[0].reshape(shape)
 
 
 def _gemm(task: PackedMatmulTask) -> Gemm:
-    (a, b, *scales), (c,), encoding = task.inputs, task.outputs, task.attrs["encoding"]
+    (a, b, *scales), (c,), layout = task.inputs, task.outputs, task.attrs["layout"]
     # The innermost batch axes along which `b` does not change are just more rows.
-    own, view = (1,) * (c.ndim - 2 - len(task.b_batches)) + task.b_batches, task.attrs["view"]
+    own, encoding = (1,) * (c.ndim - 2 - len(task.b_batches)) + task.b_batches, layout.encoding
     split = max((axis + 1 for axis, size in enumerate(own) if size != 1), default=0)
     batches, rows = c.shape[:split], c.shape[split:-1]
 
@@ -79,25 +74,19 @@ def _gemm(task: PackedMatmulTask) -> Gemm:
         *outer, i = *unravel(batch, batches), *unravel(row, rows)
         return ravel([*broadcast_indices(outer, a.shape[:-2]), i, 0], a.shape)
 
-    def b_start(batch: Expr) -> Dim:
-        matrix = broadcast_indices([*unravel(batch, batches), *map(as_expr, [0] * len(own[split:]))], task.b_batches)
-        return view.start(matrix) if view else ravel([*matrix, 0, 0, 0], b.shape)
-
     return Gemm(
-        tile=task.attrs["tile"],
-        encoding=encoding,
+        layout=layout,
         batches=volume(batches),
         m=volume(rows),
         n=c.shape[-1],
-        k=view.shape[-2] if view else encoding.group // encoding.dot.depth or b.shape[-2],
+        k=layout.view.shape[-2] if layout.view else encoding.group // encoding.dot.depth or b.shape[-2],
         runs=range(0, b.shape[-2] * encoding.dot.depth, encoding.group) if scales else (0,),
         a=a,
         b=b,
         c=c,
         scales=scales[0] if scales else None,
         row_start=row_start,
-        strides=view.strides[-2:] if view else (),
-        b_start=b_start,
+        matrix=lambda batch: broadcast_indices(unravel(batch, [*batches, *own[split:]]), task.b_batches),
         place=lambda batch, row, column: (*unravel(batch, batches), *unravel(row, rows), column),
     )
 

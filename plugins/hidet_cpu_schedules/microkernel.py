@@ -1,6 +1,6 @@
-"""The innermost loop of every matrix product: a tile of the result, held in registers.
+"""The innermost loop of every GEMM: a tile of the result, held in registers.
 
-                    b: one line of a packed panel for each k
+                    b: one row of a packed panel for each k
                     [ vector | vector | vector | vector ]
 a[row 0, k] --x-->  [  sum   |  sum   |  sum   |  sum   ]
 a[row 1, k] --x-->  [  sum   |  sum   |  sum   |  sum   ]      Each step broadcasts one element of
@@ -36,7 +36,7 @@ from hidet_lang.types import boolean, f32, i32, i64, u64
 
 # Each row takes an address register, and x86-64 has few.
 _MOST_ROWS = 8
-# With fewer rows than this, a panel is read faster than the second-level cache can deliver it.
+# With fewer rows than this, a panel is read faster than L2 can deliver it.
 _FEWEST_ROWS = 6
 # What a load costs beside a multiply-add, given that most loads are hidden behind them.
 _LOAD_COST = 0.3
@@ -99,17 +99,17 @@ def microkernel(
     segments: tuple[DataType, int] | None = None,
     in_place: bool = False,
 ) -> Script:
-    """`out[height, width]`, or what is there if `resume`, plus a product over `count` runs of `depth` lines.
+    """`out[height, width]`, or what is there if `resume`, plus a product over `count` runs of `kc` rows of `b`.
 
-    Run `r` of row `i` starts at `a[rows[i] + runs[r]]`. Meanwhile, `ahead` is prefetched at `pace` elements a line.
+    Run `r` of row `i` starts at `a[rows[i] + runs[r]]`. Meanwhile, `ahead` is prefetched at `pace` elements a step.
     If they are given, it computes only the first `vectors` of the tile, and the rows of `out` are `pitch` apart.
-    In an encoding with groups each run is one, and `scales` has a line for each run; or one for each group of `a`.
-    `alone` says that a low tile is its product's only one, at any thread count. That one adds in another order.
-    `short_run`, unless it is 0, is the `depth` of every call, which then needs no loop.
+    In an encoding with groups each run is one, and `scales` has a row for each run; or one for each group of `a`.
+    `alone` says that a low tile is its GEMM's only one, at any thread count. That one adds in another order.
+    `short_run`, unless it is 0, is the `kc` of every call, which then needs no loop.
     With `segments`, `ahead` is of that type, and is made of segments of that length that lie `stride` apart.
     If `b` is read `in_place`, its rows are `stride` apart, and so are those of `ahead`.
     """
-    lanes, pitch, line_length = tile.lanes, pitch or tile.width, encoding.row_length(tile.width)
+    lanes, pitch, row_length = tile.lanes, pitch or tile.width, encoding.row_length(tile.width)
     columns = list(range(vectors or tile.vectors))
     places = [(i, j) for i in range(height) for j in columns]
     scales_rows, scales_columns = (bool(encoding.group) and encoding.is_fma == each for each in (False, True))
@@ -119,7 +119,7 @@ def microkernel(
     steps = _UNROLLED if is_usual and tile.rows * tile.vectors <= _SHORT_STEP and not encoding.group else streams
     # A stream of narrow weights ends before the processor's own prefetcher has got going.
     fetches_ahead = in_place or (height <= _STREAMING_ROWS and (streams == 1 or encoding.b is not f32) and not segments)
-    streamed = list(range(0, line_length * fetches_ahead, _CACHE_LINE // encoding.b.nbytes))
+    streamed = list(range(0, row_length * fetches_ahead, _CACHE_LINE // encoding.b.nbytes))
     spares = [(i, j) for i in range(height, copies * height) for j in columns]
     short_run *= streams == 1
     steps = short_run or steps
@@ -127,7 +127,7 @@ def microkernel(
     word = f32 if encoding.is_fma else i32
 
     @inline
-    def add_line(sums: TensorNode, copy: int, lines: Sequence[TensorNode], k: Expr, at: Expr, factors: Any) -> None:
+    def add_step(sums: TensorNode, copy: int, lines: Sequence[TensorNode], k: Expr, at: Expr, factors: Any) -> None:
         loaded = encoding.load_row(at, len(columns), lanes)
         panel = [loaded[j] * factors[j] for j in columns] if scales_columns else loaded
         for i, line in enumerate(lines):
@@ -141,7 +141,7 @@ def microkernel(
         rows: ~i64,
         runs: ~i64,
         count: i64,
-        depth: i64,
+        kc: i64,
         b: ~encoding.b,
         out: ~encoding.result,
         resume: boolean,
@@ -163,25 +163,25 @@ def microkernel(
         if scales_rows and not resume:
             for i, j in places:
                 vstore(~out[i * pitch + j * lanes], sums[i, j])
-        b_pitch = stride if in_place else line_length
+        b_pitch = stride if in_place else row_length
         for run in range(count):
-            lines = [as_tensor_pointer(~a[rows[i] + runs[run]], word, [depth]) for i in range(height)]
+            lines = [as_tensor_pointer(~a[rows[i] + runs[run]], word, [kc]) for i in range(height)]
             factors = [vload(~scales[run * tile.width + j * lanes], lanes) for j in columns if scales_columns]
-            length = 1 if short_run else depth // steps
-            distance = depth * line_length if streams > 1 else _STREAMING_DISTANCE // encoding.b.nbytes
+            length = 1 if short_run else kc // steps
+            distance = kc * row_length if streams > 1 else _STREAMING_DISTANCE // encoding.b.nbytes
             for turn in range(length):
                 for step in list(range(steps)):
                     k = step * length + turn if streams > 1 else turn * steps + step
-                    start, position = (run * depth + k) * b_pitch, (run * depth + k) * pace
+                    start, position = (run * kc + k) * b_pitch, (run * kc + k) * pace
                     if not fetches_ahead and streams == 1 and step % 2 == 0:
                         gaps = cast(cast(position, u64) // segment, i64) * (stride - segment) if segment else 0
                         prefetch(~ahead[position + gaps])
                     for offset in streamed:
                         prefetch(~ahead[start + offset] if in_place else ~b[start + distance + offset], near=True)
-                    add_line(sums, step % copies, lines, k, ~b[start], factors)
+                    add_step(sums, step % copies, lines, k, ~b[start], factors)
             if steps > 1 and not short_run:
-                for rest in range(steps * length, depth):
-                    add_line(sums, 0, lines, rest, ~b[(run * depth + rest) * b_pitch], factors)
+                for rest in range(steps * length, kc):
+                    add_step(sums, 0, lines, rest, ~b[(run * kc + rest) * b_pitch], factors)
             for i in list(range(height * scales_rows)):
                 factor = scales[(rows[i] + runs[run]) // encoding.group]
                 for j in columns:
@@ -197,9 +197,9 @@ def microkernel(
     return multiply
 
 
-def short_run(depth: Dim) -> int:
-    """The `short_run` for runs of this depth. Those of a network's first layer are as long as its window is wide."""
-    return depth if isinstance(depth, int) and depth < 2 * _UNROLLED else 0
+def short_run(kc: Dim) -> int:
+    """The `short_run` for runs of `kc` steps. Those of a network's first layer are as long as its window is wide."""
+    return kc if isinstance(kc, int) and kc < 2 * _UNROLLED else 0
 
 
 def tile_heights(rows: Dim, most: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""Channels-last pools and depthwise convolutions: any reduction whose loads run along the output's last axis.
+"""NHWC pools and depthwise convolutions: any reduction whose loads run along the output's last axis.
 
 parallel over pixels, and strips of channels
     for each tap of the window:              a tap's bounds are tested once for the strip, and its vectors

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from attrs import frozen
 
-from hidet_core import Tensor, TensorNode
+from hidet_core import Tensor
 from hidet_core.ir import (
     Call,
     Dim,
@@ -16,6 +16,7 @@ from hidet_core.ir import (
     as_expr,
     float32,
     linear_in,
+    loads,
     ravel,
     variables,
     volume,
@@ -31,12 +32,9 @@ class Strided:
     offset: Dim
     strides: Shape
 
-    def start(self, indices: Sequence[Dim]) -> Dim:
+    def position(self, indices: Sequence[Dim]) -> Dim:
         """The position of the element at `indices`. Missing trailing indices are 0."""
         return as_dim(sum((i * stride for i, stride in zip(indices, self.strides, strict=False)), as_expr(self.offset)))
-
-    def read(self, flat: TensorNode, indices: Sequence[Dim]) -> Expr:
-        return flat[self.start(indices)]
 
 
 def moved_from(x: Tensor, indices: Sequence[Dim] | None = None) -> Sequence[Expr] | None:
@@ -44,7 +42,7 @@ def moved_from(x: Tensor, indices: Sequence[Dim] | None = None) -> Sequence[Expr
     if x.op is None or len(x.op.inputs) != 1 or x.op.effectful or not x.op.task or not (formula := x.op.task.formula):
         return None
     match formula.at(formula.axes if indices is None else indices):
-        case Load(_, source):
+        case Load(_, source) if not loads(*source):
             return source
         case Call("cast", (Load(_, source) as narrow,)) if x.dtype is float32 and narrow.dtype in WIDENED_IN_REGISTERS:
             return source

@@ -1,6 +1,6 @@
-"""Transposing copies, and any formula whose loads run along another axis than its last.
+"""Transposing copies, and any injective operator whose loads run along another axis than its last.
 
-A square tile is computed with its lines along the axis that the loads run along, turned in registers, and stored
+A square tile is computed with its lines along the axis that the loads run along, transposed in registers, and stored
 with its lines along the last axis:
 
     lanes x lanes      exchange 2 x 2 blocks of size lanes / 2, then of lanes / 4, ... then of single elements
@@ -47,16 +47,16 @@ def lane_sums(rows: list[Expr]) -> Any:
 
 @cache
 def tile_transposer(lanes: int) -> Script:
-    """Turns `lanes` vectors, `source_pitch` floats apart, into as many that are `pitch` apart."""
+    """Transposes `lanes` vectors, `source_pitch` floats apart, into as many that are `pitch` apart."""
 
     @script
-    def turn(source: ~f32, source_pitch: i64, turned: ~f32, pitch: i64) -> None:
+    def transpose_tile(source: ~f32, source_pitch: i64, out: ~f32, pitch: i64) -> None:
         attrs.func_kind = "cpu_internal"
         lines = [vload(~source[i * source_pitch], lanes) for i in range(lanes)]
         for i, line in enumerate(transposed(lines)):
-            vstore(~turned[i * pitch], line)
+            vstore(~out[i * pitch], line)
 
-    return turn
+    return transpose_tile
 
 
 def _axes(task: Task, target: Target) -> tuple[int, int] | None:
@@ -85,15 +85,15 @@ def _implement(task: Task, target: Target) -> Script:
     @script
     def transpose() -> None:
         for item in grid(items, attrs="p" * len(items)):
-            tile, turned = register_tensor(f32, [lanes, lanes]), register_tensor(f32, [lanes, steps[axes[1]]])
+            tile, out = register_tensor(f32, [lanes, lanes]), register_tensor(f32, [lanes, steps[axes[1]]])
             rows = minimum(lanes, height - item[axes[0]] * lanes)
             columns = minimum(steps[axes[1]], width - item[axes[1]] * steps[axes[1]])
             for part in grid(ceil_div(columns, lanes)):
                 for j, i in grid(minimum(lanes, columns - part * lanes), rows, attrs=".v"):
                     tile[j, i] = formula.at(at(item, i, part * lanes + j))
-                tile_transposer(lanes)(tile, lanes, ~turned[0, part * lanes], steps[axes[1]])
+                tile_transposer(lanes)(tile, lanes, ~out[0, part * lanes], steps[axes[1]])
             for i, j in grid(rows, columns, attrs=".v"):
-                y[at(item, i, j)] = turned[i, j]
+                y[at(item, i, j)] = out[i, j]
 
     return transpose
 

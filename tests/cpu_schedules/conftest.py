@@ -15,7 +15,7 @@ def pytest_generate_tests(metafunc):
 def against_generic(request):
     """Checks `fn`, built for `shapes`, against the generic kernels at each of `sizes`. Gives the compiled graph.
 
-    The cache is tiny, so that small products are cut into slices as large ones are.
+    The cache is tiny, so that small GEMMs are cut into slices as large ones are.
     """
     width, registers = request.param
 

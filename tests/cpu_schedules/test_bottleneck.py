@@ -28,6 +28,18 @@ def test_blocks_of_free_sizes_are_one_kernel_each(against_generic):
     assert schedules(against_generic(network, [["n", 9, "h", "w"]], SIZES)).count("bottleneck_conv") == 2
 
 
+def test_weights_and_statistics_may_be_inputs(against_generic):
+    def network(x, expand, depthwise, narrow, mean, variance):
+        def norm(y):
+            return ops.relu6(ops.batch_norm_infer(y, mean, variance * variance + 1) + x[:, :1])
+
+        return [ops.conv(norm(ops.conv(norm(ops.conv(x, expand)), depthwise, groups=20, padding=1)), narrow)]
+
+    shapes = [["n", 9, "h", "w"], [20, 9, 1, 1], [20, 1, 3, 3], [7, 20, 1, 1], [20], [20]]
+    compiled = against_generic(network, shapes, SIZES)
+    assert [name for name in schedules(compiled) if "conv" in name] == ["bottleneck_conv"]
+
+
 @pytest.mark.long
 def test_any_window_and_any_first_layer(against_generic):
     def network(x, image):
@@ -86,8 +98,7 @@ def shared(x):
     "network",
     [
         pytest.param(shared, id="a wide tensor is wanted"),
-        pytest.param(lambda x: block(x, activation=lambda y: y + x[:, :1], padding=1), id="a formula reads data"),
-        pytest.param(lambda x: block(x, activation=lambda y: y[:, :, ::-1]), id="a formula moves pixels"),
+        pytest.param(lambda x: block(x, activation=lambda y: y[:, :, ::-1]), id="an injective operator moves pixels"),
         pytest.param(lambda x: block(x, 1024), id="the weights would leave the cache"),
         pytest.param(lambda x: block(x[:, :, :5, :5]), id="the image stays in the cache"),
     ],

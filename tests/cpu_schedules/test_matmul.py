@@ -63,10 +63,10 @@ def test_the_projections_for_attention_are_merged(against_generic):
     assert [kernel.outputs[0].shape[-1] for kernel in compiled.kernels if "matmul" in kernel.name] == [86, 5]
 
 
-def scratch_bytes(rows, depth, **mode):
-    x = symbol([rows, depth])
+def scratch_bytes(rows, k, **mode):
+    x = symbol([rows, k])
     with PassContext().set_parallel_k(**mode):
-        return sum(map(max, trace_from(x @ weight(depth, 8), x).build().graph_execution.slots))
+        return sum(map(max, trace_from(x @ weight(k, 8), x).build().graph_execution.slots))
 
 
 def test_the_modes_of_splitting_a_sum():
@@ -123,7 +123,7 @@ def test_the_tile_follows_from_the_registers(width, registers, columns, expected
     assert (tile.rows, tile.width) == expected
 
 
-def test_a_large_product_prefetches_its_result_and_its_residual_but_not_its_bias(against_generic):
+def test_a_large_gemm_prefetches_its_result_and_its_residual_but_not_its_bias(against_generic):
     def layer(x, w, residual, bias):
         return [ops.relu(x @ w + residual + bias)]
 

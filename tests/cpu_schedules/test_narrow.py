@@ -1,4 +1,4 @@
-"""Products on 16-bit, 8-bit and 4-bit operands."""
+"""GEMMs on 16-bit, 8-bit and 4-bit operands."""
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ from tests.support.operators import randn
 USABLE = [name for name in architectures.ARCHITECTURES if not architectures.lacking(architectures.requirements(name))]
 
 
-def levels(*shape, dtype=np.int8, bits=8):
+def quantized(*shape, dtype=np.int8, bits=8):
     low = -(2 ** (bits - 1)) if dtype is np.int8 else 0
     values = np.random.randint(low, low + 2**bits, shape).astype(dtype)
     values[0] = low + 2**bits - 1  # the extremes, whose pairs would saturate 16 bits
@@ -33,12 +33,12 @@ def weight_bytes(compiled):
 
 @pytest.mark.parametrize("arch", USABLE)
 def test_every_encoding_on_every_architecture(arch):
-    x, unsigned, signed, row_scales = randn(7, 96), levels(7, 96, dtype=np.uint8), levels(7, 96), randn(7, 3)
+    x, unsigned, signed, row_scales = randn(7, 96), quantized(7, 96, dtype=np.uint8), quantized(7, 96), randn(7, 3)
     half, brain, bytes_, nibbles = (
         randn(96, 70, dtype="float16"),
         randn(96, 70, dtype="bfloat16"),
-        levels(96, 70),
-        levels(96, 70, bits=4),
+        quantized(96, 70),
+        quantized(96, 70, bits=4),
     )
     half[1, :3], scales = [6e-8, -0.0, 65504], randn(3, 70)
 
@@ -74,11 +74,11 @@ def test_every_encoding_on_every_architecture(arch):
         assert (np.abs(found.numpy() - wanted) <= slack * 4).all()
 
 
-def test_slices_of_grouped_products(against_generic):
+def test_slices_of_grouped_gemms(against_generic):
     def products(x):
-        grouped = GroupedIntegerMatmulOp((x * 30).astype("int8"), x[:, :40], asarray(levels(1280, 9)))
+        grouped = GroupedIntegerMatmulOp((x * 30).astype("int8"), x[:, :40], asarray(quantized(1280, 9)))
         return [
-            *QuantizedMatmulOp(x, asarray(levels(1280, 33, bits=4)), asarray(randn(40, 33)), 4).outputs,
+            *QuantizedMatmulOp(x, asarray(quantized(1280, 33, bits=4)), asarray(randn(40, 33)), 4).outputs,
             *grouped.outputs,
         ]
 
@@ -89,9 +89,9 @@ def test_integer_convolutions(against_generic):
     def convolutions(x):
         unsigned, signed = ((x * 70).astype(dtype).astype("int32") for dtype in ("uint8", "int8"))
         shapes = {1: (20, 24, 3, 2), 3: (18, 8, 3, 3), 24: (24, 1, 3, 3), 4: (8, 6, 3, 3)}
-        weights = {groups: asarray(levels(*shape)).astype("int32") for groups, shape in shapes.items()}
+        weights = {groups: asarray(quantized(*shape)).astype("int32") for groups, shape in shapes.items()}
         stem = ops.conv(
-            (x[:, :3] * 70).astype("uint8").astype("int32"), asarray(levels(16, 3, 3, 3)).astype("int32"), 2
+            (x[:, :3] * 70).astype("uint8").astype("int32"), asarray(quantized(16, 3, 3, 3)).astype("int32"), 2
         )
         return [
             stem,
@@ -102,12 +102,12 @@ def test_integer_convolutions(against_generic):
     assert {kernel.provider for kernel in compiled.kernels} == {"cpu_schedules"}
 
 
-def test_integer_projections_for_attention_stay_integer_products():
+def test_integer_projections_for_attention_stay_integer_gemms():
     def attend(x):
-        q, k, v = ((x.astype("int32") @ asarray(levels(32, 16)).astype("int32")) * 1e-4 for _ in range(3))
+        q, k, v = ((x.astype("int32") @ asarray(quantized(32, 16)).astype("int32")) * 1e-4 for _ in range(3))
         return ops.attention(q, k.transpose(), v)
 
-    kernels = build(attend, levels(5, 32, dtype=np.uint8)).kernels
+    kernels = build(attend, quantized(5, 32, dtype=np.uint8)).kernels
     assert [str(kernel.inputs[1].dtype) for kernel in kernels if kernel.schedule == "packed_matmul"] == ["int8"] * 3
 
 
@@ -121,14 +121,14 @@ def test_weights_stay_narrow_and_activations_wide():
     assert (weight_bytes(compiled), len(compiled.kernels)) == (w.nbytes, 1)
     np.testing.assert_allclose(compiled(x).numpy(), x @ w.astype(float), atol=1e-4)
     nibbles = build(
-        lambda x: QuantizedMatmulOp(x, asarray(levels(256, 128, bits=4)), asarray(randn(2, 128)), 4).outputs, x
+        lambda x: QuantizedMatmulOp(x, asarray(quantized(256, 128, bits=4)), asarray(randn(2, 128)), 4).outputs, x
     )
     assert weight_bytes(nibbles) == 256 * 128 // 2 + 2 * 128 * 4
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
 def test_a_tied_table_is_kept_once(dtype):
-    array, ids = levels(192, 40).astype(dtype), np.array([0, 191, -1, 70])
+    array, ids = quantized(192, 40).astype(dtype), np.array([0, 191, -1, 70])
 
     def tied(ids):
         rows = ops.take(table := asarray(array), ids).astype("float32")
@@ -148,7 +148,7 @@ def test_a_lookup_does_not_read_panels_that_round_its_table_or_hold_another():
 
     def untied(ids):
         x, table, factors = ids.astype("float32").reshape([-1, 1]) + ops.full([20], 0.0), *map(asarray, [whole, scales])
-        product = GroupedIntegerMatmulOp(x[:2].astype("int8"), factors.transpose(), asarray(levels(20, 9)))
+        product = GroupedIntegerMatmulOp(x[:2].astype("int8"), factors.transpose(), asarray(quantized(20, 9)))
         return [ops.take(table, ids), ops.take(factors, ids), x @ table.transpose(), *product.outputs]
 
     found = build(untied, ids)(ids)

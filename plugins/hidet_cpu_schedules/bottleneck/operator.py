@@ -4,7 +4,7 @@
            any direct convolution                               pointwise; it may be absent
 
 Apart, these layers do so little for each element that they wait for memory. Together, their weights must stay in the
-second-level cache, since each line of the image passes through all of them.
+L2 cache, since each line of the image passes through all of them.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -82,9 +82,9 @@ class BottleneckOp(Operator):
 
 
 def _is_direct(op: Operator | None) -> bool:
-    if not isinstance(op, PackedConvOp) or op.attrs["weights"].view:
+    if not isinstance(op, PackedConvOp) or op.attrs["layout"].view:
         return False
-    return bool(op.attrs["geometry"].groups == 1 and op.attrs["weights"].encoding.is_fma)
+    return bool(op.attrs["geometry"].groups == 1 and op.attrs["layout"].encoding.is_fma)
 
 
 def _is_pointwise(op: Operator) -> bool:
@@ -94,7 +94,7 @@ def _is_pointwise(op: Operator) -> bool:
 
 
 def _follows(op: Operator, made: set[Tensor]) -> bool:
-    """Whether `op` is a formula that reads `made` only at the element in hand."""
+    """Whether `op` is injective, and reads `made` only at the element in hand."""
     if op.task is None or type(op.task) is not Task or op.effectful or (formula := op.task.formula) is None:
         return False
     wide = {node for node, x in zip(op.task.inputs, op.inputs, strict=True) if x in made}
@@ -107,14 +107,14 @@ def _follows(op: Operator, made: set[Tensor]) -> bool:
 
 
 def _stretch(first: Operator, users: Mapping[Tensor, Sequence[Operator | None]]) -> list[Operator]:
-    """The formulas after `first`, and then the operator whose data they make; or nothing, if others read them too."""
-    made, formulas = list(first.outputs), list[Operator]()
-    while len(formulas) <= _MOST_BETWEEN:
-        readers = list(dict.fromkeys(op for x in made for op in users[x] if op not in formulas))
+    """The injective operators after `first`, and then their one reader; or nothing, if they have others."""
+    made, between = list(first.outputs), list[Operator]()
+    while len(between) <= _MOST_BETWEEN:
+        readers = list(dict.fromkeys(op for x in made for op in users[x] if op not in between))
         if (op := next((op for op in readers if op and _follows(op, set(made))), None)) is None:
             last = readers[0] if len(readers) == 1 else None
-            return [*formulas, last] if last and set(made).isdisjoint(last.inputs[1:]) else []
-        formulas.append(op)
+            return [*between, last] if last and set(made).isdisjoint(last.inputs[1:]) else []
+        between.append(op)
         made += op.outputs
     return []
 

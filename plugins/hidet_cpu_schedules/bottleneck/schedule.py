@@ -26,7 +26,7 @@ from hidet_ops.geometry import Geometry, fixed, is_inside
 
 
 def _passed_on(layer: Layer, following: Layer, corner: Sequence[Dim], put: Put) -> Put:
-    """Takes the sums of `layer` from the pixel `corner` on, and `put`s what the formulas make of them."""
+    """Takes the sums of `layer` from the pixel `corner` on, and `put`s what the injective operators make of them."""
 
     def pass_on(pixel: Expr, channel: Expr, value: Expr) -> None:
         def read(load: Load) -> Expr | None:
@@ -43,12 +43,10 @@ def _passed_on(layer: Layer, following: Layer, corner: Sequence[Dim], put: Put) 
 def _multiply_line(layer: Layer, a: TensorNode, start: Dim, step: Dim, pixels: Dim, put: Put) -> None:
     """A direct convolution of `pixels`, whose windows lie `step` apart in `a` from `start` on."""
     gemm = conv_gemm(layer.task)
-    tile, encoding, (columns,) = gemm.tile, gemm.encoding, fixed([gemm.n])
+    tile, encoding, (columns,) = gemm.layout.tile, gemm.layout.encoding, fixed([gemm.n])
     kernels = {h: microkernel(h, tile, encoding, short_run=short_run(gemm.k)) for h in range(tile.rows, 0, -1)}
     sums, starts = register_tensor(f32, [tile.rows, tile.width]), register_tensor(i64, [tile.rows])
-    runs, tiles = register_tensor(i64, [len(gemm.runs)]), ceil_div(pixels, tile.rows)
-    for number, offset in enumerate(gemm.runs):
-        runs[number] = offset
+    runs, tiles = gemm.run_table(), ceil_div(pixels, tile.rows)
     for t in grid(tiles):
         first, tall = share(t, tiles, pixels)
         for i in list(range(tile.rows)):
@@ -150,7 +148,7 @@ class _Patches:
 
 
 def _implement(task: BottleneckTask, target: Target, ring_share: int = 2) -> Script:
-    """The ring and the line take at most one part in `ring_share` of the second-level cache."""
+    """The ring and the line take at most one part in `ring_share` of L2."""
     patches = _Patches(task, target, target.caches[1] // ring_share)
 
     @script

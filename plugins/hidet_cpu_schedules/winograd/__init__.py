@@ -2,6 +2,6 @@
 
     y = A (sum over the channels of (G w G') * (B x B')) A'
 
-for each tile `y` of m x m outputs and the (m + 2) x (m + 2) inputs `x` under it. The sum is one matrix product for each
+for each tile `y` of m x m outputs and the (m + 2) x (m + 2) inputs `x` under it. The sum is one GEMM for each
 of the (m + 2)^2 *positions*. At m = 4 that takes a quarter of the multiplications, and four times the weights.
 """

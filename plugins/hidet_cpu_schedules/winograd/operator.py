@@ -9,7 +9,8 @@ import numpy as np
 import hidet_ops as ops
 from hidet_core import Operator, Target, Task, Tensor, TensorNode, asarray, compute, input_like, reduce
 from hidet_core.ir import Dim, Expr, cast, ceil_div, float32, float64, if_then_else, provable, volume
-from hidet_cpu_schedules.conv import Weights, weights_in_place
+from hidet_cpu_schedules.conv import k_index, weights_in_place
+from hidet_cpu_schedules.gemm import BLayout
 from hidet_cpu_schedules.microkernel import register_tile
 from hidet_cpu_schedules.packing import pack
 from hidet_cpu_schedules.winograd.matrices import SIZES, TAPS, transforms
@@ -23,10 +24,10 @@ _TRANSFORM_COST, _WEIGHT_TRANSFORM_COST = 12, 16
 _USUAL_SIDE = 64
 
 
-def _filters_in_place(w: Tensor, target: Target) -> tuple[Tensor, Weights] | None:
+def _filters_in_place(w: Tensor, target: Target) -> tuple[Tensor, BLayout] | None:
     """As `weights_in_place`, if each filter is contiguous. A narrow panel lets a slice hold more channels."""
     found = weights_in_place(w, 1, register_tile(target, min(w.shape[0], 2 * target.lanes(float32))))
-    return found if found and found[1].view and found[1].view.strides[1] == 1 else None
+    return found if found and found[1].is_k_major else None
 
 
 def best_output_tile(w: Tensor, geometry: Geometry, target: Target) -> int | None:
@@ -59,10 +60,10 @@ def _sandwich(matrix: TensorNode, i: Expr, j: Expr, element: Callable[[Expr, Exp
 class WinogradTask(Task):
     """The inputs are the image, the weights as [panels, positions, channels, width], and the matrices B, A and G.
 
-    Weights with a `view` are not yet transformed, and are given as they are to a `PackedConvOp`.
+    Weights whose layout has a view are not yet transformed. Only they need G.
     """
 
-    def __init__(self, nodes: list[TensorNode], geometry: Geometry, size: int, weights: Weights) -> None:
+    def __init__(self, nodes: list[TensorNode], geometry: Geometry, size: int, layout: BLayout) -> None:
         (x, w, spreading, gathering, *mixing), (batch, *sides, filters) = nodes, geometry.shape
         channels, span = x.shape[-1], size + 2
         tiles = [batch, *(ceil_div(side, size) for side in sides), span, span]
@@ -77,10 +78,10 @@ class WinogradTask(Task):
             return _sandwich(spreading, i, j, read)
 
         def weight(i: Expr, j: Expr, f: Expr, c: Expr) -> Expr:
-            if weights.view is None:
-                return w[f // weights.tile.width, i * span + j, c, f % weights.tile.width]
-            shape = channels, TAPS, TAPS
-            return _sandwich(mixing[0], i, j, lambda *taps: cast(weights.read(w, 0, f, taps, c, shape), float32))
+            if layout.view is None:
+                return w[f // layout.tile.width, i * span + j, c, f % layout.tile.width]
+            shape, oihw = (channels, TAPS, TAPS), layout.interleaved
+            return _sandwich(mixing[0], i, j, lambda *taps: layout.read(w, [0], k_index(c, taps, shape, oihw), f))
 
         def product(*indices: Expr) -> Expr:
             return reduce(
@@ -92,7 +93,7 @@ class WinogradTask(Task):
 
         inputs = compute("inputs", [*tiles, channels], spread)
         products = compute("products", [*tiles, filters], product)
-        attributes = {"geometry": geometry, "size": size, "weights": weights}
+        attributes = {"geometry": geometry, "size": size, "layout": layout}
         super().__init__("winograd_conv", nodes, [compute("y", geometry.shape, element)], attributes=attributes)
 
     @property
@@ -125,10 +126,10 @@ def winograd_conv(x: Tensor, w: Tensor, geometry: Geometry, size: int, target: T
     (filters, channels), mix = w.shape[:2], transforms(size).weights
     matrices = [transforms(size).inputs, transforms(size).outputs]
     if not w.is_const and (found := _filters_in_place(w, target)):
-        (stored, weights), matrices = found, [*matrices, mix]
+        (stored, layout), matrices = found, [*matrices, mix]
     else:
-        weights = Weights(tile := register_tile(target, filters))
+        layout = BLayout(tile := register_tile(target, filters))
         panels = pack(ops.transpose(w, [2, 3, 1, 0]).reshape([-1, filters]), tile.width)
         mixed = MixTapsOp(panels.reshape([panels.shape[0], TAPS**2, -1]), asarray(np.kron(mix, mix))).outputs[0]
         stored = mixed.reshape([*mixed.shape[:2], channels, tile.width])
-    return WinogradOp(x, stored, *map(asarray, matrices), geometry=geometry, size=size, weights=weights).outputs[0]
+    return WinogradOp(x, stored, *map(asarray, matrices), geometry=geometry, size=size, layout=layout).outputs[0]

@@ -1,4 +1,4 @@
-"""The kernel. Its tiles are the rows of the products, and are taken a block at a time.
+"""The kernel. Its tiles are the rows of the GEMMs, and are taken a block at a time.
 
     spread the block's tiles over the positions                    inputs   [positions, tiles, channels]
     for each panel of filters:
@@ -16,12 +16,13 @@ from typing import Any
 
 from hidet_core import Schedule, Target, TensorNode
 from hidet_core.ir import Dim, Expr, ceil_div, primitives, provable, unravel, volume
-from hidet_cpu_schedules.gemm import LINE, flat_view
-from hidet_cpu_schedules.microkernel import RegisterTile, microkernel, multiply_tile, tile_heights
+from hidet_cpu_schedules.gemm import LINE, BLayout, flat_view
+from hidet_cpu_schedules.microkernel import microkernel, multiply_tile, tile_heights
+from hidet_cpu_schedules.panels import pack_columns
 from hidet_cpu_schedules.sharing import balanced_blocks, minimum, share
+from hidet_cpu_schedules.winograd.matrices import TAPS
 from hidet_cpu_schedules.winograd.operator import WinogradTask
-from hidet_cpu_schedules.winograd.steps import direct_tile, input_transform, output_transform
-from hidet_cpu_schedules.winograd.weights import RawWeights
+from hidet_cpu_schedules.winograd.steps import direct_tile, input_transform, output_transform, weight_transform
 from hidet_lang import Script, cast, grid, inline, register_tensor, script, workspace
 from hidet_lang.types import f32, i64
 from hidet_ops.geometry import Geometry, fixed
@@ -39,7 +40,8 @@ def _implement(task: WinogradTask, target: Target, fused: bool | None = None, bl
     """A block has up to `block` register tiles. If `fused`, a thread spreads the blocks that it multiplies."""
     (x, w, *_), (y,), size, lanes = task.inputs, task.outputs, task.attrs["size"], target.lanes(f32)
     geometry: Geometry = task.attrs["geometry"]
-    tile: RegisterTile = task.attrs["weights"].tile
+    layout: BLayout = task.attrs["layout"]
+    tile, raw = layout.tile, layout.view is not None
     (batch, height, breadth, _), (channels, filters) = y.shape, fixed([x.shape[-1], y.shape[-1]])
     width, panels, positions = tile.width, -(-filters // tile.width), (size + 2) ** 2
     places = [batch, ceil_div(height, size), ceil_div(breadth, size)]
@@ -48,8 +50,7 @@ def _implement(task: WinogradTask, target: Target, fused: bool | None = None, bl
 
     if fused is None:
         fused = panels * positions * channels * width * f32.nbytes <= target.caches[1]
-    raw = RawWeights(task) if task.attrs["weights"].view else None
-    sliced = raw is not None and not fused
+    sliced = raw and not fused
     slices = -(-positions * channels * width * f32.nbytes // target.caches[1]) if sliced else 1
     kc = -(-channels // lanes // slices) * lanes
     turns, weight_pitch = -(-channels // kc), _odd_lines(kc * width) if raw else kc * width
@@ -57,9 +58,7 @@ def _implement(task: WinogradTask, target: Target, fused: bool | None = None, bl
     most = block or max(_TILES_TO_HIDE_WEIGHTS, target.caches[1] // 2 // tile_bytes)
     block_rows = minimum(most * tile.rows, rows)
     input_pitch, product_pitch = _odd_lines((block_rows if fused else rows) * channels), _odd_lines(block_rows * width)
-    kernels = {
-        each: microkernel(each, tile, segments=(f32, kc) if sliced else None) for each in tile_heights(rows, tile.rows)
-    }
+    kernels = {h: microkernel(h, tile, segments=(f32, kc) if sliced else None) for h in tile_heights(rows, tile.rows)}
 
     def window(image: TensorNode, row: Dim) -> tuple[Any, ...]:
         """The arguments that tell a step where a tile's inputs lie."""
@@ -68,6 +67,16 @@ def _implement(task: WinogradTask, target: Target, fused: bool | None = None, bl
         line = x.shape[2] * channels
         corner = (n * x.shape[1] + top) * line + left * channels
         return image, corner, line, channels, -top, x.shape[1] - top, -left, x.shape[2] - left
+
+    @inline
+    def pack_taps(panel: Expr, channel: Expr) -> Any:
+        """[taps, lanes, width] of raw weights, from `channel` on. OIHW has them in one run, and OHWI in nine."""
+        packed, taps = register_tensor(f32, [TAPS**2, lanes, width]), TAPS**2 if layout.interleaved else 1
+        stride, used = layout.strides[1], min(width, filters - panel * width)
+        for run in grid(TAPS**2 // taps):
+            start = layout.start(w, [0]) + panel * width * stride + run * channels + channel * taps
+            pack_columns(w.dtype, tile, taps)(~w[start], stride, used, lanes, ~packed[run, 0, 0])
+        return packed
 
     @inline
     def multiply(
@@ -80,34 +89,20 @@ def _implement(task: WinogradTask, target: Target, fused: bool | None = None, bl
         pace = tile.rows if sliced else min(LINE, ceil_div(width, count))
         for turn in grid(turns):
             k = kc if channels % kc == 0 else min(kc, channels - turn * kc)
-            if raw and sliced:
+            if sliced:
                 for c in range(0, k, lanes):
-                    raw.transform(panel, turn * kc + c, ~weights[c * width], weight_pitch)
+                    weight_transform(size, lanes, width)(
+                        pack_taps(panel, turn * kc + c), ~weights[c * width], weight_pitch
+                    )
             for position, t in grid(positions, count):
                 row, tall = share(first + t, tiles, rows)
                 start = (row - skipped) * channels + turn * kc
                 matrix = ((0 if sliced else panel) * positions + position) * weight_pitch
-                operands = (
-                    ~inputs[position, start],
-                    starts,
-                    starts,
-                    1,
-                    k,
-                    ~weights[matrix],
-                )
+                operands = ~inputs[position, start], starts, starts, 1, k, ~weights[matrix]
+                out = ~products[position, (row - origin) * width]
                 # A slice of weights is in L2 already, and has pushed the inputs out of it.
                 ahead = ~inputs[position + 1, start] if sliced else ~weights[matrix + weight_pitch + k * t * pace]
-                multiply_tile(
-                    tall,
-                    kernels,
-                    *operands,
-                    ~products[position, (row - origin) * width],
-                    turn > 0,
-                    ahead,
-                    pace,
-                    None,
-                    channels,
-                )
+                multiply_tile(tall, kernels, *operands, out, turn > 0, ahead, pace, stride=channels)
 
     @inline
     def recompute(image: TensorNode, panel: Expr, row: Expr, outputs: TensorNode) -> None:
@@ -115,7 +110,7 @@ def _implement(task: WinogradTask, target: Target, fused: bool | None = None, bl
         for i, f in grid(size * size, width, attrs=".v"):
             outputs[i, f] = 0.0
         for c in range(0, channels, count):
-            weights = raw.pack(panel, c) if raw else ~w[panel, 0, 0, 0]
+            weights = pack_taps(panel, c) if raw else ~w[panel, 0, 0, 0]
             direct_tile(size, lanes, width, count, not raw)(image, corner + c, *bounds, weights, outputs)
 
     @inline
@@ -146,7 +141,7 @@ def _implement(task: WinogradTask, target: Target, fused: bool | None = None, bl
         if raw and whole:
             for panel, group in grid(panels, channels // lanes, attrs="pp"):
                 place = panel * positions * weight_pitch + group * lanes * width
-                raw.transform(panel, group * lanes, ~whole[place], weight_pitch)
+                weight_transform(size, lanes, width)(pack_taps(panel, group * lanes), ~whole[place], weight_pitch)
         sharers = 1 if fused else panels
         blocks = balanced_blocks(ceil_div(tiles, most), tiles, sharers)
         for part, number in grid(sharers, blocks, attrs="pp"):

@@ -1,4 +1,4 @@
-"""The steps around the products, as functions that every Winograd kernel of a graph shares."""
+"""The steps around the GEMMs, as functions that every Winograd kernel of a graph shares."""
 
 # mypy: disable-error-code="valid-type"
 
