@@ -222,11 +222,11 @@ def _implement(task: FusedAttentionTask, target: Target, key_share: int = 8, que
                         left = ~kept[first - top, 0], ~starts[0, 0], starts, 1, head_dim
                         for panel in range(panels):
                             right, out = ~keys[panel, 0, 0], ~scores[0, panel * key_width]
-                            multiply_tile(height, wide, *left, right, out, False, right, 0, right)
+                            multiply_tile(height, wide, *left, right, out)
                         if not whole_panels:
                             for j in range(vectors - panels * key_tile.vectors):
                                 right, out = ~keys[panels, 0, j * lanes], ~scores[0, panels * key_width + j * lanes]
-                                multiply_tile(height, narrow, *left, right, out, False, right, 0, right)
+                                multiply_tile(height, narrow, *left, right, out)
                         for i in range(height):
                             seen = max(0, min(count, ends[first - top + i] - start))
                             if masks:
@@ -238,6 +238,7 @@ def _implement(task: FusedAttentionTask, target: Target, key_share: int = 8, que
                         _online_softmax(lanes, pitch, padded_columns)(
                             scores, height, vectors, ~states[first - top, 0], shifts
                         )
+                        weights = scores, ~starts[1, 0], starts, 1, count
                         for panel in range(value_panels):
                             right, out = ~values[panel, 0, 0], ~states[first - top, panel * value_width]
                             weights = ~scores[0, 0], ~starts[1, 0], starts, 1, count

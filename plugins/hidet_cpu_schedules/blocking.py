@@ -193,7 +193,7 @@ def _blocked(
             run, count, skip, steps = slices.extent(part * turns + turn)
             packed = slices.packed(b, batch, panel, part * turns + turn, used)
             ahead, apart, pace = slices.following(batch, panel, part * turns + turn, its_tiles)
-            factors = scales and ~scales[(panel * len(gemm.runs) + run) * width if encoding.is_fma else 0]
+            factors = ~scales[(panel * len(gemm.runs) + run) * width if encoding.is_fma else 0] if scales else packed
             for t in range(its_tiles):
                 first, tall = share(first_tile + t, tiles, m)
                 for i in range(tall):
@@ -202,8 +202,9 @@ def _blocked(
                 if fetches_result and turn == turns - 1:
                     for i, j in grid(tall, ceil_div(used, LINE)):
                         prefetch(~gemm.c[gemm.place(batch, first + i, panel * width + j * LINE)])
-                operands = a, starts, ~runs[run], count, steps, packed, ~sums[slot, 0, 0], turn > 0
-                multiply_tile(tall, kernels, *operands, ~b[ahead + t * apart], pace, factors, slices.stride)
+                operands = a, starts, ~runs[run], count, steps, packed, ~sums[slot, 0, 0]
+                fetching = {"ahead": ~b[ahead + t * apart], "pace": pace, "stride": slices.stride}
+                multiply_tile(tall, kernels, *operands, resume=turn > 0, scales=factors, **fetching)
                 if turn == turns - 1:
                     for i, j in grid(tall, used, attrs=".v"):
                         if partial is None:

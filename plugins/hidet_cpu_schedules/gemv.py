@@ -128,8 +128,8 @@ def gemv_by_rows(gemm: Gemm) -> None:
             runs[0], (first, tall) = turn * kc, share(t, tiles, gemm.m)
             # The last panel overlaps the one before it, so as to stay inside the matrix.
             start = gemm.b_start(batch) + turn * kc * stride + min((first_panel + p) * width, gemm.n - width)
-            operands = a, ~starts[first], runs, 1, min(kc, gemm.k - turn * kc), ~b[start], ~sums[p, first, 0], turn > 0
-            multiply_tile(tall, kernels, *operands, ~b[start + kc * stride], stride, None, stride)
+            operands = a, ~starts[first], runs, 1, min(kc, gemm.k - turn * kc), ~b[start], ~sums[p, first, 0]
+            multiply_tile(tall, kernels, *operands, resume=turn > 0, ahead=~b[start + kc * stride], stride=stride)
         for i, p in grid(gemm.m, count):
             skipped = 0 if provable(gemm.n % width == 0) else max(0, (first_panel + p + 1) * width - gemm.n)
             for j in grid(width - skipped, attrs="v"):

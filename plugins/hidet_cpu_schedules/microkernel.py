@@ -220,22 +220,8 @@ def call_for_height(height: Expr, kernels: Mapping[int, Script], *arguments: Any
         call_for_height(height, {rows: kernel for rows, kernel in kernels.items() if rows < tallest}, *arguments)
 
 
-def multiply_tile(
-    height: Expr,
-    kernels: Mapping[int, Script],
-    a: Any,
-    rows: Any,
-    runs: Any,
-    count: Dim,
-    steps: Dim,
-    b: Any,
-    out: Any,
-    resume: Any = False,
-    ahead: Any = None,
-    pace: Dim = 0,
-    scales: Any = None,
-    stride: Dim = 0,
-) -> None:
-    """Call the `microkernel` for this `height`."""
-    ahead, scales = (b if x is None else x for x in (ahead, scales))
-    call_for_height(height, kernels, a, rows, runs, count, steps, b, out, resume, ahead, pace, scales, stride)
+def multiply_tile(height: Expr, kernels: Mapping[int, Script], *operands: Any, **options: Any) -> None:
+    """Call the `microkernel` for this `height`. Its arguments after `out` are `options`, and may be left out."""
+    *_, b, _ = operands
+    defaults = {"resume": False, "ahead": b, "pace": 0, "scales": b, "stride": 0}
+    call_for_height(height, kernels, *operands, *(defaults | options).values())

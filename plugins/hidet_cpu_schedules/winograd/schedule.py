@@ -102,7 +102,7 @@ def _implement(task: WinogradTask, target: Target, fused: bool | None = None, bl
                 out = ~products[position, (row - origin) * width]
                 # A slice of weights is in L2 already, and has pushed the inputs out of it.
                 ahead = ~inputs[position + 1, start] if sliced else ~weights[matrix + weight_pitch + k * t * pace]
-                multiply_tile(tall, kernels, *operands, out, turn > 0, ahead, pace, stride=channels)
+                multiply_tile(tall, kernels, *operands, out, resume=turn > 0, ahead=ahead, pace=pace, stride=channels)
 
     @inline
     def recompute(image: TensorNode, panel: Expr, row: Expr, outputs: TensorNode) -> None:
