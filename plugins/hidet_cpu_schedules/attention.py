@@ -238,11 +238,10 @@ def _implement(task: FusedAttentionTask, target: Target, key_share: int = 8, que
                         _online_softmax(lanes, pitch, padded_columns)(
                             scores, height, vectors, ~states[first - top, 0], shifts
                         )
-                        weights = scores, ~starts[1, 0], starts, 1, count
                         for panel in range(value_panels):
                             right, out = ~values[panel, 0, 0], ~states[first - top, panel * value_width]
                             weights = ~scores[0, 0], ~starts[1, 0], starts, 1, count
-                            multiply_tile(height, weighing, *weights, right, out, True, right, 0, right)
+                            multiply_tile(height, weighing, *weights, right, out, resume=True)
 
             for i in range(its_rows):
                 total = cast(0, f32)
