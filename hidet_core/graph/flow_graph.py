@@ -159,6 +159,8 @@ class FlowGraph:
         return devices.pop().real if devices else HOST
 
     def signature(self) -> Signature:
+        """The names and types of the inputs and outputs, with the guards that are checked on entry."""
+
         def specs(names: list[str], tensors: list[Tensor]) -> tuple[TensorSpec, ...]:
             return tuple(TensorSpec(name, x.dtype, x.shape) for name, x in zip(names, tensors, strict=True))
 

@@ -60,6 +60,7 @@ def recording(sources: Sequence[str] = ()) -> Iterator[Recording]:
 
 
 def current_recording() -> Recording | None:
+    """The innermost `recording` block, or None outside one."""
     return _recording.get()
 
 

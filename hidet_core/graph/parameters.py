@@ -41,6 +41,7 @@ def parameter(name: str, shape: Sizes, dtype: DTypeLike = "float32", device: Dev
 
 
 def has_values(tensor: Tensor) -> bool:
+    """Whether a tensor has data that can be read: it is neither a symbol nor an unbound parameter."""
     return tensor.storage is not None and not isinstance(tensor.storage, _Absent)
 
 

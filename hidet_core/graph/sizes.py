@@ -17,6 +17,7 @@ _unclaimed: dict[Symbol, Tensor] = {}
 
 
 def new_size() -> Symbol:
+    """A new symbol for a data-dependent dim."""
     symbol = Symbol(f"{_PREFIX}{next(_numbers)}>")
     _definitions[symbol] = None
     return symbol

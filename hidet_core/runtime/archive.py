@@ -131,6 +131,7 @@ class ArchiveReader:
         self._in_use: set[str] = set()
 
     def file(self, name: str) -> bytes:
+        """The bytes of the member `name`."""
         return self._members[name].tobytes()
 
     def tensor(self, record: dict[str, Any], *, writable: bool = False) -> Tensor:

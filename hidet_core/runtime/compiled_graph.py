@@ -105,10 +105,12 @@ class CompiledGraph:
 
     @property
     def input_names(self) -> list[str]:
+        """The keys that `run` takes, in the order in which a call takes the tensors."""
         return list(self._input_names)
 
     @property
     def output_names(self) -> list[str]:
+        """The keys that `run` returns, in the model's order."""
         return [spec.name for spec in self._plan.signature.outputs]
 
     @property
@@ -151,6 +153,7 @@ class CompiledGraph:
 
     @property
     def device(self) -> Device:
+        """Where it runs."""
         return self._device
 
     @property
@@ -335,6 +338,7 @@ def _check_fit(specs: Sequence[TensorSpec], weights: Sequence[Tensor]) -> None:
 def write_graph(
     archive: ArchiveWriter, graph: CompiledGraph, *, weights: bool, source: bool, learned: bool = False
 ) -> dict[str, Any]:
+    """Add a graph's members to `archive`, and return its record for the manifest."""
     if not isinstance(graph, CompiledGraph):
         raise HidetTypeError(f"expected a CompiledGraph, not {type(graph).__name__}")
     return {

@@ -32,6 +32,7 @@ class Encoder:
         self._rows: dict[Expr, int] = {}
 
     def expression(self, expr: Expr) -> int:
+        """The row of `expr` in `expressions`, to which it and its parts are added if they are new."""
         for node in () if expr in self._rows else walk(expr):
             if node not in self._rows:
                 self.expressions.append(self._row(node))
@@ -48,12 +49,15 @@ class Encoder:
         return [node.op, node.dtype.name, *(self._rows[arg] for arg in node.args)]
 
     def size(self, size: Dim) -> Any:
+        """A number as it is, and an expression as a reference to its row."""
         return size if isinstance(size, int) else {"row": self.expression(size)}
 
     def spec(self, spec: TensorSpec) -> dict[str, Any]:
+        """A spec's record in the manifest."""
         return {"name": spec.name, "dtype": spec.dtype.name, "shape": list(map(self.size, spec.shape))}
 
     def guard(self, guard: Guard) -> dict[str, Any]:
+        """A guard's record in the manifest."""
         return {"condition": self.expression(guard.condition), "reason": guard.reason, "sources": guard.sources}
 
     def _part(self, value: Any) -> Any:
@@ -78,6 +82,7 @@ class Encoder:
         return {"kind": type(value).__name__.lower(), **record} if isinstance(value, program.Instruction) else record
 
     def plan(self, plan: Plan) -> dict[str, Any]:
+        """A plan's record in the manifest."""
         return {
             "inputs": list(map(self.spec, plan.signature.inputs)),
             "outputs": list(map(self.spec, plan.signature.outputs)),

@@ -25,6 +25,7 @@ HOST_FUNCTIONS = Hook.of("register_host_function", HostFunction)
 
 
 def find_host_function(name: str) -> HostFunction:
+    """The host function that a plugin has registered under `name`."""
     for record in HOST_FUNCTIONS.records():
         if record.name == name:
             return record

@@ -30,6 +30,7 @@ Choices: TypeAlias = tuple[int, ...]
 
 
 def bucket_of(sizes: Iterable[int]) -> Bucket:
+    """Each size rounded up to a power of two; 0 stays 0."""
     return tuple(size and 1 << (size - 1).bit_length() for size in sizes)
 
 
@@ -137,6 +138,7 @@ class Plan:
 
     @property
     def symbols(self) -> tuple[Symbol, ...]:
+        """The sizes of a run, in the order by which steps refer to them."""
         return THREADS, *self.signature.symbols, *self.program.symbols
 
     @property
@@ -146,6 +148,7 @@ class Plan:
 
     @property
     def defaults(self) -> Choices:
+        """The choice of each step's default kernel."""
         return (0,) * len(self.steps)
 
     def choose(self, choices: Choices) -> "Plan":
@@ -207,6 +210,8 @@ class Library(Protocol):
     """
 
     @property
-    def folder(self) -> Path: ...
+    def folder(self) -> Path:
+        """Where the kernels' source is."""
 
-    def launcher(self, plan: Plan) -> Launcher: ...
+    def launcher(self, plan: Plan) -> Launcher:
+        """A function that runs the steps of `plan`, and that several threads may call at once."""

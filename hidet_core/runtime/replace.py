@@ -16,6 +16,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 
 def as_path(path: PathLike) -> Path:
+    """`path` as a `Path`, or an error that says why it is not one."""
     if not isinstance(path, str | os.PathLike):
         raise HidetTypeError(f"expected a path, not {type(path).__name__}")
     if "\0" in str(found := Path(path)):

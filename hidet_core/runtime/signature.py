@@ -73,6 +73,8 @@ def _solve(inputs: Sequence[TensorSpec]) -> tuple[_Solution, ...]:
 
 @frozen
 class Signature:
+    """The inputs and outputs of a graph, and the guards that a run checks on entry."""
+
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     guards: tuple[Guard, ...] = ()
@@ -106,6 +108,7 @@ class Signature:
                 raise HidetValueError(f"the graph uses the size {symbol.name!r}, which no input's shape decides")
 
     def check_types(self, tensors: Sequence[Tensor]) -> None:
+        """Raise unless `tensors` match the inputs in number and dtype."""
         if len(tensors) != len(self.inputs):
             names = ", ".join(spec.name for spec in self.inputs)
             raise HidetTypeError(f"the graph takes {len(self.inputs)} inputs ({names}), but got {len(tensors)}")

@@ -37,15 +37,18 @@ class Variant:
     _loaded: Library | None = None
 
     def library(self) -> Library:
+        """The code, which is loaded on first use."""
         if not isinstance(self.code, Binary):
             return self.code
         self._loaded = self._loaded or find_loader(self.code.backend).load(self.code)
         return self._loaded
 
     def executor(self, weights: Sequence[Tensor], device: Device) -> Executor:
+        """What runs the plan on these weights."""
         return Executor(self.plan, self.library(), weights, device, self.learned)
 
     def binary(self) -> Binary:
+        """The code, in the form in which it is saved."""
         return self.code if isinstance(self.code, Binary) else binary_of(self.code)
 
     def bound(
@@ -61,6 +64,7 @@ class Variant:
 
 
 def binary_of(library: Library) -> Binary:
+    """A back end's code, in the form in which it is saved."""
     if not hasattr(library, "binary"):
         raise UnsupportedError(f"the back end cannot save its code: its {type(library).__name__} has no binary()")
     binary: Binary = library.binary()
@@ -96,6 +100,7 @@ def read_binary(archive: ArchiveReader, record: dict[str, Any]) -> Binary:
 def write_variant(
     archive: ArchiveWriter, variant: Variant, *, weights: bool, source: bool, learned: bool = False
 ) -> dict[str, Any]:
+    """Add a variant's members to `archive`, and return its record for the manifest."""
     encoder, preparation = Encoder(), variant.preparation
     plan = evolve(variant.plan, table={**variant.plan.table, **variant.learned}) if learned else variant.plan
     record = {
@@ -119,6 +124,7 @@ def write_variant(
 
 
 def read_variant(archive: ArchiveReader, record: dict[str, Any]) -> Variant:
+    """The variant that `write_variant` described by `record`."""
     decoder, binary = Decoder(record["expressions"]), read_binary(archive, record["code"])
     preparation = None
     if work := record.get("preparation"):

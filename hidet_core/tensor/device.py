@@ -26,6 +26,7 @@ class Device:
 
     @property
     def real(self) -> "Device":
+        """The device that a virtual one, such as "vcuda", stands for."""
         return Device(self.kind, self.id) if self.virtual else self
 
 

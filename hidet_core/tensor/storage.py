@@ -36,6 +36,7 @@ class Storage:
 
     @staticmethod
     def of(array: Array) -> "Storage":
+        """Host storage on the array's memory, which it keeps alive."""
         try:
             address = ctypes.addressof(ctypes.c_char.from_buffer(array.data))  # quicker, where it works
         except (TypeError, ValueError):

@@ -57,20 +57,25 @@ class Tensor:
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> Dim:
+        """The number of elements, which may be symbolic."""
         return volume(self.shape)
 
     @property
     def nbytes(self) -> Dim:
+        """The size in bytes, which may be symbolic."""
         return as_dim(self.size * self.dtype.nbytes)
 
     def is_symbolic(self) -> bool:
+        """Whether it has no data."""
         return self.storage is None
 
     def signature(self) -> str:
+        """The dtype and shape as text, such as "float32[batch, 8]"."""
         return f"{self.dtype}{list(self.shape)}"
 
     def __repr__(self) -> str:
@@ -127,9 +132,11 @@ class Tensor:
         return dlpack_device(self.device)
 
     def tolist(self) -> Any:
+        """The elements as nested Python lists."""
         return self._download().tolist()
 
     def item(self) -> Any:
+        """The only element, as a Python number."""
         if self.size != 1:
             raise HidetValueError(f"only a tensor of one element converts to a number, not {self.signature()}")
         return self._download().item()
@@ -166,9 +173,11 @@ class Tensor:
         return Tensor(self.shape, self.dtype, place, memory_of(place).upload(self._download(), place))
 
     def astype(self, dtype: DTypeLike) -> Tensor:
+        """This tensor cast to `dtype`, or itself if it has that type."""
         return self if data_type(dtype) is self.dtype else _apply("cast", self, dtype)
 
     def to(self, dtype: DTypeLike | None = None, device: DeviceLike | None = None) -> Tensor:
+        """This tensor cast to `dtype` and moved to `device`. None leaves either as it is."""
         result = self if dtype is None else self.astype(dtype)
         if device is None or device is self.device is HOST:
             return result
@@ -185,9 +194,11 @@ class Tensor:
         return Tensor(result.shape, result.dtype, place, memory_of(home).upload(result._download(), home))
 
     def cpu(self) -> Tensor:
+        """This tensor on the host."""
         return self.to(device=HOST)
 
     def cuda(self, device: DeviceLike = "cuda") -> Tensor:
+        """This tensor on a GPU."""
         return self.to(device=device)
 
     def _move(self, name: str) -> None:
@@ -237,12 +248,15 @@ class Tensor:
         raise HidetTypeError("tensors are immutable; build the new value with ops.where or ops.concat")
 
     def reshape(self, shape: Sequence[Dim | str]) -> Tensor:
+        """`ops.reshape` of this tensor."""
         return _apply("reshape", self, shape)
 
     def squeeze(self, dims: int | Sequence[int]) -> Tensor:
+        """`ops.squeeze` of this tensor."""
         return _apply("squeeze", self, dims)
 
     def unsqueeze(self, dims: int | Sequence[int]) -> Tensor:
+        """`ops.unsqueeze` of this tensor."""
         return _apply("unsqueeze", self, dims)
 
     def transpose(self, axes: int | Sequence[int] | None = None, *more: int) -> Tensor:
@@ -263,7 +277,9 @@ class Tensor:
         return _apply("broadcast", self, [kept[axis] if size == -1 else size for axis, size in enumerate(shape)])
 
     def sum(self, dims: int | Sequence[int], keep_dim: bool = False) -> Tensor:
+        """`ops.sum` of this tensor."""
         return _apply("sum", self, dims, keep_dim)
 
     def mean(self, dims: int | Sequence[int], keep_dim: bool = False) -> Tensor:
+        """`ops.mean` of this tensor."""
         return _apply("mean", self, dims, keep_dim)

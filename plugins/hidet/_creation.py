@@ -66,10 +66,12 @@ def randn(
 
 
 def zeros(shape: Sizes, dtype: DTypeLike = "float32", device: DeviceLike = "cpu") -> Tensor:
+    """A tensor filled with 0."""
     return full(shape, 0, dtype, device)
 
 
 def ones(shape: Sizes, dtype: DTypeLike = "float32", device: DeviceLike = "cpu") -> Tensor:
+    """A tensor filled with 1."""
     return full(shape, 1, dtype, device)
 
 
@@ -98,6 +100,7 @@ def empty_like(
     device: DeviceLike | None = None,
     layout: None = None,
 ) -> Tensor:
+    """`empty`, with whatever is not given taken from `data`."""
     return empty(**_like(data, shape, dtype, device), layout=layout)
 
 
@@ -108,18 +111,21 @@ def full_like(
     dtype: DTypeLike | None = None,
     device: DeviceLike | None = None,
 ) -> Tensor:
+    """`full`, with whatever is not given taken from `data`."""
     return full(fill_value=fill_value, **_like(data, shape, dtype, device))
 
 
 def zeros_like(
     data: Tensor, shape: Sizes | None = None, dtype: DTypeLike | None = None, device: DeviceLike | None = None
 ) -> Tensor:
+    """`zeros`, with whatever is not given taken from `data`."""
     return zeros(**_like(data, shape, dtype, device))
 
 
 def ones_like(
     data: Tensor, shape: Sizes | None = None, dtype: DTypeLike | None = None, device: DeviceLike | None = None
 ) -> Tensor:
+    """`ones`, with whatever is not given taken from `data`."""
     return ones(**_like(data, shape, dtype, device))
 
 
@@ -131,4 +137,5 @@ def randn_like(
     dtype: DTypeLike | None = None,
     device: DeviceLike | None = None,
 ) -> Tensor:
+    """`randn`, with whatever is not given taken from `data`."""
     return randn(mean=mean, stddev=stddev, **_like(data, shape, dtype, device))

@@ -271,10 +271,12 @@ class MmaConfig:
 
     @staticmethod
     def m16n8k16_f16_f32() -> MmaConfig:
+        """The operands are float16."""
         return _MMA_INSTRUCTIONS[0]
 
     @staticmethod
     def m16n8k16_bf16_f32() -> MmaConfig:
+        """The operands are bfloat16."""
         return _MMA_INSTRUCTIONS[1]
 
     @staticmethod
@@ -289,14 +291,17 @@ class MmaConfig:
 
     @property
     def a_elements(self) -> int:
+        """The elements of A that one lane holds."""
         return self.m * self.k // WARP
 
     @property
     def b_elements(self) -> int:
+        """The elements of B that one lane holds."""
         return self.k * self.n // WARP
 
     @property
     def c_elements(self) -> int:
+        """The accumulators that one lane holds."""
         return self.m * self.n // WARP
 
     @property

@@ -62,6 +62,7 @@ class OnnxNode:
             self._unread.pop(operand, None)
 
     def input(self, position: int) -> Tensor:
+        """The input at `position`, which must be a tensor."""
         value = self.value(position)
         if not isinstance(value, Tensor):
             found = "an empty optional" if value is None else "a sequence"

@@ -51,14 +51,20 @@ class SigmoidOp(UnaryOp):
 
 
 class SiluOp(UnaryOp):
+    """`x * sigmoid(x)`, also called swish."""
+
     formula = staticmethod(rounded_once(lambda x: x / (1.0 + primitives.exp(-x))))
 
 
 class HardsigmoidOp(UnaryOp):
+    """`clamp(x + 3, 0, 6) / 6`."""
+
     formula = staticmethod(rounded_once(lambda x: _relu6(x + 3.0) / 6.0))
 
 
 class HardswishOp(UnaryOp):
+    """`x * hardsigmoid(x)`."""
+
     formula = staticmethod(rounded_once(lambda x: x * (_relu6(x + 3.0) / 6.0)))
 
 

@@ -232,36 +232,45 @@ def adaptive_avg_pool(x: Tensor, output_size: Sizes) -> Tensor:
 
 
 def max_pool1d(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, ceil_mode: bool = False) -> Tensor:
+    """`max_pool` of a tensor with 1 spatial axis."""
     return max_pool(of_rank(x, 3, "max_pool1d"), kernel, stride, padding, ceil_mode)
 
 
 def avg_pool1d(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, ceil_mode: bool = False) -> Tensor:
+    """`avg_pool` of a tensor with 1 spatial axis."""
     return avg_pool(of_rank(x, 3, "avg_pool1d"), kernel, stride, padding, ceil_mode)
 
 
 def adaptive_avg_pool1d(x: Tensor, output_size: Sizes) -> Tensor:
+    """`adaptive_avg_pool` of a tensor with 1 spatial axis."""
     return adaptive_avg_pool(of_rank(x, 3, "adaptive_avg_pool1d"), output_size)
 
 
 def max_pool2d(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, ceil_mode: bool = False) -> Tensor:
+    """`max_pool` of a tensor with 2 spatial axes."""
     return max_pool(of_rank(x, 4, "max_pool2d"), kernel, stride, padding, ceil_mode)
 
 
 def avg_pool2d(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, ceil_mode: bool = False) -> Tensor:
+    """`avg_pool` of a tensor with 2 spatial axes."""
     return avg_pool(of_rank(x, 4, "avg_pool2d"), kernel, stride, padding, ceil_mode)
 
 
 def adaptive_avg_pool2d(x: Tensor, output_size: Sizes) -> Tensor:
+    """`adaptive_avg_pool` of a tensor with 2 spatial axes."""
     return adaptive_avg_pool(of_rank(x, 4, "adaptive_avg_pool2d"), output_size)
 
 
 def max_pool3d(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, ceil_mode: bool = False) -> Tensor:
+    """`max_pool` of a tensor with 3 spatial axes."""
     return max_pool(of_rank(x, 5, "max_pool3d"), kernel, stride, padding, ceil_mode)
 
 
 def avg_pool3d(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, ceil_mode: bool = False) -> Tensor:
+    """`avg_pool` of a tensor with 3 spatial axes."""
     return avg_pool(of_rank(x, 5, "avg_pool3d"), kernel, stride, padding, ceil_mode)
 
 
 def adaptive_avg_pool3d(x: Tensor, output_size: Sizes) -> Tensor:
+    """`adaptive_avg_pool` of a tensor with 3 spatial axes."""
     return adaptive_avg_pool(of_rank(x, 5, "adaptive_avg_pool3d"), output_size)

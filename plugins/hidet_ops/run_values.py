@@ -127,4 +127,5 @@ def host_call(
 
 
 def device_of(tensors: Sequence[Any]) -> Device:
+    """The device of the first tensor, or the host if there is none."""
     return next((x.device for x in tensors if isinstance(x, Tensor)), HOST)

@@ -2,6 +2,8 @@
 
 import re
 
+from hidet_core.plugin import settings
+from hidet_core.plugin.registry import OPTIONS
 from tests.support.processes import ROOT, Sandbox
 
 GENERATED = {"onnx-coverage.md", "torch-coverage.md"}
@@ -29,6 +31,12 @@ def test_every_link_between_pages_leads_somewhere():
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
             anchors = ["", *(re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings)]
             assert anchor in anchors, f"{page.name} links to {file}#{anchor}"
+
+
+def test_the_configuration_page_has_every_option_with_its_variable():
+    own = [option for option in vars(settings).values() if isinstance(option, settings.Option)]
+    rows = re.findall(r"^\| `([\w.]+)` \| (?:`(\w+))?", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
+    assert dict(rows) == {option.name: option.env or "" for option in [*own, *OPTIONS.records()]}
 
 
 def test_the_site_builds_with_its_generated_pages(tmp_path):

@@ -48,10 +48,12 @@ class CompiledTask(CompiledModule):
 
     @property
     def inputs(self) -> list[TensorSpec]:
+        """The `name`, `dtype` and `shape` of each input."""
         return list(self._signature.inputs[: len(self._signature.inputs) - len(self.sizes)])
 
     @property
     def outputs(self) -> list[TensorSpec]:
+        """The `name`, `dtype` and `shape` of each output."""
         return list(self._signature.outputs)
 
     def get_input_shape(self, index: int) -> Shape:
