@@ -29,7 +29,7 @@ from hidet_core.graph.flow_graph import FlowGraph, trace_from
 from hidet_core.graph.frontend import Frontend, ImportOptions
 from hidet_core.graph.literals import ValuesNeeded, known_values, require_values
 from hidet_core.graph.operator import Operator, input_like, recording
-from hidet_core.graph.operator_names import OperatorClasses, saved_name
+from hidet_core.graph.operator_names import saved_name
 from hidet_core.graph.parameters import parameter
 from hidet_core.ir.compute import TensorNode, arg_reduce, compute, reduce, scan, tensor_input
 from hidet_core.ir.dtypes import DataType, data_type
@@ -50,7 +50,8 @@ from hidet_core.plugin.command import Command
 from hidet_core.plugin.cores import usable_cores
 from hidet_core.plugin.hooks import hookimpl, hookspec
 from hidet_core.plugin.locks import fork_safe_lock
-from hidet_core.plugin.registry import Hook
+from hidet_core.plugin.methods import Method
+from hidet_core.plugin.registry import Hook, explain_absence
 from hidet_core.plugin.settings import Option
 from hidet_core.runtime.binary import Binary
 from hidet_core.runtime.compiled_graph import CompiledGraph, load_compiled_graph, save_compiled_graph
@@ -95,8 +96,8 @@ __all__ = [
     "MatchDict",
     "Matcher",
     "Memory",
+    "Method",
     "Operator",
-    "OperatorClasses",
     "OperatorFunction",
     "OperatorPattern",
     "Option",
@@ -128,6 +129,7 @@ __all__ = [
     "compile",
     "compute",
     "data_type",
+    "explain_absence",
     "find_backend",
     "find_schedules",
     "fork_safe_lock",

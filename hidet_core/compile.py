@@ -14,7 +14,6 @@ from hidet_core.graph.external import PARTITIONERS
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.frontend import FRONTENDS, Frontend, ImportOptions
 from hidet_core.graph.literals import ValuesNeeded
-from hidet_core.graph.operator import recording
 from hidet_core.ir.expr import Call, Dim
 from hidet_core.ir.shapes import as_shape
 from hidet_core.ir.simplifier import polynomial
@@ -25,25 +24,10 @@ from hidet_core.plugin.option import get_search_space
 from hidet_core.plugin.registry import registry
 from hidet_core.plugin.settings import SEARCH_SPACE
 from hidet_core.runtime.compiled_graph import CompiledGraph
-from hidet_core.runtime.identify import saved_kind
 from hidet_core.runtime.signature import name_sources
 from hidet_core.specializing import SpecializingGraph
 from hidet_core.tensor.device import DeviceLike, as_device
 from hidet_core.tensor.storage import deferring_uploads
-
-
-def _adapt(graph: FlowGraph, options: ImportOptions) -> FlowGraph:
-    if elsewhere := [x.device for x in graph.inputs + graph.outputs if x.device != options.device]:
-        raise HidetValueError(f"the graph was traced on {elsewhere[0]}, so it cannot be compiled for {options.device}")
-    if options.example_inputs is not None:
-        raise HidetValueError(
-            "a FlowGraph has its inputs already, so it takes no example_inputs; pin sizes with shapes"
-        )
-    if not options.shapes:
-        return graph
-    inputs = options.input_symbols(graph.signature().inputs)
-    with recording():
-        return graph.with_inputs(inputs)
 
 
 def _find_frontend(model: Any) -> Frontend | None:
@@ -56,7 +40,7 @@ def _find_frontend(model: Any) -> Frontend | None:
 
 def _model_file(model: Any, options: ImportOptions) -> ModelFile | None:
     """How the cache knows the model without importing it, if it can."""
-    is_file = isinstance(model, str | os.PathLike) and os.path.isfile(model) and not saved_kind(model)
+    is_file = isinstance(model, str | os.PathLike) and os.path.isfile(model)
     if not is_file or options.example_inputs is not None or options._values:
         return None
     frontend, shapes = _find_frontend(model), {name: as_shape(shape) for name, shape in options.shapes.items()}
@@ -66,13 +50,7 @@ def _model_file(model: Any, options: ImportOptions) -> ModelFile | None:
 def import_model(model: Any, options: ImportOptions) -> FlowGraph:
     """The graph of anything that `compile` accepts, before any pass."""
     if isinstance(model, FlowGraph):
-        return _adapt(model, options)
-    if (kind := saved_kind(model)) == "flow graph":
-        return _adapt(FlowGraph.load(model), options)
-    if kind and kind.startswith("compiled "):
-        raise HidetValueError(f"{model} is a saved {kind}, and not a model; load_{kind.replace(' ', '_')} opens it")
-    if kind:
-        raise HidetValueError(f"{model} is a saved {kind}, and not a model")
+        return options.applied_to(model)
     if frontend := _find_frontend(model):
         with blame(f"the frontend {frontend.name!r}"):
             return frontend.load(model, options)

@@ -2,7 +2,6 @@
 
     v1/KIND/0123...cdef/checksums.json      an entry; its folder's time is that of its last use
     v1/KIND/.draft-xxxxxxxx/                an entry on its way in or out
-    tuning/0123...cdef.json                 a tuning record, which is small and dear, and so is never pruned
 
 The cache's folder may be anybody's, so nothing is counted or removed that does not have exactly this form.
 """
@@ -64,15 +63,6 @@ def entries(root: Path) -> list[Entry]:
                     nbytes = sum(os.lstat(file).st_size for file in files)
                     found.append(Entry(folder, kind.name, nbytes, folder.stat().st_mtime, is_temporary))
     return sorted(found, key=lambda entry: entry.last_used)
-
-
-def tuning_records(root: Path) -> list[Entry]:
-    found = []
-    for file in root.glob("tuning/*.json"):
-        with suppress(OSError, ValueError, LookupError, TypeError):
-            if _ENTRY.fullmatch(file.stem) and json.loads(file.read_bytes())["kind"] == "tuning record":
-                found.append(Entry(file, "tuning records", file.stat().st_size, file.stat().st_mtime, False))
-    return found
 
 
 def discard(folder: Path) -> None:

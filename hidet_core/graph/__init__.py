@@ -1,13 +1,14 @@
 """Operators, graphs and modules.
 
-The exports are the control operators and what it takes to trace them, as `hidet_ops` does for `cond` and `loop`.
+The exports are the control operators, and what it takes to trace them and to save a graph.
 """
 
+from hidet_core.graph.attribute_values import check_expressions, decode, encode
 from hidet_core.graph.control import BindOp, DrawOp, HostCallOp, IfOp, LoopOp, declared
 from hidet_core.graph.operator import ControlOp, current_recording
 from hidet_core.graph.order import defining_outputs, running_order
-from hidet_core.graph.parameters import has_values
-from hidet_core.graph.sizes import new_size
+from hidet_core.graph.parameters import has_values, parameter_name
+from hidet_core.graph.sizes import is_data_dependent, new_size
 from hidet_core.runtime.host import find_host_function
 
 __all__ = [
@@ -17,11 +18,16 @@ __all__ = [
     "HostCallOp",
     "IfOp",
     "LoopOp",
+    "check_expressions",
     "current_recording",
     "declared",
+    "decode",
     "defining_outputs",
+    "encode",
     "find_host_function",
     "has_values",
+    "is_data_dependent",
     "new_size",
+    "parameter_name",
     "running_order",
 ]

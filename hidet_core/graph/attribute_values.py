@@ -46,6 +46,7 @@ def encode(value: Any, encoder: Encoder, where: str) -> Any:
 
 
 def decode(record: Any, decoder: Decoder) -> Any:
+    """The inverse of `encode`."""
     match record:
         case list():
             return [decode(item, decoder) for item in record]
@@ -68,7 +69,7 @@ def decode(record: Any, decoder: Decoder) -> Any:
     return record
 
 
-def checked_decoder(expressions: list[list[Any]]) -> Decoder:
+def check_expressions(expressions: list[list[Any]]) -> None:
     """These expressions will be printed as source code, so a file may put nothing in them but numbers and calls."""
     for op, first, *rest in expressions:
         if op == "symbol":
@@ -79,4 +80,3 @@ def checked_decoder(expressions: list[list[Any]]) -> Decoder:
             valid = op in _CALLS
         if not valid:
             raise ValueError(f"{[op, first, *rest]} is not an expression")
-    return Decoder(expressions)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from attrs import evolve, fields
+from attrs import evolve
 
 from hidet_core.errors import HidetTypeError, HidetValueError, blame
 from hidet_core.graph.compiler import compiler
@@ -16,7 +16,6 @@ from hidet_core.graph.literals import known_values
 from hidet_core.graph.operator import SMALL_WORK, ControlOp, Operator, recording
 from hidet_core.graph.order import defining_outputs, running_order
 from hidet_core.graph.order import operators_behind as operators_behind
-from hidet_core.graph.saving import GraphParts, load_graph, save_graph
 from hidet_core.graph.sizes import claim, data_dependent_dims
 from hidet_core.graph.text import graph_text
 from hidet_core.ir.expr import Dim, Expr, Symbol
@@ -24,6 +23,7 @@ from hidet_core.ir.guards import Guard
 from hidet_core.ir.shapes import as_dim
 from hidet_core.ir.simplifier import provable, simplify
 from hidet_core.ir.traverse import substitute
+from hidet_core.plugin.methods import provided
 from hidet_core.plugin.option import get_search_space
 from hidet_core.plugin.settings import SEARCH_SPACE
 from hidet_core.runtime.compiled_graph import CompiledGraph
@@ -259,7 +259,7 @@ class FlowGraph:
 
     def save(self, model_file: PathLike) -> None:
         """Write the operators and weights, with no code, in a file that any later release can build for any machine."""
-        save_graph(GraphParts(*(getattr(self, part.name) for part in fields(GraphParts))), model_file)
+        provided("FlowGraph.save")(self, model_file)
 
     @staticmethod
     def load(model_file: PathLike, *, mmap: bool = False) -> FlowGraph:
@@ -267,13 +267,7 @@ class FlowGraph:
 
         `mmap` is as for `load_compiled_graph`.
         """
-        return load_graph(model_file, FlowGraph._of, mmap=mmap)
-
-    @staticmethod
-    def _of(parts: GraphParts) -> FlowGraph:
-        graph = FlowGraph(parts.outputs, parts.inputs, parts.nodes)
-        graph.input_names, graph.output_names = list(parts.input_names), list(parts.output_names)
-        graph.guards, graph.configs = tuple(dict.fromkeys([*parts.guards, *graph.guards])), dict(parts.configs)
+        graph: FlowGraph = provided("FlowGraph.load")(model_file, mmap)
         return graph
 
 

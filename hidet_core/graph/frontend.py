@@ -8,6 +8,7 @@ from attrs import evolve, field, frozen
 from hidet_core.errors import HidetValueError, suggest
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.literals import ValuesNeeded, assume_values
+from hidet_core.graph.operator import recording
 from hidet_core.ir.expr import Dim, Symbol
 from hidet_core.ir.shapes import as_shape
 from hidet_core.plugin.registry import Hook
@@ -42,6 +43,20 @@ class ImportOptions:
         result = graph.reshaped([new.get(y, y) for y in graph.outputs], [x for _, x in kept], nodes)
         result.input_names = [name for name, _ in kept]
         return result
+
+    def applied_to(self, graph: FlowGraph) -> FlowGraph:
+        """A graph that has been traced already, with `shapes` applied."""
+        if elsewhere := [x.device for x in graph.inputs + graph.outputs if x.device != self.device]:
+            raise HidetValueError(f"the graph was traced on {elsewhere[0]}, so it cannot be compiled for {self.device}")
+        if self.example_inputs is not None:
+            raise HidetValueError(
+                "a FlowGraph has its inputs already, so it takes no example_inputs; pin sizes with shapes"
+            )
+        if not self.shapes:
+            return graph
+        inputs = self.input_symbols(graph.signature().inputs)
+        with recording():
+            return graph.with_inputs(inputs)
 
     def made_inputs(self) -> tuple[TensorSpec, ...]:
         """The specs of the input symbols that the frontend has made so far."""

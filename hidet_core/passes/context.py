@@ -9,7 +9,8 @@ from typing import Any, Self
 
 from hidet_core.errors import HidetTypeError, HidetValueError
 from hidet_core.ir.dtypes import DataType
-from hidet_core.passes.instruments import GraphPassInstrument, ProfileInstrument, SaveGraphInstrument
+from hidet_core.passes.instruments import GraphPassInstrument
+from hidet_core.plugin.methods import provided
 
 _PRECISIONS = ("float32", "float16", "bfloat16", "int8")
 _REDUCE_PRECISIONS = ("float32", "float16")
@@ -102,14 +103,14 @@ class PassContext:
 
     def save_graph_instrument(self, out_dir: str | os.PathLike[str]) -> Self:
         """Write the graph into `out_dir` after each pass."""
-        self.instruments.append(SaveGraphInstrument(out_dir))
+        self.instruments.append(provided("PassContext.save_graph_instrument")(out_dir))
         return self
 
     def profile_pass_instrument(
         self, log_file: str | os.PathLike[str] | None = None, print_stdout: bool = False
     ) -> Self:
         """Report each pass's time: to `log_file`, and to standard output if asked or if there is no file."""
-        self.instruments.append(ProfileInstrument(log_file, print_stdout))
+        self.instruments.append(provided("PassContext.profile_pass_instrument")(log_file, print_stdout))
         return self
 
 

@@ -77,8 +77,8 @@ def register_dispatcher() -> list[Any]:
 
 
 @hookspec
-def register_graph_view() -> list[Any]:
-    """`GraphView` records: the `graph_module` and `compiled_tasks` of a compiled graph."""
+def register_method() -> list[Any]:
+    """`Method` records: the functions behind methods that the core only declares."""
 
 
 @hookspec

@@ -186,6 +186,11 @@ _registry: Registry | None = None
 _discovering = False
 
 
+def explain_absence(plugin: str) -> str | None:
+    """Why an installed plugin is not at work, and what to do; None if it is, or is not installed."""
+    return registry().explain_absence(plugin)
+
+
 def registry() -> Registry:
     """The process's registry. Plugins are discovered on first use, not on import."""
     global _registry, _discovering

@@ -4,33 +4,35 @@ The exports are for back ends, and for plugins that make plans or saved files of
 """
 
 from hidet_core.runtime import program
-from hidet_core.runtime.archive import ArchiveReader, ArchiveWriter, Kind, reading, writing
+from hidet_core.runtime.archive import CUT_SHORT, ArchiveReader, ArchiveWriter, Kind, reading, writing
 from hidet_core.runtime.arguments import listed, shared
 from hidet_core.runtime.compiled_graph import GRAPH_FILE, read_graph, write_graph
 from hidet_core.runtime.dispatch import Dispatcher
-from hidet_core.runtime.encoding import Encoder
+from hidet_core.runtime.encoding import Decoder, Encoder
 from hidet_core.runtime.executor import Executor
-from hidet_core.runtime.identify import saved_kind
+from hidet_core.runtime.frames import ADDRESS_SPACE, fits
+from hidet_core.runtime.host import borrow
 from hidet_core.runtime.outline import OutlineNode, read_outline
 from hidet_core.runtime.plan import Alternative, Declined, Launcher, Library, Plan, Step, bucket_of
 from hidet_core.runtime.replace import PathLike, as_path, check_writable, replacing, temporary_folder
 from hidet_core.runtime.signature import Signature, name_sources
 from hidet_core.runtime.timing import measure
 from hidet_core.runtime.variant import Variant, binary_of, read_variant, write_variant
-from hidet_core.runtime.views import GraphView
-from hidet_core.tensor.storage import ALIGNMENT
+from hidet_core.tensor.storage import ALIGNMENT, memory_of
 
 __all__ = [
+    "ADDRESS_SPACE",
     "ALIGNMENT",
+    "CUT_SHORT",
     "GRAPH_FILE",
     "Alternative",
     "ArchiveReader",
     "ArchiveWriter",
     "Declined",
+    "Decoder",
     "Dispatcher",
     "Encoder",
     "Executor",
-    "GraphView",
     "Kind",
     "Launcher",
     "Library",
@@ -42,10 +44,13 @@ __all__ = [
     "Variant",
     "as_path",
     "binary_of",
+    "borrow",
     "bucket_of",
     "check_writable",
+    "fits",
     "listed",
     "measure",
+    "memory_of",
     "name_sources",
     "program",
     "read_graph",
@@ -53,7 +58,6 @@ __all__ = [
     "read_variant",
     "reading",
     "replacing",
-    "saved_kind",
     "shared",
     "temporary_folder",
     "write_graph",

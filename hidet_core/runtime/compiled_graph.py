@@ -17,6 +17,7 @@ from attrs import evolve
 from hidet_core.errors import HidetTypeError, HidetValueError, UnsupportedError, suggest
 from hidet_core.ir.expr import Shape
 from hidet_core.ir.semantics import Array
+from hidet_core.plugin.methods import provided
 from hidet_core.plugin.option import get_num_threads
 from hidet_core.plugin.settings import NUM_THREADS
 from hidet_core.runtime.archive import ArchiveReader, ArchiveWriter, Kind, reading, writing
@@ -29,7 +30,6 @@ from hidet_core.runtime.replace import PathLike, temporary_folder
 from hidet_core.runtime.signature import TensorSpec
 from hidet_core.runtime.timing import measure
 from hidet_core.runtime.variant import Variant, read_variant, write_variant
-from hidet_core.runtime.views import VIEWS
 from hidet_core.runtime.weights import Origin
 from hidet_core.tensor.creation import asarray
 from hidet_core.tensor.device import HOST, Device, as_device
@@ -139,7 +139,7 @@ class CompiledGraph:
         return SimpleNamespace(**fields, num_kernels=len(self.kernels))
 
     def _view(self, name: str) -> Any:
-        return VIEWS.find("provides", name).record.make(self._variant, self._device, self._threads)
+        return provided(f"CompiledGraph.{name}")(self._variant, self._device, self._threads)
 
     @property
     def graph_module(self) -> Any:

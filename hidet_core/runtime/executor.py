@@ -18,11 +18,11 @@ from hidet_core.ir.expr import Dim, Shape
 from hidet_core.ir.shapes import is_static
 from hidet_core.ir.traverse import symbols_in
 from hidet_core.plugin.cores import usable_cores
+from hidet_core.plugin.methods import provided
 from hidet_core.runtime import program
 from hidet_core.runtime.dispatch import Dispatch
 from hidet_core.runtime.frames import ADDRESS_SPACE, Admission, Frame, fits
 from hidet_core.runtime.host import borrow, find_host_function
-from hidet_core.runtime.piecewise import piecewise
 from hidet_core.runtime.plan import THREADS, Bucket, Choices, Library, Plan, bucket_of
 from hidet_core.runtime.program import DRAWS, ENTROPY, Instruction, Machine, Stop
 from hidet_core.runtime.signature import TensorSpec, name_sources
@@ -61,7 +61,7 @@ class _Layout:
 class Executor:
     """A plan with its code and its weights. Any number of threads may run it at once.
 
-    A library that has `interpreter(plan)` runs the program itself, and otherwise the core does. `learned` receives the
+    A library that has `interpreter(plan)` runs the program itself; otherwise Python does. `learned` receives the
     choices among the steps' alternatives that are made for new shapes.
     """
 
@@ -77,9 +77,8 @@ class Executor:
         signature, self._memory, self._symbols = plan.signature, memory_of(device), plan.symbols
         calls = [each for each in program.instructions(plan.program.body) if isinstance(each, program.HostCall)]
         self._functions = {call.name: find_host_function(call.name).function for call in calls}
-        self._new_machine: Callable[[int], Machine] = (
-            library.interpreter(plan) if hasattr(library, "interpreter") else piecewise(plan, library, device)
-        )
+        own = getattr(library, "interpreter", None)
+        self._new_machine = own(plan) if own else provided("Library.interpreter")(library, plan, device)
         self._dispatch = Dispatch(plan, {} if learned is None else learned, may_dry_run=not calls)
         self._first_output, self._first_weight = len(signature.inputs), len(signature.inputs + signature.outputs)
         self._data_dependent, self._blocks = signature.data_dependent_outputs, plan.program.blocks

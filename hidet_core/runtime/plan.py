@@ -2,18 +2,15 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from ctypes import Array, c_double, c_int64, c_void_p
-from functools import reduce
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
 from attrs import Factory, evolve, field, frozen
 
 from hidet_core.errors import HidetError, HidetValueError
-from hidet_core.ir import primitives
 from hidet_core.ir.evaluate import failure_error
 from hidet_core.ir.expr import Dim, Symbol
-from hidet_core.ir.traverse import symbols_in
-from hidet_core.runtime.program import Allocate, If, Launch, Program, Read, While, instructions
+from hidet_core.runtime.program import If, Launch, Program, Read, While, instructions
 from hidet_core.runtime.signature import Signature, TensorSpec, name_sources
 
 # The number of threads in the run. Schedules use it to split work and to size per-thread memory.
@@ -159,35 +156,6 @@ class Plan:
     def of_steps(self, steps: Sequence[Step]) -> "Plan":
         """The straight-line plan of these steps, over the same buffers and symbols."""
         return evolve(self, steps=tuple(steps), table={}, program=Program.of_launches(len(steps), self.program.symbols))
-
-    def with_alternatives(self, weights: int, offered: Sequence[Sequence[tuple[Alternative, Dim]]]) -> "Plan":
-        """The plan, which takes so many `weights`, with new alternatives for each step.
-
-        Each is `offered` with the bytes of scratch memory that it needs, and gets its `buffers` here. It borrows its
-        step's scratch slot, which grows to suit, or a last slot that all share; or, for a data-dependent size, a block.
-        """
-        first = len(self.signature.inputs) + len(self.signature.outputs) + weights
-        slots = {first + i: dict.fromkeys(slot) for i, slot in enumerate(self.slots)}
-        on_entry, blocks = {THREADS, *self.signature.symbols}, self.program.blocks
-        shared, steps, allocations = first + len(slots), [], {}
-        block = shared + 1
-        for position, (step, pairs) in enumerate(zip(self.steps, offered, strict=True)):
-            count, alternatives, late = len(step.inputs) + len(step.outputs), [], []
-            own = next((buffer for buffer in step.buffers[count:] if buffer not in blocks), shared)
-            for alternative, nbytes in pairs:
-                scratch = () if nbytes == 0 else (own,) if on_entry.issuperset(symbols_in([nbytes])) else (block,)
-                if scratch == (own,):
-                    slots.setdefault(own, {})[nbytes] = None
-                elif scratch:
-                    late.append(nbytes)
-                alternatives.append(evolve(alternative, buffers=step.buffers[:count] + scratch))
-            steps.append(evolve(step, alternatives=tuple(alternatives)))
-            if late:
-                allocations[position] = [Allocate(block, reduce(primitives.max, late), step.sources)]
-        if allocations:
-            slots |= {shared: slots.get(shared, {0: None}), block: {0: None}}
-        code = self.program.transform(lambda x: [*allocations.get(x.step, ()), x] if isinstance(x, Launch) else [x])
-        return evolve(self, slots=tuple(map(tuple, slots.values())), steps=tuple(steps), program=code)
 
 
 class Launcher(Protocol):

@@ -1,9 +1,9 @@
-"""The plugin's hooks: kernels that a task brings with it, and a compiled graph as a module or as tasks."""
+"""The hooks: kernels that a task brings with it, and other ways to run a compiled graph."""
 
-from hidet_core import Backend, GraphPass, Hook, Schedule, hookimpl
-from hidet_core.runtime import GraphView
+from hidet_core import Backend, GraphPass, Hook, Method, Schedule, hookimpl
 from hidet_lang import handwritten
 from hidet_lang.runtime import views
+from hidet_lang.runtime.piecewise import piecewise
 
 
 @hookimpl
@@ -18,5 +18,9 @@ def register_schedule() -> list[Schedule]:
 
 
 @hookimpl
-def register_graph_view() -> list[GraphView]:
-    return [GraphView("graph_module", views.graph_module), GraphView("compiled_tasks", views.compiled_tasks)]
+def register_method() -> list[Method]:
+    return [
+        Method("CompiledGraph.graph_module", views.graph_module),
+        Method("CompiledGraph.compiled_tasks", views.compiled_tasks),
+        Method("Library.interpreter", piecewise),
+    ]

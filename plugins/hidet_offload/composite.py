@@ -11,7 +11,6 @@ from hidet_core import (
     ExternalTask,
     HidetValueError,
     Operator,
-    OperatorClasses,
     PartitionOp,
     Task,
     Tensor,
@@ -23,6 +22,7 @@ from hidet_core import (
     saved_name,
 )
 from hidet_core.ir import Computed, Dim, Load, replace_loads
+from hidet_graph_io import OperatorClasses
 from hidet_offload.pattern_table import Order, find_table
 
 

@@ -4,12 +4,13 @@ import itertools
 import math
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import reduce
 
-from attrs import Factory, define, field, frozen
+from attrs import Factory, define, evolve, field, frozen
 
-from hidet_core import KernelCode, PluginError, PluginWarning, Schedule, Target, Task, blame, find_schedules
-from hidet_core.ir import Fusion
-from hidet_core.runtime import Alternative, Plan
+from hidet_core import THREADS, KernelCode, PluginError, PluginWarning, Schedule, Target, Task, blame, find_schedules
+from hidet_core.ir import Dim, Fusion, primitives, symbols_in
+from hidet_core.runtime import Alternative, Plan, program
 from hidet_tuning.records import digest
 
 
@@ -82,6 +83,36 @@ def list_configs(fusion: Fusion, target: Target, space: int) -> list[list[Config
     return spaces
 
 
+def _with_alternatives(plan: Plan, weights: int, offered: Sequence[Sequence[tuple[Alternative, Dim]]]) -> Plan:
+    """The plan, which takes so many `weights`, with new alternatives for each step.
+
+    Each is `offered` with the bytes of scratch memory that it needs, and gets its `buffers` here. It borrows its
+    step's scratch slot, which grows to suit, or a last slot that all share; or, for a data-dependent size, a block.
+    """
+    first = len(plan.signature.inputs) + len(plan.signature.outputs) + weights
+    slots = {first + i: dict.fromkeys(slot) for i, slot in enumerate(plan.slots)}
+    on_entry, blocks = {THREADS, *plan.signature.symbols}, plan.program.blocks
+    shared, steps, allocations = first + len(slots), [], {}
+    block = shared + 1
+    for position, (step, pairs) in enumerate(zip(plan.steps, offered, strict=True)):
+        count, alternatives, on_demand = len(step.inputs) + len(step.outputs), [], []
+        own = next((buffer for buffer in step.buffers[count:] if buffer not in blocks), shared)
+        for alternative, nbytes in pairs:
+            scratch = () if nbytes == 0 else (own,) if on_entry.issuperset(symbols_in([nbytes])) else (block,)
+            if scratch == (own,):
+                slots.setdefault(own, {})[nbytes] = None
+            elif scratch:
+                on_demand.append(nbytes)
+            alternatives.append(evolve(alternative, buffers=step.buffers[:count] + scratch))
+        steps.append(evolve(step, alternatives=tuple(alternatives)))
+        if on_demand:
+            allocations[position] = [program.Allocate(block, reduce(primitives.max, on_demand), step.sources)]
+    if allocations:
+        slots |= {shared: slots.get(shared, {0: None}), block: {0: None}}
+    code = plan.program.transform(lambda x: [*allocations.get(x.step, ()), x] if isinstance(x, program.Launch) else [x])
+    return evolve(plan, slots=tuple(map(tuple, slots.values())), steps=tuple(steps), program=code)
+
+
 def with_candidates(
     plan: Plan, weights: int, defaults: Sequence[KernelCode], candidates: Mapping[int, Sequence[Candidate]]
 ) -> tuple[Plan, list[KernelCode]]:
@@ -93,4 +124,4 @@ def with_candidates(
             new = Alternative(config.plugin, config.schedule.name, config.knobs, len(kernels), (), sizes, each.exact)
             offered[kernel].append((new, each.code.workspace_bytes))
             kernels.append(each.code)
-    return plan.with_alternatives(weights, [offered.get(step.kernel, ()) for step in plan.steps]), kernels
+    return _with_alternatives(plan, weights, [offered.get(step.kernel, ()) for step in plan.steps]), kernels

@@ -14,9 +14,9 @@ import hidet
 from hidet.lang.types import f32, i32
 from hidet_core import Schedule, recording
 from hidet_core.build.schedule import SCHEDULES
-from hidet_core.graph.saving import FLOW_GRAPH_FILE
 from hidet_core.plugin.registry import registry
 from hidet_core.runtime.compiled_graph import GRAPH_FILE
+from hidet_graph_io.flow_graph_file import FLOW_GRAPH_FILE
 from hidet_lang.runtime.app import APP_FILE
 from hidet_lang.runtime.module import MODULE_FILE
 from hidet_lang.runtime.task import TASK_FILE

@@ -36,6 +36,7 @@ _OTHERS = [
     "hidet_onnx.backend",
     "hidet_torch",
     "hidet_cpu",
+    "hidet_graph_io",
     "hidet_offload",
     "hidet_offload.patterns",
     "hidet_tuning",

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 import hidet
 from hidet_core import CompiledGraph, HidetValueError, PassContext, SubgraphRewriteRule, option
-from hidet_core.runtime import GRAPH_FILE, read_graph, reading, saved_kind
+from hidet_core.runtime import GRAPH_FILE, read_graph, reading
+from hidet_graph_io import saved_kind
 
 T = TypeVar("T")
 

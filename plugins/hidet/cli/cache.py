@@ -1,14 +1,26 @@
 """`hidet cache`: measure the cache of compiled kernels, and make it smaller."""
 
+import json
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from hidet.cli.text import amount, counted, print_table, printable
 from hidet_core import BuildError, Command, option
-from hidet_core.cache.eviction import Entry, entries, prune, tuning_records
+from hidet_core.cache.eviction import Entry, entries, prune
 from hidet_core.cache.store import release_entries
 from hidet_core.plugin.settings import CACHE_LIMIT
+
+
+def _tuning_records(root: Path) -> list[Entry]:
+    """They are small and dear, so they are never pruned. The folder may be anybody's, so only this form counts."""
+    found = []
+    for file in root.glob(f"tuning/{'[0-9a-f]' * 32}.json"):
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            if json.loads(file.read_bytes())["kind"] == "tuning record":
+                found.append(Entry(file, "tuning records", file.stat().st_size, file.stat().st_mtime, False))
+    return found
 
 
 def _configure(parser: ArgumentParser) -> None:
@@ -25,7 +37,7 @@ def _total(some: Sequence[Entry]) -> tuple[str, str]:
 
 def _size(root: Path) -> None:
     kinds: dict[str, list[Entry]] = {}
-    for entry in (found := entries(root) + tuning_records(root)):
+    for entry in (found := entries(root) + _tuning_records(root)):
         kinds.setdefault("unfinished" if entry.is_temporary else entry.kind, []).append(entry)
     print(printable(root))
     rows = [(kind, *_total(some)) for kind, some in [*sorted(kinds.items()), ("total", found)]]
@@ -43,7 +55,7 @@ def _run(arguments: Namespace) -> int:
     release_entries()
     try:
         removed, kept = prune(root, limit)
-        for record in tuning_records(root) if arguments.action == "clear" else ():
+        for record in _tuning_records(root) if arguments.action == "clear" else ():
             record.path.unlink(missing_ok=True)
             removed.append(record)
     except OSError as error:

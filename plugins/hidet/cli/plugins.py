@@ -12,9 +12,9 @@ from hidet_core.passes.graph_pass import PASSES
 from hidet_core.passes.resolve import RESOLVE_RULES
 from hidet_core.passes.rewrite import REWRITE_RULES
 from hidet_core.plugin.discovery import Plugin
+from hidet_core.plugin.methods import METHODS
 from hidet_core.plugin.registry import registry
 from hidet_core.runtime.host import HOST_FUNCTIONS
-from hidet_core.runtime.views import VIEWS
 from hidet_core.tensor.dispatch import OPERATORS
 from hidet_core.tensor.storage import BACKENDS
 from hidet_offload import PatternTable
@@ -23,7 +23,7 @@ from hidet_offload.pattern_table import PATTERN_TABLES
 COMMANDS = Hook.of("register_command", Command)
 
 _HOOKS: list[Hook[Any]] = [OPERATORS, FRONTENDS, REWRITE_RULES, RESOLVE_RULES, PASSES, SCHEDULES, BACKENDS, COMMANDS]
-_HOOKS += [PATTERN_TABLES, HOST_FUNCTIONS, VIEWS]
+_HOOKS += [PATTERN_TABLES, HOST_FUNCTIONS, METHODS]
 
 
 def examine_plugins() -> list[Plugin]:

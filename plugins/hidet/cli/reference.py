@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from hidet.cli.inputs import Arrays
 from hidet_core import FlowGraph, Frontend, Hook, ImportOptions, Tensor, asarray, import_model, option
 from hidet_core.ir import bfloat16
-from hidet_core.runtime import saved_kind
+from hidet_graph_io import saved_kind
 
 Evaluate: TypeAlias = Callable[[Arrays], Arrays]
 

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from hidet_core import TensorSpec
-from hidet_core.runtime import ArchiveReader, Variant, read_variant, reading, saved_kind
+from hidet_core.runtime import ArchiveReader, Variant, read_variant, reading
+from hidet_graph_io import saved_kind
 from hidet_lang.runtime.app import APP_FILE
 from hidet_lang.runtime.arguments import Parameter
 from hidet_lang.runtime.module import MODULE_FILE, CompiledModule, read_parameters

@@ -1,4 +1,4 @@
-"""Branches, loops, host calls and sizes that data decides: in the CPU's interpreter, and piecewise in the core's."""
+"""Branches, loops, host calls and sizes that data decides: in the CPU's interpreter, and piecewise in Python."""
 
 import gc
 import itertools
@@ -37,12 +37,16 @@ from tests.support.processes import interrupted_soon
 from tests.support.registry import scratch_registry  # noqa: F401
 
 
+def _without_interpreter(thing, name, *default):
+    return None if name == "interpreter" else getattr(thing, name, *default)
+
+
 @pytest.fixture(params=["native", "piecewise"])
 def machine(request, monkeypatch):
     if request.param == "piecewise":  # as if the library had no interpreter
-        monkeypatch.setattr("hidet_core.runtime.executor.hasattr", lambda *_: False, raising=False)
+        monkeypatch.setattr("hidet_core.runtime.executor.getattr", _without_interpreter, raising=False)
     else:
-        monkeypatch.delattr("hidet_core.runtime.executor.piecewise")
+        monkeypatch.delattr("hidet_core.runtime.executor.provided")
 
 
 def _graph(fn, *types):

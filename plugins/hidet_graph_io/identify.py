@@ -5,8 +5,8 @@ import os
 import zipfile
 import zlib
 
-from hidet_core.errors import HidetValueError
-from hidet_core.runtime.archive import CUT_SHORT
+from hidet_core import HidetValueError
+from hidet_core.runtime import CUT_SHORT
 
 
 def saved_kind(path: object) -> str | None:

@@ -1,43 +1,48 @@
 """The saved form of a `FlowGraph`: the names and attributes of its operators, and its weights. It holds no code."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
-from attrs import frozen
-
-from hidet_core.errors import HidetError, HidetValueError, UnsupportedError, blame
-from hidet_core.graph import sizes
-from hidet_core.graph.attribute_values import checked_decoder, decode, encode
-from hidet_core.graph.operator import ControlOp, Operator, recording
-from hidet_core.graph.operator_names import OperatorClasses, saved_name
-from hidet_core.graph.parameters import parameter, parameter_name
-from hidet_core.ir.dtypes import data_type
-from hidet_core.ir.expr import Symbol
-from hidet_core.ir.fusion import structure
-from hidet_core.ir.guards import Guard
-from hidet_core.runtime.archive import ArchiveReader, ArchiveWriter, Kind, reading, writing
-from hidet_core.runtime.encoding import Decoder, Encoder
-from hidet_core.runtime.replace import PathLike
-from hidet_core.runtime.signature import TensorSpec, name_sources
-from hidet_core.tensor.creation import symbol
-from hidet_core.tensor.tensor import Tensor
+from hidet_core import (
+    FlowGraph,
+    HidetError,
+    HidetValueError,
+    Operator,
+    Tensor,
+    TensorSpec,
+    UnsupportedError,
+    blame,
+    data_type,
+    parameter,
+    recording,
+    saved_name,
+    symbol,
+)
+from hidet_core.graph import (
+    ControlOp,
+    check_expressions,
+    declared,
+    decode,
+    encode,
+    is_data_dependent,
+    new_size,
+    parameter_name,
+)
+from hidet_core.ir import Symbol, structure
+from hidet_core.runtime import (
+    ArchiveReader,
+    ArchiveWriter,
+    Decoder,
+    Encoder,
+    Kind,
+    PathLike,
+    name_sources,
+    reading,
+    writing,
+)
+from hidet_graph_io.operator_classes import OperatorClasses
 
 FLOW_GRAPH_FILE = Kind("flow graph", 1, "FlowGraph.load")
-
-Graph = TypeVar("Graph")
-
-
-@frozen
-class GraphParts:
-    """All that makes a `FlowGraph`, under the names of its attributes."""
-
-    inputs: Sequence[Tensor]
-    outputs: Sequence[Tensor]
-    nodes: Sequence[Operator]
-    input_names: Sequence[str]
-    output_names: Sequence[str]
-    guards: Sequence[Guard]
-    configs: Mapping[str, Any]
 
 
 def _rebuilt(op_class: type[Operator], inputs: Sequence[Tensor], attrs: Any, sources: Sequence[str]) -> Operator:
@@ -63,7 +68,7 @@ def _check_rebuilds(op: Operator, classes: OperatorClasses, where: str) -> None:
         raise HidetValueError(f"cannot save {where}: {error}") from error
 
 
-def _written(graph: GraphParts, archive: ArchiveWriter, encoder: Encoder, classes: OperatorClasses) -> dict[str, Any]:
+def _written(graph: FlowGraph, archive: ArchiveWriter, encoder: Encoder, classes: OperatorClasses) -> dict[str, Any]:
     uses = [*(x for op in graph.nodes for x in op.inputs), *graph.outputs]
     constants = list(dict.fromkeys(x for x in uses if x.storage is not None))
     tensors = [*graph.inputs, *constants, *(y for op in graph.nodes for y in op.outputs)]
@@ -77,7 +82,7 @@ def _written(graph: GraphParts, archive: ArchiveWriter, encoder: Encoder, classe
         where = f"the operator {op.name} in {name_sources(op.sources, 'the graph')}"
         attrs = {
             name: {"graph": _written(value, archive, encoder, classes)}
-            if isinstance(op, ControlOp) and hasattr(value, "nodes")
+            if isinstance(op, ControlOp) and isinstance(value, FlowGraph)
             else encode(value, encoder, f"the attribute {name!r} of {where}")
             for name, value in op.attrs.items()
         }
@@ -107,23 +112,21 @@ def _written(graph: GraphParts, archive: ArchiveWriter, encoder: Encoder, classe
     }
 
 
-def save_graph(graph: GraphParts, path: PathLike) -> None:
+def save_graph(graph: FlowGraph, path: PathLike) -> None:
     encoder = Encoder()
     with writing(path, FLOW_GRAPH_FILE) as archive:
         archive.content = {"expressions": encoder.expressions, **_written(graph, archive, encoder, OperatorClasses())}
 
 
-class _Reader(Generic[Graph]):
-    """`make` gives a graph from its parts. Sizes that a run binds get new names, which no other graph has."""
+class _Reader:
+    """Sizes that a run binds get new names, which no other graph has."""
 
-    def __init__(self, archive: ArchiveReader, make: Callable[[GraphParts], Graph]) -> None:
-        self._archive, self._make, self._classes = archive, make, OperatorClasses()
+    def __init__(self, archive: ArchiveReader) -> None:
+        self._archive, self._classes = archive, OperatorClasses()
         self._parameters: dict[str, Tensor] = {}
         rows = archive.content["expressions"]
-        checked_decoder(rows)
-        fresh = {
-            name: sizes.new_size() for op, name, *_ in rows if op == "symbol" and sizes.is_data_dependent(Symbol(name))
-        }
+        check_expressions(rows)
+        fresh = {name: new_size() for op, name, *_ in rows if op == "symbol" and is_data_dependent(Symbol(name))}
         self._decoder = Decoder([["symbol", fresh[row[1]].name] if row[1] in fresh else row for row in rows])
 
     def _constant(self, record: dict[str, Any]) -> Tensor:
@@ -137,7 +140,7 @@ class _Reader(Generic[Graph]):
         is_graph = isinstance(record, dict) and "graph" in record
         return self.graph(record["graph"]) if is_graph else decode(record, self._decoder)
 
-    def graph(self, content: dict[str, Any]) -> Graph:
+    def graph(self, content: dict[str, Any]) -> FlowGraph:
         path, decoder = self._archive.path, self._decoder
         try:
             op_classes = [self._classes[record["operator"]] for record in content["nodes"]]
@@ -154,20 +157,17 @@ class _Reader(Generic[Graph]):
             ]:
                 raise HidetValueError(f"cannot load {path}: {record['operator']} now gives other outputs than it did")
             if isinstance(op, ControlOp):
-                sizes.declare(op.defines, op.outputs[0], hold=False)
+                with recording():  # the graph will hold it
+                    declared(op)
             tensors += op.outputs
-        parts = GraphParts(
-            inputs,
-            [tensors[record["tensor"]] for record in content["outputs"]],
-            nodes,
-            [spec.name for spec, _ in specs],
-            [record["name"] for record in content["outputs"]],
-            tuple(map(decoder.guard, content["guards"])),
-            {name: decode(value, decoder) for name, value in content["configs"].items()},
-        )
-        return self._make(parts)
+        graph = FlowGraph([tensors[record["tensor"]] for record in content["outputs"]], inputs, nodes)
+        graph.input_names = [spec.name for spec, _ in specs]
+        graph.output_names = [record["name"] for record in content["outputs"]]
+        graph.guards = tuple(dict.fromkeys([*map(decoder.guard, content["guards"]), *graph.guards]))
+        graph.configs = {name: decode(value, decoder) for name, value in content["configs"].items()}
+        return graph
 
 
-def load_graph(path: PathLike, make: Callable[[GraphParts], Graph], *, mmap: bool) -> Graph:
+def load_graph(path: PathLike, mmap: bool = False) -> FlowGraph:
     with reading(path, FLOW_GRAPH_FILE, mmap=mmap) as archive:
-        return _Reader(archive, make).graph(archive.content)
+        return _Reader(archive).graph(archive.content)

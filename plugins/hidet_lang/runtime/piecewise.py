@@ -8,24 +8,17 @@ from typing import TypeAlias
 
 import numpy as np
 
-from hidet_core.errors import HidetMemoryError
-from hidet_core.ir.evaluate import size_evaluator
-from hidet_core.ir.expr import Dim, Symbol
-from hidet_core.runtime import program
-from hidet_core.runtime.frames import ADDRESS_SPACE, fits
-from hidet_core.runtime.host import borrow
-from hidet_core.runtime.plan import Choices, Launcher, Library, Plan
-from hidet_core.runtime.program import Block, Instruction, Machine, Stop
-from hidet_core.tensor.device import Device
-from hidet_core.tensor.storage import Storage, memory_of
+from hidet_core import Device, HidetMemoryError, Storage
+from hidet_core.ir import Dim, Symbol, size_evaluator
+from hidet_core.runtime import ADDRESS_SPACE, Launcher, Library, Plan, borrow, fits, memory_of, program
 
-_Failure: TypeAlias = tuple[Instruction, int] | None
-_CallHost: TypeAlias = Callable[[Machine, program.HostCall], None]
+_Failure: TypeAlias = tuple[program.Instruction, int] | None
+_CallHost: TypeAlias = Callable[[program.Machine, program.HostCall], None]
 # By the first step of each run of launches: all its steps, and their launcher.
 _Launchers: TypeAlias = dict[int, tuple[list[int], Launcher]]
 
 
-def _launch_runs(block: Block) -> list[list[int]]:
+def _launch_runs(block: program.Block) -> list[list[int]]:
     """The steps of each run of launches, at every depth."""
     runs: list[list[int]] = []
     for _, group in itertools.groupby(block, lambda each: isinstance(each, program.Launch) or each):
@@ -43,7 +36,12 @@ class _Piecewise:
     """`body` keeps only the first of each run of launches."""
 
     def __init__(
-        self, plan: Plan, body: Block, launchers: Callable[[Choices], _Launchers], device: Device, buffers: int
+        self,
+        plan: Plan,
+        body: program.Block,
+        launchers: Callable[[tuple[int, ...]], _Launchers],
+        device: Device,
+        buffers: int,
     ) -> None:
         self._body, self._launchers_for, self._memory, self._device = body, launchers, memory_of(device), device
         self._positions = {symbol: position for position, symbol in enumerate(plan.symbols)}
@@ -51,14 +49,14 @@ class _Piecewise:
         self._blocks: list[Storage | None] = [None] * buffers
         self._evaluator: Callable[[Dim], int] | None = None
 
-    def choose(self, choices: Choices) -> None:
+    def choose(self, choices: tuple[int, ...]) -> None:
         self._launchers = self._launchers_for(choices)
 
     def run(self, seconds: "Array[c_double] | None", call_host: _CallHost) -> _Failure:
         self._evaluator = None
         return self._run(self._body, seconds, call_host)
 
-    def _run(self, block: Block, seconds: "Array[c_double] | None", call_host: _CallHost) -> _Failure:
+    def _run(self, block: program.Block, seconds: "Array[c_double] | None", call_host: _CallHost) -> _Failure:
         failure: _Failure = None
         for instruction in block:
             match instruction:
@@ -85,15 +83,15 @@ class _Piecewise:
                 seconds[step] += each
         return failure and (program.Launch(steps[failure[0]]), failure[1])
 
-    def _execute(self, instruction: Instruction) -> int:
+    def _execute(self, instruction: program.Instruction) -> int:
         match instruction:
             case program.Let(symbols, values):
                 return self._assign(symbols, list(map(self._value, values)))
             case program.Read(symbols, buffer):
                 found = self._download(buffer, 8 * len(symbols)).view(np.int64).tolist()
-                return self._assign(symbols, found) or (Stop.REFUSED if min(found) < 0 else 0)
+                return self._assign(symbols, found) or (program.Stop.REFUSED if min(found) < 0 else 0)
             case program.Check(guard) if not self._value(guard.condition):
-                return Stop.REFUSED
+                return program.Stop.REFUSED
             case program.Allocate(buffer, nbytes):
                 return self._reserve(buffer, self._value(nbytes), 0)
             case program.Append(buffer, stack, index, nbytes):
@@ -114,7 +112,7 @@ class _Piecewise:
     def _assign(self, symbols: Sequence[Symbol], values: Sequence[int]) -> int:
         for symbol, value in zip(symbols, values, strict=True):
             if value >= 1 << 63:
-                return Stop.TOO_LARGE
+                return program.Stop.TOO_LARGE
             self.sizes[self._positions[symbol]] = value
         self._evaluator = None
         return 0
@@ -124,7 +122,7 @@ class _Piecewise:
 
     def _reserve(self, buffer: int, nbytes: int, kept: int) -> int:
         if not 0 <= nbytes < ADDRESS_SPACE:
-            return Stop.TOO_LARGE
+            return program.Stop.TOO_LARGE
         if (block := self._blocks[buffer]) is None or not (block.nbytes >= nbytes if kept else fits(block, nbytes)):
             try:
                 if kept:  # `Memory` need not have `copy_into`, so the rows go by way of the host, ever more seldom
@@ -132,18 +130,18 @@ class _Piecewise:
                 else:
                     block = self._memory.allocate(max(nbytes, 1), self._device, lasting=True)
             except (HidetMemoryError, MemoryError):
-                return Stop.TOO_LARGE
+                return program.Stop.TOO_LARGE
             self._blocks[buffer], self.addresses[buffer] = block, block.address
         return 0
 
 
-def piecewise(plan: Plan, library: Library, device: Device) -> Callable[[int], Machine]:
+def piecewise(library: Library, plan: Plan, device: Device) -> Callable[[int], program.Machine]:
     """A maker of machines, given the number of buffers."""
     runs = {steps[0]: steps for steps in _launch_runs(plan.program.body)}
     code = plan.program.transform(lambda x: [] if isinstance(x, program.Launch) and x.step not in runs else [x])
 
     @cache
-    def launchers(choices: Choices) -> _Launchers:
+    def launchers(choices: tuple[int, ...]) -> _Launchers:
         chosen = plan.choose(choices).steps
         return {
             first: (run, library.launcher(plan.of_steps([chosen[step] for step in run]))) for first, run in runs.items()
