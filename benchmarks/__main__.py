@@ -10,12 +10,12 @@ from pathlib import Path
 from attrs import evolve
 
 from benchmarks.ceilings import Probe
+from benchmarks.comparison import Result, Settings, benchmark
 from benchmarks.engines import ENGINES, HIDET, ONNXRUNTIME, OPENVINO, Arrays, Engine
 from benchmarks.errors import BenchmarkError
 from benchmarks.flops import count_flops
 from benchmarks.models import MODELS, Case, Model, from_file
 from benchmarks.program import add_timing_options, at_least, run_program
-from benchmarks.race import Result, Settings, race
 from benchmarks.report import as_json, as_text, heading, suite_means, summary
 
 
@@ -78,9 +78,9 @@ def _chosen(parser: ArgumentParser, arguments: Namespace) -> Iterator[tuple[Mode
 
 def _measure(case: Case, engines: Sequence[Engine], settings: Settings, probe: Probe) -> Result:
     if not (flops := count_flops(case)):
-        return race(case, engines, settings)
+        return benchmark(case, engines, settings)
     before = probe.measure(settings.threads)
-    result = race(case, engines, settings)
+    result = benchmark(case, engines, settings)
     return evolve(result, flops=flops, ceilings=before.highest(probe.measure(settings.threads)))
 
 

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 from xml.sax.saxutils import escape
 
+from benchmarks.comparison import BETTER_PEER, Ratio, better_peer
 from benchmarks.engines import PEERS
 from benchmarks.errors import BenchmarkError
 from benchmarks.models import HELD_OUT, ONE_OPERATOR
 from benchmarks.program import run_program
-from benchmarks.race import BETTER_PEER, Ratio, better_peer
 from benchmarks.report import FORMAT, duration, suite_share
 
 _TITLES = {

@@ -14,12 +14,12 @@ from attrs import frozen
 from tokenizers import Tokenizer
 
 from benchmarks.ceilings import Probe
+from benchmarks.comparison import Comparison, Ratio, Settings, compare
 from benchmarks.engines import EAGER, Engine
 from benchmarks.errors import BenchmarkError
 from benchmarks.generators import CHECKPOINTS, app, checkpoint, generating
 from benchmarks.models import Case
 from benchmarks.program import add_timing_options, at_least, run_program
-from benchmarks.race import Comparison, Ratio, Settings, compare
 from benchmarks.report import as_json, comparison_line, heading, spread
 from benchmarks.rounds import medians, started
 from examples.chat.build import PRECISIONS

@@ -7,11 +7,11 @@ from pathlib import Path
 import onnx
 from attrs import evolve
 
+from benchmarks.comparison import TOLERANCE, Settings, benchmark
 from benchmarks.engines import HIDET, ONNXRUNTIME
 from benchmarks.errors import DownloadError
 from benchmarks.models import MINILM, from_file, tokens
 from benchmarks.program import add_timing_options, run_program
-from benchmarks.race import TOLERANCE, Settings, race
 from benchmarks.report import as_text, heading
 from benchmarks.small_transformer import VOCABULARY, small_transformer
 
@@ -31,7 +31,7 @@ def main() -> None:
             onnx.save(small_transformer(), path)
         print(f"Compiling {name} from a cold cache, then checking and timing it", flush=True)
         case = evolve(from_file(path, {}), name=name).case("128 tokens", feeds)
-        result = race(case, [HIDET, ONNXRUNTIME], settings)
+        result = benchmark(case, [HIDET, ONNXRUNTIME], settings)
 
     print(f"The outputs match onnxruntime's to within {TOLERANCE:.0e}.\n\n{heading(settings)}\n\n{as_text(result)}")
 

@@ -65,7 +65,7 @@ class Engine:
     setup: Callable[[Job], Loader]
     needs_module: bool = False
     caches: bool = False  # so that a second process starts faster than the first
-    rival: str | None = None  # the engine that it is compared with, when it is not itself the subject
+    baseline: str | None = None  # the engine that it is compared with, when it is not itself the subject
     saved: "Engine | None" = None  # loads what `Session.save` writes
 
     def load(self, path: Path, threads: int, scratch: Path) -> Session:
@@ -170,7 +170,7 @@ def torch_engines(setup: Callable[..., Loader]) -> list[Engine]:
         ("hidet-frozen", "hidet", True, "inductor-frozen"),
     ]
     return [Engine("eager", partial(setup, backend=None, freezing=False), needs_module=True)] + [
-        Engine(name, partial(setup, backend=backend, freezing=freezing), needs_module=True, caches=True, rival=peer)
+        Engine(name, partial(setup, backend=backend, freezing=freezing), needs_module=True, caches=True, baseline=peer)
         for name, backend, freezing, peer in compilers
     ]
 
@@ -204,10 +204,10 @@ ENGINES = {
     engine.name: engine
     for engine in (
         HIDET,
-        Engine("hidet-dynamic", partial(_hidet, pinned=False), caches=True, rival="hidet"),
-        Engine("hidet-tuned", partial(_hidet, space=1), caches=True, rival="hidet"),
-        Engine("hidet-onednn", partial(_hidet, libraries=["onednn"]), caches=True, rival="hidet"),
-        Engine("hidet-placed", partial(_hidet, libraries=["onednn"], space=1, budget=1), caches=True, rival="hidet"),
+        Engine("hidet-dynamic", partial(_hidet, pinned=False), caches=True, baseline="hidet"),
+        Engine("hidet-tuned", partial(_hidet, space=1), caches=True, baseline="hidet"),
+        Engine("hidet-onednn", partial(_hidet, libraries=["onednn"]), caches=True, baseline="hidet"),
+        Engine("hidet-placed", partial(_hidet, libraries=["onednn"], space=1, budget=1), caches=True, baseline="hidet"),
         ONNXRUNTIME,
         OPENVINO,
         *TORCH_COMPILERS,

@@ -7,8 +7,8 @@ from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
 from typing import NoReturn
 
+from benchmarks.comparison import MIN_ROUNDS, Settings
 from benchmarks.errors import BenchmarkError
-from benchmarks.race import MIN_ROUNDS, Settings
 
 
 def at_least(lowest: int) -> Callable[[str], int]:

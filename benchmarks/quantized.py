@@ -14,12 +14,12 @@ from attrs import evolve, frozen
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from benchmarks.comparison import Ratio, Settings, time_rounds
 from benchmarks.engines import HIDET, ONNXRUNTIME, Arrays, Engine, Job, Session
 from benchmarks.errors import BenchmarkError
 from benchmarks.models import MINILM, MODELS, Case, Model, fetch, tokens
 from benchmarks.narrow_engines import IN_GROUPS, NARROW_WEIGHTS, ONNXRUNTIME_DYNAMIC, PER_TOKEN
 from benchmarks.program import add_timing_options, at_least, run_program
-from benchmarks.race import Ratio, Settings, time_rounds
 from benchmarks.report import as_json, duration, heading, spread
 from benchmarks.rounds import medians, started
 from benchmarks.texts import sentences
@@ -30,7 +30,7 @@ _LEAST_COSINE = 0.8
 
 
 @frozen
-class Contest:
+class Experiment:
     """`engines` run `model`, and are compared with the first of them. `original` is that model in float32."""
 
     model: Model
@@ -40,16 +40,16 @@ class Contest:
 
 _FILE = evolve(MINILM, locate=partial(fetch, "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"))
 _ENCODERS = MINILM, MODELS["bert"]
-CONTESTS = {
-    "minilm-file": Contest(_FILE, MINILM, [ONNXRUNTIME, HIDET]),
-    **{f"{m.name}-dynamic": Contest(m, m, [ONNXRUNTIME_DYNAMIC, PER_TOKEN, IN_GROUPS]) for m in _ENCODERS},
-    **{f"{m.name}-weights": Contest(m, m, [HIDET, *NARROW_WEIGHTS]) for m in _ENCODERS},
+EXPERIMENTS = {
+    "minilm-file": Experiment(_FILE, MINILM, [ONNXRUNTIME, HIDET]),
+    **{f"{m.name}-dynamic": Experiment(m, m, [ONNXRUNTIME_DYNAMIC, PER_TOKEN, IN_GROUPS]) for m in _ENCODERS},
+    **{f"{m.name}-weights": Experiment(m, m, [HIDET, *NARROW_WEIGHTS]) for m in _ENCODERS},
 }
 
 
 @frozen
 class Speed:
-    contest: str
+    experiment: str
     engine: str
     median_ms: float
     rounds_ms: list[float]
@@ -60,7 +60,7 @@ class Speed:
 class Likeness:
     """The cosines of an engine's sentence embeddings to those of float32."""
 
-    contest: str
+    experiment: str
     engine: str
     mean: float
     lowest: float
@@ -84,16 +84,16 @@ def speeds(name: str, case: Case, original: Case, engines: Sequence[Engine], set
     return [Speed(name, each, ms, rounds[each], Ratio.of(rounds[each], first)) for each, ms in medians(rounds).items()]
 
 
-def likenesses(name: str, contest: Contest, rows: Sequence[Sequence[int]], threads: int) -> list[Likeness]:
+def likenesses(name: str, experiment: Experiment, rows: Sequence[Sequence[int]], threads: int) -> list[Likeness]:
     """Each sentence is a run of its own, so that neither padding nor its neighbours change its scales."""
 
     def embed(session: Session) -> NDArray[Any]:
         return np.array([embedding(session.run(tokens([len(ids)]) | {"input_ids": np.array([ids])})) for ids in rows])
 
     with tempfile.TemporaryDirectory(prefix="hidet-benchmark-") as scratch:
-        job = Job(contest.model.locate(), threads, Path(scratch))
-        wanted = embed(ONNXRUNTIME.load(contest.original.locate(), threads, job.scratch))
-        cosines = {engine.name: (embed(engine.setup(job)()) * wanted).sum(1) for engine in contest.engines}
+        job = Job(experiment.model.locate(), threads, Path(scratch))
+        wanted = embed(ONNXRUNTIME.load(experiment.original.locate(), threads, job.scratch))
+        cosines = {engine.name: (embed(engine.setup(job)()) * wanted).sum(1) for engine in experiment.engines}
     return [Likeness(name, engine, statistics.fmean(own), float(own.min())) for engine, own in cosines.items()]
 
 
@@ -104,7 +104,7 @@ def _tokenized(text: Path) -> list[list[int]]:
 
 
 def as_text(results: Sequence[Speed | Likeness]) -> str:
-    lines = [results[0].contest]
+    lines = [results[0].experiment]
     for result in results:
         if isinstance(result, Likeness):
             figures = f"mean cosine to float32 {result.mean:.5f}   lowest {result.lowest:.5f}"
@@ -118,28 +118,28 @@ def as_text(results: Sequence[Speed | Likeness]) -> str:
 def main() -> None:
     parser = ArgumentParser(prog="python -m benchmarks.quantized", description=__doc__)
     add = parser.add_argument
-    add("contests", metavar="CONTEST", nargs="*", help=f"{', '.join(CONTESTS)} (all)")
+    add("experiments", metavar="EXPERIMENT", nargs="*", help=f"{', '.join(EXPERIMENTS)} (all)")
     add("--text", type=Path, help=f"a book in plain text: measure accuracy on {_SENTENCES} of its sentences")
     add("--tokens", type=at_least(1), default=128, help="in each timed call (%(default)s)")
     add_timing_options(parser)
     add("--cache", metavar="FOLDER", type=Path, help="keep compiled kernels there, for the next run")
     add("--json", action="store_true", help="write JSON to standard output")
     given = parser.parse_args()
-    if unknown := set(given.contests) - CONTESTS.keys():
-        parser.error(f"{min(unknown)!r} is not one of: {', '.join(CONTESTS)}")
+    if unknown := set(given.experiments) - EXPERIMENTS.keys():
+        parser.error(f"{min(unknown)!r} is not one of: {', '.join(EXPERIMENTS)}")
     settings = Settings(threads=given.threads, rounds=given.rounds, seconds=given.seconds, cache=given.cache)
 
     text, rows = sys.stderr if given.json else sys.stdout, given.text and _tokenized(given.text)
     results: list[Speed | Likeness] = []
     print(f"{_SENTENCES} sentences of {given.text.name}" if rows else heading(settings), file=text, flush=True)
-    for name in given.contests or CONTESTS:
-        contest = CONTESTS[name]
+    for name in given.experiments or EXPERIMENTS:
+        experiment = EXPERIMENTS[name]
         own: Sequence[Speed | Likeness]
         if rows:
-            own = likenesses(name, contest, rows, settings.threads)
+            own = likenesses(name, experiment, rows, settings.threads)
         else:
             case = partial(Model.case, name=f"1x{given.tokens} tokens", feeds=tokens([given.tokens]))
-            own = speeds(name, case(contest.model), case(contest.original), contest.engines, settings)
+            own = speeds(name, case(experiment.model), case(experiment.original), experiment.engines, settings)
         results += own
         print(f"\n{as_text(own)}", file=text, flush=True)
     if given.json:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from attrs import asdict, frozen
 
+from benchmarks.comparison import Comparison, Ratio, Result, Settings, Timing
 from benchmarks.engines import EAGER
 from benchmarks.models import SUITE
-from benchmarks.race import Comparison, Ratio, Result, Settings, Timing
 from benchmarks.worker import Start
 from hidet_core import find_backend
 

@@ -4,9 +4,9 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
+from benchmarks.comparison import Settings
 from benchmarks.engines import Engine
 from benchmarks.models import Case
-from benchmarks.race import Settings
 from benchmarks.worker import Worker
 
 

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 from attrs import frozen
 
+from benchmarks.comparison import Ratio, Settings, line_up
 from benchmarks.engines import HIDET, ONNXRUNTIME, Engine
 from benchmarks.models import MINILM, Case, tokens
 from benchmarks.program import add_timing_options, at_least, run_program
-from benchmarks.race import Ratio, Settings, line_up
 from benchmarks.report import as_json, duration, heading, spread
 from benchmarks.worker import Burst, Worker
 from hidet_tuning import interleaved

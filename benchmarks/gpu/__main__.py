@@ -8,11 +8,11 @@ from pathlib import Path
 
 from attrs import asdict, fields_dict
 
+from benchmarks.comparison import MIN_ROUNDS
 from benchmarks.errors import BenchmarkError
-from benchmarks.gpu.contest import INDUCTOR, Outcome, Settings
+from benchmarks.gpu.comparison import INDUCTOR, Outcome, Settings
 from benchmarks.gpu.parts import PARTS, Worker, describe
 from benchmarks.program import at_least, run_program
-from benchmarks.race import MIN_ROUNDS
 
 _JSON_VERSION = 1
 

@@ -13,15 +13,15 @@ from torch.nn import functional
 
 import hidet
 from benchmarks.gpu.card import Card
-from benchmarks.gpu.contest import (
+from benchmarks.gpu.comparison import (
     EAGER,
     HIDET,
     Outcome,
     Run,
     Settings,
+    benchmark,
     check,
     configure_torch,
-    race,
     ratios,
     torch_device,
 )
@@ -135,5 +135,5 @@ def check_kernel(kernel: Kernel, card: Card, settings: Settings) -> Outcome:
 
 def time_kernel(kernel: Kernel, card: Card, settings: Settings) -> Outcome:
     runs, outcome = _engines(kernel, kernel.odd if settings.tiny else kernel.shapes, settings.space)
-    rounds = race(runs, card.device_ms, settings)
+    rounds = benchmark(runs, card.device_ms, settings)
     return evolve(outcome, flops=0 if settings.tiny else kernel.flops, rounds_ms=rounds, ratios=ratios(rounds))

@@ -11,10 +11,10 @@ from attrs import frozen
 from torch.nn import functional
 
 import hidet
+from benchmarks.comparison import relative_error
 from benchmarks.errors import BenchmarkError
 from benchmarks.gpu.card import Card
-from benchmarks.gpu.contest import TOLERANCES, Outcome, Settings
-from benchmarks.race import relative_error
+from benchmarks.gpu.comparison import TOLERANCES, Outcome, Settings
 from hidet import ops
 
 _TOLERANCES = TOLERANCES | {"float64": 1e-12}

@@ -15,16 +15,16 @@ from attrs import frozen
 import hidet
 from benchmarks.engines import Arrays
 from benchmarks.gpu.card import Card
-from benchmarks.gpu.contest import (
+from benchmarks.gpu.comparison import (
     EAGER,
     HIDET,
     INDUCTOR,
     Outcome,
     Run,
     Settings,
+    benchmark,
     check,
     configure_torch,
-    race,
     ratios,
     torch_device,
 )
@@ -107,6 +107,6 @@ def time_model(model: Model, card: Card, settings: Settings) -> Outcome:
         import_module("torch._inductor.config").freezing = True  # type: ignore[attr-defined]
         runs[INDUCTOR] = partial(torch.compile(module, mode="reduce-overhead", dynamic=False), *inputs)
     error = check(runs, reference, settings.dtype)
-    rounds = race(runs, card.wall_ms, settings)
+    rounds = benchmark(runs, card.wall_ms, settings)
     shape = "x".join(map(str, inputs[0].shape))
     return Outcome(shapes=f"{settings.dtype} {shape}", error=error, rounds_ms=rounds, ratios=ratios(rounds))

@@ -15,7 +15,7 @@ import hidet
 from benchmarks.errors import BenchmarkError
 from benchmarks.gpu import kernels, libraries, models, runtime
 from benchmarks.gpu.card import Card
-from benchmarks.gpu.contest import Outcome, Settings, torch_device
+from benchmarks.gpu.comparison import Outcome, Settings, torch_device
 
 Case = Callable[[Card, Settings], Outcome]
 

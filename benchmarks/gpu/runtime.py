@@ -10,7 +10,7 @@ import torch
 import hidet
 from benchmarks.errors import BenchmarkError
 from benchmarks.gpu.card import Card
-from benchmarks.gpu.contest import Outcome, Settings, torch_device
+from benchmarks.gpu.comparison import Outcome, Settings, torch_device
 
 # Small integers, so that every sum is exact in any order.
 _WEIGHT = np.random.default_rng(0).integers(-3, 4, (40, 24)).astype(np.float32)

@@ -15,10 +15,10 @@ import torch
 from attrs import evolve, frozen
 
 import hidet
+from benchmarks.comparison import MIN_ROUNDS, TOLERANCE, Ratio, relative_error
 from benchmarks.engines import Arrays, Engine, Job
 from benchmarks.errors import BenchmarkError
 from benchmarks.program import at_least, run_program
-from benchmarks.race import MIN_ROUNDS, TOLERANCE, Ratio, relative_error
 from benchmarks.sparse import scans
 from benchmarks.sparse.engines import COMPILED, MODULES, SPCONV
 from benchmarks.sparse.networks import network

@@ -70,10 +70,10 @@ def _in_spconv(ours: Any, scale: dict[Any, int]) -> Any:
         return spconv.SparseSequential(norm)
     if isinstance(ours, nn.ReLU):
         return spconv.SparseSequential(torch.nn.ReLU(ours.inplace))
-    twin = copy.copy(ours)
-    twin._modules = {name: _in_spconv(child, scale) for name, child in ours.named_children()}
-    twin.join = lambda pair: pair[0].replace_feature(torch.cat([x.features for x in pair], 1))
-    return twin
+    clone = copy.copy(ours)
+    clone._modules = {name: _in_spconv(child, scale) for name, child in ours.named_children()}
+    clone.join = lambda pair: pair[0].replace_feature(torch.cat([x.features for x in pair], 1))
+    return clone
 
 
 def _spconv(job: Job) -> Loader:

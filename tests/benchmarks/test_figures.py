@@ -9,11 +9,11 @@ import pytest
 from onnx import TensorProto, helper
 
 from benchmarks.chart import draw
+from benchmarks.comparison import Result, Settings, Timing, compare
 from benchmarks.engines import ENGINES
 from benchmarks.errors import BenchmarkError
 from benchmarks.flops import count_flops
 from benchmarks.models import MODELS, from_file
-from benchmarks.race import Result, Settings, Timing, compare
 from benchmarks.report import as_json, suite_means, summary
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from benchmarks.errors import BenchmarkError
-from benchmarks.gpu.contest import Settings, check, race, ratios
+from benchmarks.gpu.comparison import Settings, benchmark, check, ratios
 from benchmarks.gpu.parts import PARTS, Worker
 from tests.cuda_rig import gpu
 from tests.support.processes import ROOT, Sandbox
@@ -87,6 +87,6 @@ def test_a_wrong_answer_is_not_timed(hidet, eager, inductor, message):
 def test_rounds_alternate_and_a_ratio_above_one_favours_hidet():
     order = []
     runs = {"hidet": lambda: order.append("h") or 2.0, "eager": lambda: order.append("e") or 3.0}
-    rounds = race(runs, lambda run: run(), Settings(rounds=4, seconds=0))
+    rounds = benchmark(runs, lambda run: run(), Settings(rounds=4, seconds=0))
     assert "".join(order) == "hehehe" + "heehheeh"
     assert ratios(rounds)["eager"].median == 1.5

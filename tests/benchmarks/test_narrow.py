@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from benchmarks import decoding, perplexity, quantized, texts
+from benchmarks.comparison import Settings
 from benchmarks.errors import BenchmarkError
 from benchmarks.models import MINILM, tokens
-from benchmarks.race import Settings
 from examples.chat.models import load_decoder
 from tests.support.checkpoints import write_checkpoint
 
@@ -50,7 +50,7 @@ def test_decoding_checks_its_tokens_and_counts_its_bytes(tmp_path):
 
 @pytest.mark.long
 def test_quantised_engines_are_checked_and_then_timed():
-    case, engines = MINILM.case("short", tokens([8])), quantized.CONTESTS["minilm-dynamic"].engines[:2]
-    speeds = quantized.speeds("race", case, case, engines, Settings(threads=1, seconds=0))
+    case, engines = MINILM.case("short", tokens([8])), quantized.EXPERIMENTS["minilm-dynamic"].engines[:2]
+    speeds = quantized.speeds("benchmark", case, case, engines, Settings(threads=1, seconds=0))
     assert [(speed.engine, len(speed.rounds_ms)) for speed in speeds] == [(engine.name, 15) for engine in engines]
     assert "x onnxruntime-int8" in quantized.as_text(speeds)

@@ -76,8 +76,8 @@ def test_a_failed_case_is_reported_and_the_rest_still_run(tmp_path, monkeypatch,
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setitem(MODELS, "bert", evolve(MODELS["bert"], locate=offline))
-    monkeypatch.setitem(ENGINES, "twin", evolve(ONNXRUNTIME, name="twin"))
-    options = ["--engines", "twin,onnxruntime", "--seconds", "0", "--batch", "3", "--json"]
+    monkeypatch.setitem(ENGINES, "clone", evolve(ONNXRUNTIME, name="clone"))
+    options = ["--engines", "clone,onnxruntime", "--seconds", "0", "--batch", "3", "--json"]
     monkeypatch.setattr("sys.argv", ["benchmarks", "bert", "relu", *options])
     with pytest.raises(BenchmarkError, match="no result for bert, 3x128 tokens"):
         main()

@@ -106,17 +106,17 @@ def better_peer(rounds_ms: Mapping[str, Sequence[float]]) -> list[float]:
 
 
 def compare(engines: Sequence[Engine], rounds_ms: Mapping[str, Sequence[float]]) -> list[Comparison]:
-    """The first engine against every other and against the better peer, and each of the rest against its rival."""
+    """The first engine against every other and against the better peer, and each of the rest against its baseline."""
     subject, *others = engines
     times = {**rounds_ms, BETTER_PEER: better_peer(rounds_ms)}
-    pairs = [(other.name, other.rival) for other in others if other.rival]
-    pairs += [(subject.name, other.name) for other in others if other.rival != subject.name]
+    pairs = [(other.name, other.baseline) for other in others if other.baseline]
+    pairs += [(subject.name, other.name) for other in others if other.baseline != subject.name]
     pairs += [(subject.name, BETTER_PEER)]
     return [Comparison(a, b, Ratio.of(times[a], times[b])) for a, b in pairs if times.get(b)]
 
 
 class Field:
-    """The engines of a race, each loaded in its own process and checked against the reference."""
+    """The engines of a benchmark, each loaded in its own process and checked against the reference."""
 
     def __init__(self, case: Case, workers: Sequence[Worker], settings: Settings) -> None:
         self.case, self.workers, self._settings = case, workers, settings
@@ -176,7 +176,7 @@ def line_up(case: Case, engines: Sequence[Engine], settings: Settings) -> Iterat
         yield Field(case, [stack.enter_context(Worker(engine)) for engine in engines], settings)
 
 
-def race(case: Case, engines: Sequence[Engine], settings: Settings) -> Result:
+def benchmark(case: Case, engines: Sequence[Engine], settings: Settings) -> Result:
     """The first engine is the subject. The reference is the first of `REFERENCES` among the rest, or the second."""
     with line_up(case, engines, settings) as field:
         rounds = time_rounds(field.workers, case.feeds, settings)

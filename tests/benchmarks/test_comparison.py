@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from attrs import evolve
 
+from benchmarks.comparison import BETTER_PEER, Comparison, Ratio, Settings, benchmark, compare, relative_error
 from benchmarks.engines import ENGINES
 from benchmarks.errors import BenchmarkError
 from benchmarks.models import Case
-from benchmarks.race import BETTER_PEER, Comparison, Ratio, Settings, compare, race, relative_error
 from benchmarks.serving import Load, serve
 from benchmarks.worker import Burst
 from tests.benchmarks.fake_engines import BUILDER, CROWDED, DYING, FIRST, FORGETFUL, INEXACT, RACY, REFUSING, SECOND
@@ -38,7 +38,7 @@ def assert_ended(folder):
 
 @pytest.mark.long
 def test_engines_take_turns_in_alternating_order_while_the_other_is_stopped(tmp_path, case):
-    result = race(case, [FIRST, SECOND], BRIEF)
+    result = benchmark(case, [FIRST, SECOND], BRIEF)
     first, second = pids(tmp_path)
     assert len({first, second, os.getpid()}) == 3
     callers, alone = zip(*map(str.split, (tmp_path / "calls").read_text().splitlines()), strict=True)
@@ -64,7 +64,7 @@ def test_engines_take_turns_in_alternating_order_while_the_other_is_stopped(tmp_
 )
 def test_nothing_is_timed_unless_the_outputs_agree(tmp_path, case, engine, message):
     with pytest.raises(BenchmarkError, match=message):
-        race(case, [FIRST, engine], BRIEF)
+        benchmark(case, [FIRST, engine], BRIEF)
     assert len((tmp_path / "calls").read_text().splitlines()) <= 3  # two to start, and one to check
     assert_ended(tmp_path)
 
@@ -72,7 +72,7 @@ def test_nothing_is_timed_unless_the_outputs_agree(tmp_path, case, engine, messa
 @pytest.mark.long
 def test_an_engine_that_cannot_load_says_why(tmp_path, case):
     with pytest.raises(BenchmarkError, match="refusing failed during 'start': NotImplementedError: no such operator"):
-        race(case, [FIRST, REFUSING], BRIEF)
+        benchmark(case, [FIRST, REFUSING], BRIEF)
     assert_ended(tmp_path)
 
 
@@ -107,7 +107,7 @@ run_program(main)
 
 @pytest.mark.long
 def test_restarts_are_new_processes_on_the_same_cache_or_on_the_saved_file(tmp_path, case):
-    starts = race(case, [BUILDER, SECOND], evolve(BRIEF, restarts=True)).starts
+    starts = benchmark(case, [BUILDER, SECOND], evolve(BRIEF, restarts=True)).starts
     assert [(start.engine, start.kind, start.ran_programs) for start in starts] == [
         ("builder", "cold", True),
         ("second", "cold", False),
@@ -124,17 +124,17 @@ def test_restarts_are_new_processes_on_the_same_cache_or_on_the_saved_file(tmp_p
 @pytest.mark.long
 def test_a_saved_file_is_checked_too(case):
     with pytest.raises(BenchmarkError, match="inexact disagrees with second"):
-        race(case, [FORGETFUL, SECOND], evolve(BRIEF, restarts=True))
+        benchmark(case, [FORGETFUL, SECOND], evolve(BRIEF, restarts=True))
 
 
 @pytest.mark.long
 def test_a_kept_cache_is_warm_the_second_time(tmp_path, case):
     settings = evolve(BRIEF, cache=tmp_path / "kept")
-    starts = [race(case, [BUILDER, SECOND], settings).starts[0] for _ in range(2)]
+    starts = [benchmark(case, [BUILDER, SECOND], settings).starts[0] for _ in range(2)]
     assert [(start.kind, start.ran_programs) for start in starts] == [("cold", True), ("warm", False)]
 
 
-def test_the_better_peer_is_chosen_in_each_round_and_variants_meet_their_rivals():
+def test_the_better_peer_is_chosen_in_each_round_and_variants_meet_their_baselines():
     rounds = {
         "hidet": [1, 1, 1],
         "hidet-dynamic": [2, 2, 2],

@@ -10,8 +10,8 @@ import torch
 from attrs import Factory, frozen
 from numpy.typing import NDArray
 
+from benchmarks.comparison import MIN_ROUNDS, Ratio, relative_error
 from benchmarks.errors import BenchmarkError
-from benchmarks.race import MIN_ROUNDS, Ratio, relative_error
 from hidet_tuning import interleaved
 
 HIDET, EAGER, INDUCTOR = "hidet", "eager", "inductor"
@@ -85,7 +85,7 @@ def _round_ms(run: Run, clock: Callable[[Run], float], seconds: float) -> float:
     return statistics.median(times)
 
 
-def race(runs: Mapping[str, Run], clock: Callable[[Run], float], settings: Settings) -> dict[str, list[float]]:
+def benchmark(runs: Mapping[str, Run], clock: Callable[[Run], float], settings: Settings) -> dict[str, list[float]]:
     for run in [*runs.values()] * _WARM_UP:
         clock(run)
     rounds = interleaved(lambda run: _round_ms(run, clock, settings.seconds), list(runs.values()), settings.rounds)
