@@ -51,4 +51,5 @@ def was_read(tensor: Tensor) -> bool:
 
 
 def parameter_name(tensor: Tensor) -> str | None:
+    """The name that `parameter` was given, or None for any other tensor."""
     return tensor.storage.name if isinstance(tensor.storage, _Absent) else None

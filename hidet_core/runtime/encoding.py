@@ -124,15 +124,19 @@ class Decoder:
                 self._rows.append(Call(op, tuple(self._rows[row] for row in rest), data_type(first)))
 
     def expression(self, row: int) -> Expr:
+        """The expression in a row of the table."""
         return self._rows[row]
 
     def size(self, record: Any) -> Dim:
+        """A number or an expression."""
         return record if isinstance(record, int) else as_dim(self._rows[record["row"]])
 
     def spec(self, record: dict[str, Any]) -> TensorSpec:
+        """A tensor's name, dtype and shape."""
         return TensorSpec(record["name"], data_type(record["dtype"]), tuple(map(self.size, record["shape"])))
 
     def guard(self, record: dict[str, Any]) -> Guard:
+        """A condition on sizes."""
         return Guard(self._rows[record["condition"]], record["reason"], tuple(record["sources"]))
 
     def _record(self, kind: Any, record: dict[str, Any], **readers: Callable[[Any], Any]) -> Any:
@@ -165,6 +169,7 @@ class Decoder:
         )
 
     def plan(self, record: dict[str, Any]) -> Plan:
+        """A plan of any version."""
         inputs, outputs = (tuple(map(self.spec, record[key])) for key in ("inputs", "outputs"))
         signature = Signature(inputs, outputs, tuple(map(self.guard, record["guards"])))
         given = [THREADS.name, *(symbol.name for symbol in signature.symbols)]

@@ -160,6 +160,7 @@ def find_driver(kind: str) -> DeviceDriver:
 
 
 def memory_of(device: Device) -> Memory:
+    """The memory of a device, from its back end."""
     return HOST_MEMORY if device is HOST or device == HOST else find_driver(device.kind).memory
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import hidet
+from benchmarks.comparison import relative_error
 from benchmarks.models import SUITE
-from benchmarks.race import relative_error
 from hidet import ops
 from hidet_core import recording
 from tests.onnx.test_float16 import transformer_block

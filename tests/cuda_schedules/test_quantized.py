@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import hidet
-from benchmarks.race import relative_error
+from benchmarks.comparison import relative_error
 from benchmarks.small_transformer import small_transformer
 from hidet_core import PassContext
 from hidet_ops.quant import QuantizedMatmulOp

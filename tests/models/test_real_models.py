@@ -6,9 +6,9 @@ import onnx
 import pytest
 
 import hidet
+from benchmarks.comparison import relative_error
 from benchmarks.engines import ONNXRUNTIME
 from benchmarks.models import MINILM, RESNET50, tokens
-from benchmarks.race import relative_error
 
 pytestmark = pytest.mark.long
 

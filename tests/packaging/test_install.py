@@ -10,9 +10,9 @@ import onnx
 import pytest
 
 import hidet
+from benchmarks.comparison import TOLERANCE, relative_error
 from benchmarks.engines import ONNXRUNTIME
 from benchmarks.models import MINILM, RESNET50, tokens
-from benchmarks.race import TOLERANCE, relative_error
 from benchmarks.small_transformer import VOCABULARY, small_transformer
 from tests.support.processes import ROOT, Sandbox
 

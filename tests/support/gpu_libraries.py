@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import hidet
-from benchmarks.gpu.contest import TOLERANCES
-from benchmarks.race import relative_error
+from benchmarks.comparison import relative_error
+from benchmarks.gpu.comparison import TOLERANCES
 from hidet_core import ImportOptions
 from hidet_core.compile import import_model
 from hidet_core.tensor.device import as_device

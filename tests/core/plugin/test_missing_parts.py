@@ -6,9 +6,9 @@ import numpy as np
 import onnx
 import pytest
 
+from benchmarks.comparison import TOLERANCE, relative_error
 from benchmarks.engines import ONNXRUNTIME
 from benchmarks.models import tokens
-from benchmarks.race import TOLERANCE, relative_error
 from benchmarks.small_transformer import VOCABULARY, small_transformer
 
 RUN = """

@@ -3,9 +3,9 @@
 import pytest
 
 import hidet
+from benchmarks.comparison import relative_error
 from benchmarks.gpu.libraries import CUBLAS, measure_error
 from benchmarks.models import MINILM, tokens
-from benchmarks.race import relative_error
 from benchmarks.small_transformer import VOCABULARY, small_transformer
 from hidet import ops
 from tests.support.gpu_libraries import assert_as_defined, lower_only, optimized, simulated_only

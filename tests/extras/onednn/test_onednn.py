@@ -8,9 +8,9 @@ import onnx
 import pytest
 
 import hidet
+from benchmarks.comparison import relative_error
 from benchmarks.engines import ONNXRUNTIME
 from benchmarks.models import MINILM, RESNET50, tokens
-from benchmarks.race import relative_error
 from benchmarks.small_transformer import VOCABULARY, small_transformer
 from hidet import ops
 from hidet_onednn.library import SETTING, load
