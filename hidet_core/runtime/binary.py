@@ -41,7 +41,7 @@ class Loader(DeviceDriver):
 
     def record(self, graph: Any, example: Sequence[Any]) -> Any:
         """A `CompiledGraph`'s launches, recorded on the inputs `example` for the device to replay."""
-        raise UnsupportedError(f"a CUDA graph needs a graph that was built for CUDA, and this is for {self.name!r}")
+        raise UnsupportedError(f"cuda_graph needs a GPU graph, and the back end {self.name!r} cannot replay one")
 
 
 def find_loader(name: str) -> Loader:

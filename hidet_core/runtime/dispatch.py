@@ -27,17 +27,11 @@ class Dispatcher:
 DISPATCHERS = Hook.of("register_dispatcher", Dispatcher)
 
 
-class Dispatch:
-    """The plan's table has the buckets that were tuned. What a dispatcher chooses for others is kept in `learned`."""
-
-    def __init__(self, plan: Plan, learned: dict[Bucket, Choices], may_dry_run: bool) -> None:
-        self._plan, self._learned = plan, learned
-        self._may_choose = may_dry_run and any(step.alternatives for step in plan.steps)
-
-    def choose(self, bucket: Bucket, dry_run: DryRun) -> Choices | None:
-        if (known := self._plan.table.get(bucket) or self._learned.get(bucket)) is not None:
-            return known
-        if not self._may_choose or not (dispatchers := DISPATCHERS.records()):
-            return self._plan.defaults
-        choices = dispatchers[0].choose(self._plan, dry_run)
-        return choices and self._learned.setdefault(bucket, choices)
+def choose(plan: Plan, bucket: Bucket, learned: dict[Bucket, Choices], dry_run: DryRun | None) -> Choices | None:
+    """From the plan's table if the bucket was tuned. What a dispatcher chooses for another is kept in `learned`."""
+    if (known := plan.table.get(bucket) or learned.get(bucket)) is not None:
+        return known
+    if not (dry_run and any(step.alternatives for step in plan.steps) and DISPATCHERS.records()):
+        return plan.defaults
+    choices = DISPATCHERS.records()[0].choose(plan, dry_run)
+    return choices and learned.setdefault(bucket, choices)

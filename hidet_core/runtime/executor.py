@@ -20,7 +20,7 @@ from hidet_core.ir.traverse import symbols_in
 from hidet_core.plugin.cores import usable_cores
 from hidet_core.plugin.methods import provided
 from hidet_core.runtime import program
-from hidet_core.runtime.dispatch import Dispatch
+from hidet_core.runtime.dispatch import choose
 from hidet_core.runtime.frames import ADDRESS_SPACE, Admission, Frame, fits
 from hidet_core.runtime.host import borrow, find_host_function
 from hidet_core.runtime.plan import THREADS, Bucket, Choices, Library, Plan, bucket_of
@@ -79,7 +79,7 @@ class Executor:
         self._functions = {call.name: find_host_function(call.name).function for call in calls}
         own = getattr(library, "interpreter", None)
         self._new_machine = own(plan) if own else provided("Library.interpreter")(library, plan, device)
-        self._dispatch = Dispatch(plan, {} if learned is None else learned, may_dry_run=not calls)
+        self._learned = {} if learned is None else learned
         self._first_output, self._first_weight = len(signature.inputs), len(signature.inputs + signature.outputs)
         self._data_dependent, self._blocks = signature.data_dependent_outputs, plan.program.blocks
         self._positions = {symbol: position for position, symbol in enumerate(self._symbols)}
@@ -226,7 +226,8 @@ class Executor:
 
         sizes = [threads, *map(value, signature.symbols)]
         if choices is None:
-            choices = self._dispatch.choose(bucket_of(sizes[1:]), partial(self.dry_run, inputs, threads))
+            dry_run = None if self._functions else partial(self.dry_run, inputs, threads)  # host calls have effects
+            choices = choose(plan, bucket_of(sizes[1:]), self._learned, dry_run)
         input_bytes = [value(tensor.nbytes) for tensor in inputs] if plan.donated else []
         layout = _Layout(sizes, input_bytes, outputs, arrays, offsets, end, choices or plan.defaults)
         if choices is not None:  # or the defaults serve this call, and the next one asks again

@@ -6,7 +6,6 @@ from collections.abc import Callable
 import numpy as np
 from attrs import frozen
 
-from hidet_core.errors import PluginError
 from hidet_core.plugin.registry import Hook
 from hidet_core.tensor.device import HOST, Device
 from hidet_core.tensor.storage import Storage
@@ -26,10 +25,7 @@ HOST_FUNCTIONS = Hook.of("register_host_function", HostFunction)
 
 def find_host_function(name: str) -> HostFunction:
     """The host function that a plugin has registered under `name`."""
-    for record in HOST_FUNCTIONS.records():
-        if record.name == name:
-            return record
-    raise PluginError(f"the graph calls the host function {name!r}, which no enabled plugin registers")
+    return HOST_FUNCTIONS.find("registers the host function", name).record
 
 
 def borrow(address: int | None, nbytes: int, device: Device) -> Storage:

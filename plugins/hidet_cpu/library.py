@@ -16,7 +16,7 @@ from hidet_core.runtime import Plan, program
 from hidet_cpu.architectures import find_target, lacking
 from hidet_cpu.assembler import Assembly
 from hidet_cpu.calls import Sites
-from hidet_cpu.machine import NativeMachine
+from hidet_cpu.interpreter import NativeMachine
 from hidet_offload import LibraryCalls
 
 KERNELS, RUNTIME = "kernels.so", "runtime.so"

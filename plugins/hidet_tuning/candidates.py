@@ -3,6 +3,7 @@
 import itertools
 import math
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import reduce
 
@@ -10,7 +11,7 @@ from attrs import Factory, define, evolve, field, frozen
 
 from hidet_core import THREADS, KernelCode, PluginError, PluginWarning, Schedule, Target, Task, blame, find_schedules
 from hidet_core.ir import Dim, Fusion, primitives, symbols_in
-from hidet_core.runtime import Alternative, Plan, program
+from hidet_core.runtime import Alternative, Plan, Step, program
 from hidet_tuning.records import digest
 
 
@@ -83,45 +84,44 @@ def list_configs(fusion: Fusion, target: Target, space: int) -> list[list[Config
     return spaces
 
 
-def _with_alternatives(plan: Plan, weights: int, offered: Sequence[Sequence[tuple[Alternative, Dim]]]) -> Plan:
-    """The plan, which takes so many `weights`, with new alternatives for each step.
-
-    Each is `offered` with the bytes of scratch memory that it needs, and gets its `buffers` here. It borrows its
-    step's scratch slot, which grows to suit, or a last slot that all share; or, for a data-dependent size, a block.
-    """
-    first = len(plan.signature.inputs) + len(plan.signature.outputs) + weights
-    slots = {first + i: dict.fromkeys(slot) for i, slot in enumerate(plan.slots)}
-    on_entry, blocks = {THREADS, *plan.signature.symbols}, plan.program.blocks
-    shared, steps, allocations = first + len(slots), [], {}
-    block = shared + 1
-    for position, (step, pairs) in enumerate(zip(plan.steps, offered, strict=True)):
-        count, alternatives, on_demand = len(step.inputs) + len(step.outputs), [], []
-        own = next((buffer for buffer in step.buffers[count:] if buffer not in blocks), shared)
-        for alternative, nbytes in pairs:
-            scratch = () if nbytes == 0 else (own,) if on_entry.issuperset(symbols_in([nbytes])) else (block,)
-            if scratch == (own,):
-                slots.setdefault(own, {})[nbytes] = None
-            elif scratch:
-                on_demand.append(nbytes)
-            alternatives.append(evolve(alternative, buffers=step.buffers[:count] + scratch))
-        steps.append(evolve(step, alternatives=tuple(alternatives)))
-        if on_demand:
-            allocations[position] = [program.Allocate(block, reduce(primitives.max, on_demand), step.sources)]
-    if allocations:
-        slots |= {shared: slots.get(shared, {0: None}), block: {0: None}}
-    code = plan.program.transform(lambda x: [*allocations.get(x.step, ()), x] if isinstance(x, program.Launch) else [x])
-    return evolve(plan, slots=tuple(map(tuple, slots.values())), steps=tuple(steps), program=code)
-
-
 def with_candidates(
     plan: Plan, weights: int, defaults: Sequence[KernelCode], candidates: Mapping[int, Sequence[Candidate]]
 ) -> tuple[Plan, list[KernelCode]]:
-    """The plan, which takes so many `weights`, with each kernel's `candidates` as alternatives; and all its kernels."""
-    kernels, offered = list(defaults), {kernel: [] for kernel in candidates}  # type: ignore[var-annotated]
-    for kernel, own in candidates.items():
-        for each in own:
-            config, sizes = each.config, tuple(map(plan.symbols.index, each.code.symbols))
-            new = Alternative(config.plugin, config.schedule.name, config.knobs, len(kernels), (), sizes, each.exact)
-            offered[kernel].append((new, each.code.workspace_bytes))
-            kernels.append(each.code)
-    return _with_alternatives(plan, weights, [offered.get(step.kernel, ()) for step in plan.steps]), kernels
+    """The plan, which takes so many `weights`, with each kernel's `candidates` as alternatives; and all its kernels.
+
+    One that needs scratch memory borrows its step's slot, which grows to suit, or a last slot that all share. If that
+    size is data-dependent, it gets a block after those.
+    """
+    listed = [each for own in candidates.values() for each in own]
+    first = len(plan.signature.inputs) + len(plan.signature.outputs) + weights
+    shared, block = first + len(plan.slots), first + len(plan.slots) + 1
+    slots = dict(enumerate(map(dict.fromkeys, plan.slots), first))
+    on_entry, blocks, asked = {THREADS, *plan.signature.symbols}, plan.program.blocks, defaultdict[int, list[Dim]](list)
+
+    def alternative(position: int, step: Step, candidate: Candidate) -> Alternative:
+        config, code, count = candidate.config, candidate.code, len(step.inputs + step.outputs)
+        buffers, nbytes = step.buffers[:count], code.workspace_bytes
+        if not on_entry.issuperset(symbols_in([nbytes])):
+            buffers += (block,)
+            asked[position].append(nbytes)
+        elif nbytes != 0:
+            buffers += (next((own for own in step.buffers[count:] if own not in blocks), shared),)
+            slots.setdefault(buffers[-1], {0: None})[nbytes] = None
+        number, sizes = len(defaults) + listed.index(candidate), tuple(map(plan.symbols.index, code.symbols))
+        return Alternative(config.plugin, config.schedule.name, config.knobs, number, buffers, sizes, candidate.exact)
+
+    def allocating(each: program.Instruction) -> list[program.Instruction]:
+        if not isinstance(each, program.Launch) or each.step not in asked:
+            return [each]
+        return [program.Allocate(block, reduce(primitives.max, asked[each.step]), steps[each.step].sources), each]
+
+    steps = tuple(
+        evolve(step, alternatives=tuple(alternative(position, step, x) for x in candidates.get(step.kernel, ())))
+        for position, step in enumerate(plan.steps)
+    )
+    if asked:
+        slots |= {shared: slots.get(shared, {0: None}), block: {0: None}}
+    grown = evolve(
+        plan, slots=tuple(map(tuple, slots.values())), steps=steps, program=plan.program.transform(allocating)
+    )
+    return grown, [*defaults, *(each.code for each in listed)]

@@ -249,6 +249,6 @@ def test_mistakes(compiled):
         graph.run([randn(2, 9)])
     with pytest.raises(hidet.HidetTypeError, match="dtype float16"):
         graph.run([randn(2, 8, dtype="float16")])
-    with pytest.raises(hidet.UnsupportedError, match="built for CUDA"):
+    with pytest.raises(hidet.UnsupportedError, match="cuda_graph needs a GPU graph"):
         hidet.trace_from(-hidet.symbol([2])).cuda_graph()
     check(graph.run([array := randn(2, 8)]), array)

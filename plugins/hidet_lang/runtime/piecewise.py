@@ -18,20 +18,6 @@ _CallHost: TypeAlias = Callable[[program.Machine, program.HostCall], None]
 _Launchers: TypeAlias = dict[int, tuple[list[int], Launcher]]
 
 
-def _launch_runs(block: program.Block) -> list[list[int]]:
-    """The steps of each run of launches, at every depth."""
-    runs: list[list[int]] = []
-    for _, group in itertools.groupby(block, lambda each: isinstance(each, program.Launch) or each):
-        match list(group):
-            case [program.If(_, then, otherwise)]:
-                runs += _launch_runs(then) + _launch_runs(otherwise)
-            case [program.While(_, body)]:
-                runs += _launch_runs(body)
-            case others if steps := [each.step for each in others if isinstance(each, program.Launch)]:
-                runs.append(steps)
-    return runs
-
-
 class _Piecewise:
     """`body` keeps only the first of each run of launches."""
 
@@ -137,7 +123,14 @@ class _Piecewise:
 
 def piecewise(library: Library, plan: Plan, device: Device) -> Callable[[int], program.Machine]:
     """A maker of machines, given the number of buffers."""
-    runs = {steps[0]: steps for steps in _launch_runs(plan.program.body)}
+    nested = (
+        getattr(x, name, ()) for x in program.instructions(plan.program.body) for name in ("then", "otherwise", "body")
+    )
+    runs = {}
+    for block in plan.program.body, *nested:
+        for _, group in itertools.groupby(block, type):
+            if steps := [each.step for each in group if isinstance(each, program.Launch)]:
+                runs[steps[0]] = steps
     code = plan.program.transform(lambda x: [] if isinstance(x, program.Launch) and x.step not in runs else [x])
 
     @cache

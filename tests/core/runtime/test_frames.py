@@ -10,7 +10,7 @@ import pytest
 import hidet
 from hidet import ops
 from hidet_core.runtime.frames import Admission
-from hidet_cpu.machine import NativeMachine
+from hidet_cpu.interpreter import NativeMachine
 from tests.support.processes import interrupted_soon
 
 
