@@ -8,15 +8,10 @@ from typing import Any
 
 import torch
 from torch._dynamo.utils import is_parameter_freezing
-from torch._functorch._aot_autograd.descriptors import (
-    BufferAOTInput,
-    ParamAOTInput,
-    PlainAOTInput,
-    SubclassGetAttrAOTInput,
-)
-from torch._functorch.aot_autograd import aot_module_simplified
-from torch.fx import GraphModule, Node
-from torch.nn import functional
+from torch._functorch._aot_autograd import descriptors
+from torch._functorch.aot_autograd import aot_module_simplified, make_boxed_func
+from torch.fx import Graph, GraphModule, Node
+from torch.nn import Parameter, functional
 
 from hidet_core import HidetValueError, PassContext, PluginError, UnsupportedError, option
 from hidet_torch.autograd import cut_gradients, refuse_backward
@@ -58,27 +53,16 @@ def _freezes(settings: DynamoConfig) -> bool:
     return bool(needed or (is_parameter_freezing() if settings["freezing"] is None else settings["freezing"]))
 
 
-def _weights(module: GraphModule, inputs: Sequence[Any]) -> tuple[list[int], list[int]]:
-    """The positions of the parameters among Dynamo's inputs, and of the buffers."""
-    sources = [getattr(node, "_dynamo_source", None) for node in module.graph.find_nodes(op="placeholder")]
-    return (
-        [position for position, value in enumerate(inputs) if isinstance(value, torch.nn.Parameter)],
-        [position for position, source in enumerate(sources) if "._buffers[" in getattr(source, "name", "")],
-    )
-
-
 class _Tracing:
-    """Dynamo's graph, taken through AOTAutograd when that is first needed. `weights` is None unless it is frozen.
-
-    After that, `given` has the real tensor behind each input of the ATen graph.
-    """
+    """Dynamo's graph, taken through AOTAutograd when that is first needed. `buffers` places those among its inputs."""
 
     def __init__(self, module: GraphModule, inputs: Sequence[Any], settings: DynamoConfig) -> None:
-        self._module, self._inputs, self._settings = module, inputs, settings
-        self.weights = _weights(module, inputs) if _freezes(settings) else None
+        self._module, self._inputs, self._settings, self.freezes = module, inputs, settings, _freezes(settings)
+        sources = [getattr(node, "_dynamo_source", None) for node in module.graph.find_nodes(op="placeholder")]
+        self.buffers = [at for at, source in enumerate(sources) if "._buffers[" in getattr(source, "name", "")]
         self._shortcut: Shortcut | None = None
         self.steps: list[Region | Node] = []
-        self.given: dict[str, Any] = {}
+        self.weights: dict[str, Any] = {}
 
     @cached_property
     def run(self) -> Callable[..., Any]:
@@ -98,40 +82,34 @@ class _Tracing:
         _ = self.run
         return self._shortcut
 
-    def _frozen(self, aten: GraphModule, origins: Mapping[Node, Any]) -> set[Node]:
-        if self.weights is None:
-            return set()
-        # Of a DTensor, the graph has this rank's shard. Under torch's switch, weights are attributes of Dynamo's graph.
-        wholes = {node: to.base if isinstance(to, SubclassGetAttrAOTInput) else to for node, to in origins.items()}
-        parameters, buffers = (
-            {node for node, to in wholes.items() if isinstance(to, kind) or getattr(to, "idx", None) in positions}
-            for kind, positions in zip((ParamAOTInput, BufferAOTInput), self.weights, strict=True)
-        )
-        buffers.update(aten.graph.find_nodes(op="get_attr"))
-        return parameters | serving_as_weights(list(aten.graph.nodes), parameters, buffers)
+    def _frozen(self, graph: Graph, origins: Mapping[Node, Any]) -> set[Node]:
+        """The inputs to take for constants. It notes the real tensors in `weights`."""
+        parameters, buffers = set[Node](), set(graph.find_nodes(op="get_attr"))
+        for node, origin in origins.items():
+            match origin.base if isinstance(origin, descriptors.SubclassGetAttrAOTInput) else origin:  # of a DTensor
+                case descriptors.ParamAOTInput(target) | descriptors.BufferAOTInput(target):  # under torch's switch
+                    weight = operator.attrgetter(target)(self._module)
+                case descriptors.PlainAOTInput(at) if at in self.buffers or isinstance(self._inputs[at], Parameter):
+                    weight = self._inputs[at]
+                case _:
+                    continue
+            self.weights[node.name] = weight
+            (parameters if isinstance(weight, Parameter) else buffers).add(node)
+        return parameters | serving_as_weights(list(graph.nodes), parameters, buffers)
 
-    def _compile_aten(self, aten: GraphModule, _: Sequence[Any]) -> Callable[[list[Any]], Any]:
+    def _compile_aten(self, aten: GraphModule, _: Sequence[Any]) -> Any:
         origins = {node: node.meta.get("desc") for node in aten.graph.find_nodes(op="placeholder")}
-        positions = {node.name: to.idx for node, to in origins.items() if isinstance(to, PlainAOTInput)}
-        guarded = {node for node in origins if node.name in positions}
-        program = Program(aten, self._settings, self._frozen(aten, origins), guarded)
-        self.steps, self.given = program.steps, {name: self._inputs[at] for name, at in positions.items()}
-        for node, to in origins.items():
-            if isinstance(to, ParamAOTInput | BufferAOTInput):
-                self.given[node.name] = operator.attrgetter(to.target)(self._module)
+        positions = {node.name: to.idx for node, to in origins.items() if isinstance(to, descriptors.PlainAOTInput)}
+        frozen = self._frozen(aten.graph, origins) if self.freezes else ()
+        program = Program(aten, self._settings, frozen, guarded={node for node in origins if node.name in positions})
+        self.steps = program.steps
 
         # Anything that AOTAutograd would do after a call shows as another output, except for switching gradients.
         outputs, context = aten.graph.output_node().args[0], torch._guards.TracingContext.try_get()
         alike = len(outputs) == len(self._module.graph.output_node().args[0])
         keeps_mode = context is not None and context.fw_metadata.grad_enabled_mutation is None
         self._shortcut = find_shortcut(program.steps, positions, outputs) if alike and keeps_mode else None
-        run = with_report(aten, program.run) if self._settings["correctness_report"] else program.run
-
-        def boxed(arguments: list[Any]) -> Any:
-            return run(*arguments)
-
-        boxed._boxed_call = True  # type: ignore[attr-defined]
-        return boxed
+        return make_boxed_func(with_report(aten, program.run) if self._settings["correctness_report"] else program.run)
 
 
 def _eager_on_overlap(run: Callable[..., Any], module: GraphModule) -> Callable[..., Any]:
@@ -161,10 +139,10 @@ def backend(
             option.search_space(settings["search_space"])
         tracing, shortcut = _Tracing(module, inputs, settings), None
         if not (settings["correctness_report"] or settings["dump_graph_ir"]):
-            shortcut = remembered(module, inputs, tracing.weights, settings, tracing.shortcut)
+            shortcut = remembered(module, inputs, tracing.freezes and tracing.buffers, settings, tracing.shortcut)
         run = shortcut or (tracing.run if settings["strict"] else _eager_on_overlap(tracing.run, module))
     if settings["steal_weights"]:
-        steps, given = tracing.steps, tracing.given
+        steps, given = tracing.steps, tracing.weights
         if shortcut:
             names = zip(argument_names(shortcut.region.record), shortcut.arguments, strict=True)
             steps, given = [shortcut.region], {name: inputs[position] for name, position in names}

@@ -125,7 +125,7 @@ class Interpreter(Module):
             f"{path}.{name}".lstrip("."): value
             for path, part in module.named_modules(remove_duplicate=False)
             for name, value in vars(part).items()
-            if _is(value, "torch", "Tensor")
+            if _is(value, "torch", "Tensor") and not (value.is_complex() or value.is_sparse or value.is_meta)
         }
         replaced = {name: x for name, x in self._weights.items() if x is not self._views[name]}
         # A view keeps its identity while it can, so that tied weights, and two calls in one trace, share a constant.

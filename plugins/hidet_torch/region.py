@@ -52,9 +52,7 @@ class Region:
         runner = partial(_runner, use_cuda_graph)
         self.record, self.build, self.weights = record, build, FrozenWeights(build, record["weights"], runner)
         self._run = None if build.parameters else runner(build)
-        self._device = (
-            torch.device("cpu") if build.device == HOST else torch.device(build.device.kind, build.device.id or 0)
-        )
+        self._device = torch.device(build.device.kind, None if build.device == HOST else build.device.id or 0)
         self._dtypes = [getattr(torch, spec.dtype.name) for spec in build.outputs]
         self._checks = [
             (position, order, getattr(torch, spec.dtype.name), spec.shape if is_static(spec.shape) else None)

@@ -83,7 +83,7 @@ def remembered(
     settings: DynamoConfig,
     trace: Callable[[], Shortcut | None],
 ) -> Shortcut | None:
-    """The graph's shortcut from the cache, or else from `trace`. The `repr` of `frozen` tells which inputs may be."""
+    """The graph's shortcut from the cache, or else from `trace`. The `repr` of `frozen` tells what is frozen."""
     examples = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
     plain = all(type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided for x in inputs)
     if not plain or any(map(_is_symbolic, examples)) or not all(map(_means_what_it_says, module.graph.nodes)):
@@ -97,7 +97,7 @@ def remembered(
             found.region.build.save(folder / _BUILD, save_source=False)
         (folder / _RECORD).write_text(json.dumps(found and [found.region.record, found.arguments, found.results]))
 
-    layouts = [(x.dtype, x.shape, x.stride(), x.storage_offset(), x.is_neg(), x.device) for x in inputs]
+    layouts = [(type(x), x.dtype, x.shape, x.stride(), x.storage_offset(), x.is_neg(), x.device) for x in inputs]
     key = [torch.__version__, module.code, repr([layouts, frozen, _global_state(inputs)])]
     for device in sorted({"cpu", *(str(x.device) for x in inputs)}):
         with contextlib.suppress(HidetError):  # with no back end for it, nothing is built for it

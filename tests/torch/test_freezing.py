@@ -190,6 +190,13 @@ class TestStealing:
         with pytest.raises(Exception, match="steal_weights has freed"):
             use(model)
 
+    def test_under_torchs_switch(self):
+        model, x = nn.Linear(3, 3), torch.randn(2, 3)
+        expected, run = model(x), compiled(model, steal_weights=True)
+        with torch._inductor.config.patch(freezing=True):
+            same([run(x), run(x)], [expected] * 2)
+        assert "freed" in repr(model.weight)
+
     def test_a_subclass_of_parameter(self):
         class Tagged(nn.Parameter):
             pass

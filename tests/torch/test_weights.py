@@ -162,9 +162,11 @@ def test_instances_share_a_build_that_keeps_no_weights(regions):
     assert [kernel.name for kernel in region.build.kernels if "rsqrt" in kernel.name and "conv" in kernel.name] == []
 
 
-def test_a_compiled_graph_does_not_keep_the_model_alive():
-    run, model = torch.compile(lambda model, x: model(x).add_(1), backend="hidet"), Network()
-    run(model, X)
+@pytest.mark.parametrize("freezing", [False, True])
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_compiled_graph_does_not_keep_the_model_alive(writes, freezing):
+    run, model = compiled(lambda model, x: model(x.neg_() if writes else x), freezing=freezing, strict=False), Network()
+    run(model, X.clone())
     storage = weakref.ref(model.head.weight.untyped_storage())
     del model
     gc.collect()
