@@ -276,7 +276,7 @@ def needing(packages, *programs):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="builds for a level of x86-64")
 @needing("qemu-user", "qemu-x86_64")
 @pytest.mark.parametrize(
-    ("arch", "processor", "feature"), [("x86-64-v3", "Nehalem", "avx"), ("x86-64-v3+vnni", "max", "avx_vnni")]
+    ("arch", "processor", "feature"), [("x86-64-v3", "Nehalem", "abm"), ("x86-64-v3+vnni", "max", "avx_vnni")]
 )
 def test_an_older_processor_gets_a_status_and_not_an_illegal_instruction(tmp_path, arch, processor, feature):
     x = symbol([8])

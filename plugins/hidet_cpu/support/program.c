@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <time.h>
 
 #include "pool.h"
 #include "program.h"
@@ -22,6 +23,17 @@ enum { WORDS = HIDET_INSTRUCTION_WORDS, CACHE_LINE = 64, HUGE_PAGE = 2 << 20, SL
 
 /* A loop pauses this often, so that Python can handle signals. */
 #define POLL_SECONDS 0.1
+
+/* It is read on every trip, and the coarse clock is several times quicker to read. */
+static double rough_time(void) {
+#ifdef CLOCK_MONOTONIC_COARSE
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+    return now.tv_sec + now.tv_nsec * 1e-9;
+#else
+    return hidet_now();
+#endif
+}
 
 static double real(int64_t word) {
     double value;
@@ -152,8 +164,8 @@ HIDET_EXPORT int64_t hidet_interpret(const int64_t *table, int64_t next, void **
         }
         case CALL: cx.status = HIDET_STOP_PAUSE; break;
         case POLL:
-            if (!deadline) deadline = hidet_now() + POLL_SECONDS;
-            else if (hidet_now() > deadline) cx.status = HIDET_STOP_PAUSE;
+            if (!deadline) deadline = rough_time() + POLL_SECONDS;
+            else if (rough_time() > deadline) cx.status = HIDET_STOP_PAUSE;
             break;
         default: cx.status = calculate(words[0], r + a, r[b], r[c], r[d]) ? HIDET_STOP_TOO_LARGE : 0;
         }
