@@ -5,13 +5,17 @@ ARGS ?=
 
 EXTRAS := $(wildcard plugins/extras/*/pyproject.toml)
 CODE := hidet_core plugins benchmarks examples tests
+QUICK := $(addprefix tests/,core/ir core/tensor core/graph core/passes lang rewrite resolve formats graph_io)
 DEV := .venv/bin
 DEMO := .venv-demo/bin
 
-.PHONY: test test-all lint format demo bench docs
+.PHONY: test-quick test test-all lint format demo bench docs
 
 # Many tests start an interpreter, which is slow without bytecode, and some machines are set not to write any.
-test test-all: export PYTHONDONTWRITEBYTECODE :=
+test-quick test test-all: export PYTHONDONTWRITEBYTECODE :=
+
+test-quick: lint
+	$(DEV)/python -m pytest -n 2 $(QUICK) $(ARGS)
 
 test: lint
 	$(DEV)/python -m pytest -n 2 $(ARGS)

@@ -8,6 +8,7 @@ import numpy as np
 
 import hidet_ops as ops
 from hidet_core import Guard, Operator, asarray, recording, symbol, trace_from
+from hidet_core.graph import ControlOp
 from hidet_ops.affine import DequantizeOp, QuantizeOp, RangeOp
 from hidet_ops.bits import BitcastOp
 from hidet_ops.create import assume, from_values
@@ -18,6 +19,7 @@ from hidet_ops.quant import GroupedIntegerMatmulOp, PrecisionCastOp, QuantizedMa
 from hidet_ops.random import RandomOp
 from hidet_ops.reduce import ReduceOp
 from hidet_ops.resampling import AntialiasOp, FoldOp
+from hidet_ops.run_values import ToSizesOp
 from hidet_ops.sampling import DeformedPatchesOp, GridSampleOp, MaxRoiPoolOp, RoiAlignOp
 from hidet_ops.selection import GatherPositionsOp
 from hidet_ops.sorting import ArgsortRowsOp
@@ -31,6 +33,7 @@ def bundled_classes():
     names = [found.name for found in pkgutil.walk_packages(ops.__path__, "hidet_ops.")]
     members = {each for name in names for each in vars(importlib.import_module(name)).values() if inspect.isclass(each)}
     classes = {each for each in members if issubclass(each, Operator) and each not in (Operator, ChannelsLastOp)}
+    classes = {each for each in classes if not issubclass(each, ControlOp)}  # the core's, which test_control.py saves
     return sorted(classes - {base for each in classes for base in each.__mro__[1:]}, key=lambda each: each.__name__)
 
 
@@ -91,6 +94,8 @@ def every_operator():
             *(ops.argmax(x, 1), ops.argmin(x, 1, True), ops.cumsum(x, 1, True, True), ops.layer_norm(x, 1, 1e-3)),
             *(ops.batch_norm_infer(image, vector, vector), ops.matmul(image, image), ops.einsum("ij,kj->ik", [x, x])),
             *(ops.attention(image, image, image, image), ops.attention(image, image, image, is_causal=True)),
+            *(ops.attention(image, image, image, key_lengths=whole[:, 0]), ops.rms_norm(x, 1, 1e-3)),
+            *ToSizesOp(whole[:0].sum([0, 1]), True).outputs,
             *(ops.conv2d(image, weight, 2, padding=1), ops.conv2d_transpose(image, weight, 2, 1, output_padding=1)),
             *(ops.max_pool2d(image, 3, 2, 1, True), ops.avg_pool2d(image, 2, 1, 1), ops.adaptive_avg_pool2d(image, 3)),
             *(ops.resize2d(image, scale_factor=1.5, method="linear"), ops.resize2d(image, size=[3, 5])),
