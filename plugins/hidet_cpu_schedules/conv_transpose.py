@@ -132,7 +132,12 @@ class TransposedAsConv(ResolveRule):
     def resolve(self, op: Operator) -> list[Tensor] | None:
         (x, w), (y,), extra = op.inputs, op.outputs, op.attrs["output_padding"]
         plain = all(isinstance(amount, int) and amount >= 0 for amount in (*op.attrs["padding"], *extra))
-        if not (plain and 0 not in y.shape and y.dtype.is_float() and has_fast_form(op, self.get_config("target"))):
+        if not (
+            plain
+            and 0 not in (*x.shape[2:], *y.shape)
+            and y.dtype.is_float()
+            and has_fast_form(op, self.get_config("target"))
+        ):
             return None
         geometry = Geometry.of(op)
         axes = zip(geometry.kernel, geometry.stride, geometry.dilations, strict=True)

@@ -14,7 +14,7 @@ from hidet_core.ir import Dim, Expr, ceil_div, logical_and, provable
 from hidet_cpu_schedules.encoding import Encoding
 from hidet_cpu_schedules.gemm import LINE, Gemm, flat_view
 from hidet_cpu_schedules.microkernel import call_for_height, microkernel, multiply_tile, tile_heights
-from hidet_cpu_schedules.sharing import balanced_blocks, maximum, minimum, share
+from hidet_cpu_schedules.sharing import balanced_blocks, minimum, share
 from hidet_cpu_schedules.transpose import lane_sums
 from hidet_lang import (
     Script,
@@ -36,8 +36,9 @@ from hidet_lang.types import f32, i64
 # Beyond so many rows, packing pays. Dot products load whole vectors of A too, which sets them a limit in elements.
 _MOST_ROWS, _MOST_DOT_ELEMENTS = 32, 256
 _DOT_COLUMNS = 4
-# The rows of a [K, N] matrix that are read side by side, for each tile of A; and the columns whose sums wait in L1.
-_STREAMS, _MOST_COLUMNS = 4, 2048
+# The rows of a [K, N] matrix that are read side by side: more would not fit in one set of L1 if N is a round number.
+# Then the columns whose sums wait there.
+_KC, _MOST_COLUMNS = 8, 2048
 
 
 def suits_gemv(gemm: Gemm) -> Any:
@@ -117,19 +118,19 @@ def gemv_by_rows(gemm: Gemm) -> None:
     width = tile.width
     tiles, panels, most = ceil_div(gemm.m, tile.rows), ceil_div(gemm.n, width), _MOST_COLUMNS // width
     kernels = {h: microkernel(h, tile, Encoding(b=b.dtype), in_place=True) for h in tile_heights(gemm.m, tile.rows)}
-    blocks, kc = balanced_blocks(ceil_div(panels, most), panels, gemm.batches), _STREAMS * maximum(1, tiles)
+    blocks = balanced_blocks(ceil_div(panels, most), panels, gemm.batches)
     for batch, block in grid(gemm.batches, blocks, attrs="pp"):
         first_panel, count = share(block, blocks, panels)
         sums = workspace(f32, [minimum(most, panels), minimum(gemm.m, _MOST_ROWS), width])
         starts, runs = register_tensor(i64, [_MOST_ROWS]), register_tensor(i64, [1])
         for i in grid(gemm.m):
             starts[i] = gemm.row_start(batch, i)
-        for turn, p, t in grid(max(1, ceil_div(gemm.k, kc)), count, tiles):
-            runs[0], (first, tall) = turn * kc, share(t, tiles, gemm.m)
+        for turn, p, t in grid(max(1, ceil_div(gemm.k, _KC)), count, tiles):
+            runs[0], (first, tall) = turn * _KC, share(t, tiles, gemm.m)
             # The last panel overlaps the one before it, so as to stay inside the matrix.
-            start = gemm.b_start(batch) + turn * kc * stride + min((first_panel + p) * width, gemm.n - width)
-            operands = a, ~starts[first], runs, 1, min(kc, gemm.k - turn * kc), ~b[start], ~sums[p, first, 0]
-            multiply_tile(tall, kernels, *operands, resume=turn > 0, ahead=~b[start + kc * stride], stride=stride)
+            start = gemm.b_start(batch) + turn * _KC * stride + min((first_panel + p) * width, gemm.n - width)
+            operands = a, ~starts[first], runs, 1, min(_KC, gemm.k - turn * _KC), ~b[start], ~sums[p, first, 0]
+            multiply_tile(tall, kernels, *operands, resume=turn > 0, ahead=~b[start + _KC * stride], stride=stride)
         for i, p in grid(gemm.m, count):
             skipped = 0 if provable(gemm.n % width == 0) else max(0, (first_panel + p + 1) * width - gemm.n)
             for j in grid(width - skipped, attrs="v"):

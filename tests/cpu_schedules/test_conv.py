@@ -97,6 +97,7 @@ def test_transposed_convolutions_with_no_output_or_a_free_output_padding(against
             ops.conv_transpose(x, weight(3, 2, 2), stride=2),
             ops.conv_transpose(x, weight(3, 2, 2), stride=2, output_padding=x.shape[0]),
             ops.conv_transpose(wave, weight(3, 2, 2), stride=2, padding=(2, 0)),
+            ops.conv_transpose(wave[:, :, :0], weight(3, 2, 3), stride=2),
         ]
 
     against_generic(convolutions, [["n", 3, "w"], [1, 3, 1]], [{"n": 1, "w": 0}, {"n": 1, "w": 4}])

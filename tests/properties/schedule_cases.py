@@ -171,7 +171,7 @@ def _winograd(draw):
     channels, dtype = draw.pick([16, 32]), draw.pick(FLOATS)
     x = draw.input([draw.size(0, 2), channels, draw.size(0, 14), draw.size(1, 14)], dtype)
     padding = [draw.amount(0, 3) for _ in range(4)]
-    return ops.conv(x, draw.weight([draw.number(1, 80), channels, 3, 3], dtype), padding=padding)
+    return ops.conv(x, draw.operand([draw.number(1, 80), channels, 3, 3], dtype), padding=padding)
 
 
 def _attention(draw):
