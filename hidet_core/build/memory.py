@@ -1,4 +1,4 @@
-"""The memory planner: tensors whose lifetimes do not overlap take turns in one slot of the workspace.
+"""The memory planner: tensors whose lifetimes do not overlap share one slot of the workspace.
 
 Sizes may be symbolic, so offsets cannot be packed ahead of time. A slot is as large as its largest tenant, and the
 slots are laid end to end once the input shapes are known.

@@ -237,8 +237,8 @@ def test_two_models_share_a_program_its_threads_and_its_children(tmp_path):
 
 def test_the_tuners_choices_are_honoured(offer, oracle, tmp_path):  # noqa: F811
     """The alternative that wins from 65 to 128 elements gives itself away by its factor."""
-    offer(rival := {"spin": 0, "factor": 2.5, "scratch": True})
-    oracle.in_place = lambda knobs, sizes: 1 if knobs == (rival if sizes["n"] == 128 else {}) else SLOW
+    offer(winner := {"spin": 0, "factor": 2.5, "scratch": True})
+    oracle.in_place = lambda knobs, sizes: 1 if knobs == (winner if sizes["n"] == 128 else {}) else SLOW
     export_c(hidet_core.compile(trace_from(double(symbol(["n"]))), space=1), tmp_path)
     program = link(EXAMPLE, tmp_path, "model")
     factors = [set(run_example(program, {"x": np.ones(n, np.float32)})["output_0"]) for n in (64, 65, 128, 129)]
