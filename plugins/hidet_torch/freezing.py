@@ -41,9 +41,10 @@ def serving_as_weights(nodes: Sequence[Node], parameters: Collection[Node], buff
     return weights.intersection(buffers)
 
 
-def _addresses(tensors: Sequence[Any]) -> tuple[int, ...]:
+def _places(tensors: Sequence[Any]) -> tuple[int, ...]:
+    """Their storage objects and offsets. Not their data's addresses, which `share_memory` frees for others."""
     with torch._C.DisableTorchFunctionSubclass():  # a stolen weight would refuse
-        return tuple(map(torch.Tensor.data_ptr, tensors))
+        return *map(torch._C._storage_address, tensors), *map(torch.Tensor.storage_offset, tensors)
 
 
 def _identity(tensor: Any) -> Hashable:
@@ -62,7 +63,7 @@ def _in_place(tensor: Any, spec: TensorSpec) -> Any:
 class FrozenWeights:
     """One binding of a build for each set of tensors that it meets, such as each instance of a class.
 
-    A set is known by its addresses. Its binding ends when any of that memory is freed, so the packed copy does not
+    A set is known by its storages. Its binding ends when any of them is freed, so the packed copy does not
     outlive the model. `runner` says how a binding is run.
     """
 
@@ -73,7 +74,7 @@ class FrozenWeights:
 
     def bound(self, tensors: Sequence[Any]) -> Run:
         """What runs the build with the values that `tensors` had when they were first packed."""
-        if binding := self._bindings.get(_addresses(tensors)):
+        if binding := self._bindings.get(_places(tensors)):
             return binding[0]
         values = dict(zip(self._names, tensors, strict=True))
         keys = [
@@ -86,7 +87,7 @@ class FrozenWeights:
         return self._remember(tensors, self._runner(compiled))
 
     def _remember(self, tensors: Sequence[Any], run: Run) -> Run:
-        key, owner = _addresses(tensors), weakref.ref(self)
+        key, owner = _places(tensors), weakref.ref(self)
 
         def forget(_: object) -> None:
             if (weights := owner()) is not None:

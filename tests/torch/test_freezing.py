@@ -113,6 +113,17 @@ def test_memory_that_is_used_again_is_not_mistaken_for_its_earlier_owner():
         same(run(X), model(X))
 
 
+def test_memory_that_a_weight_has_left_is_not_mistaken_for_it(bindings):
+    memory, x = torch.zeros(3, 3).numpy(), torch.randn(2, 3)
+    run, models = frozen(lambda model, x: model(x)), [nn.Linear(3, 3, bias=False) for _ in range(2)]
+    for model in models:
+        model.weight.data = torch.from_numpy(memory).normal_()
+        same(run(model, x), model(x))
+        model.share_memory()  # the storage lives on, at another address
+        same(run(model, x), model(x))
+    assert len(bindings) == 2
+
+
 def test_refresh_shows_an_update_in_place_to_every_graph(regions):
     model = network()
     run, inputs = frozen(model), [X, X[:1]]
