@@ -61,7 +61,7 @@ from hidet_core.runtime.signature import TensorSpec
 from hidet_core.tensor.creation import asarray, from_numpy, symbol
 from hidet_core.tensor.device import HOST, Device, as_device
 from hidet_core.tensor.dispatch import OperatorFunction
-from hidet_core.tensor.files import read_file_range
+from hidet_core.tensor.files import read_file_range, tracking_files
 from hidet_core.tensor.storage import Memory, Storage
 from hidet_core.tensor.tensor import Tensor
 
@@ -159,5 +159,6 @@ __all__ = [
     "symbol",
     "tensor_input",
     "trace_from",
+    "tracking_files",
     "usable_cores",
 ]

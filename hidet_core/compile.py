@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from hidet_core.build.backend import find_backend
@@ -40,11 +41,11 @@ def _find_frontend(model: Any) -> Frontend | None:
 
 def _model_file(model: Any, options: ImportOptions) -> ModelFile | None:
     """How the cache knows the model without importing it, if it can."""
-    is_file = isinstance(model, str | os.PathLike) and os.path.isfile(model)
-    if not is_file or options.example_inputs is not None or options._values:
+    path = Path(os.fsdecode(model)) if isinstance(model, str | os.PathLike) and os.path.isfile(model) else None
+    if path is None or options.example_inputs is not None or options._values:
         return None
     frontend, shapes = _find_frontend(model), {name: as_shape(shape) for name, shape in options.shapes.items()}
-    return ModelFile(os.fsdecode(os.path.abspath(model)), repr(shapes)) if frontend and frontend.cacheable else None
+    return ModelFile(str(path.absolute()), repr(shapes)) if frontend and frontend.cacheable else None
 
 
 def import_model(model: Any, options: ImportOptions) -> FlowGraph:

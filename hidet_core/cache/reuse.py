@@ -20,7 +20,7 @@ from hidet_core.cache.description import describe
 from hidet_core.cache.eviction import discard
 from hidet_core.cache.fingerprint import build_fingerprint
 from hidet_core.cache.store import cached, find_cached
-from hidet_core.errors import BuildError, HidetError
+from hidet_core.errors import BuildError, HidetError, HidetValueError
 from hidet_core.graph.flow_graph import FlowGraph
 from hidet_core.graph.literals import is_literal
 from hidet_core.graph.parameters import has_values, parameter, was_read
@@ -31,7 +31,7 @@ from hidet_core.runtime.archive import Kind, reading, writing
 from hidet_core.runtime.compiled_graph import CompiledGraph, load_compiled_graph
 from hidet_core.tensor.creation import from_numpy
 from hidet_core.tensor.device import Device
-from hidet_core.tensor.files import file_range, file_version, read_file_range, tracking_files
+from hidet_core.tensor.files import file_range, read_file_range, tracking_files
 from hidet_core.tensor.tensor import Tensor
 
 # A graph of fewer operators is built about as quickly as it is loaded.
@@ -142,15 +142,12 @@ def _build_graph(graph: FlowGraph, settings: list[str], build: Callable[[FlowGra
     return _Build(compiled, weights, key if is_kept else None)
 
 
-def _remember(build: _Build, key: list[str], files: Mapping[str, object]) -> None:
+def _remember(build: _Build, key: list[str], digests: Mapping[str, str]) -> None:
     ranges = {name: file_range(x) for name, x in build.weights.items()}
     if sum(x.nbytes for name, x in build.weights.items() if ranges[name] is None) > _MANY_BYTES:
         return
 
     def fill(folder: Path) -> None:
-        digests = {path: _digest(path) for path in files}
-        if any(file_version(path) != version for path, version in files.items()):
-            raise OSError("the model has changed since it was read")
         with writing(folder / _MODEL, _MODEL_FILE) as archive:
             weights = {
                 name: {"range": [*found, x.nbytes], "dtype": x.dtype.name, "shape": x.shape}
@@ -167,7 +164,7 @@ def _remember(build: _Build, key: list[str], files: Mapping[str, object]) -> Non
 def _recall(key: list[str]) -> _Build | None:
     if (entry := find_cached("models", key)) is None:
         return None
-    with reading(entry / _MODEL, _MODEL_FILE) as archive, suppress(OSError):
+    with reading(entry / _MODEL, _MODEL_FILE) as archive, suppress(OSError, HidetValueError):
 
         def weight(record: dict[str, Any]) -> Tensor:
             if "range" not in record:
@@ -175,11 +172,10 @@ def _recall(key: list[str]) -> _Build | None:
             data = read_file_range(*record["range"])
             return from_numpy(data.view(data_type(record["dtype"]).numpy).reshape(record["shape"]))
 
-        content = archive.content
-        folder = find_cached("builds", [content["build"]])
-        if folder and all(_digest(path) == digest for path, digest in content["files"].items()):
-            weights = {name: weight(record) for name, record in content["weights"].items()}
-            return _Build(_load(folder), weights)
+        folder, digests = find_cached("builds", [archive.content["build"]]), archive.content["files"]
+        with tracking_files(*digests):
+            if folder and all(_digest(path) == digest for path, digest in digests.items()):
+                return _Build(_load(folder), {name: weight(x) for name, x in archive.content["weights"].items()})
     with suppress(OSError):
         discard(entry)
     return None
@@ -200,8 +196,10 @@ def build_or_reuse(
         return recalled.bound()
     else:
         with tracking_files(model.path) as files:
-            result = _build_graph(load(), key, build)
+            graph, digests = load(), {path: _digest(path) for path in files}
+        result = _build_graph(graph, key, build)
+        del graph  # which holds the original weights
         if result.key is not None:
-            _remember(result, [*key, *model], files)
+            _remember(result, [*key, *model], digests)
     free_graphs([*result.weights.values(), *result.compiled.weights])
     return result.bound()

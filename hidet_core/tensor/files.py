@@ -5,9 +5,10 @@ Nobody can change them, so a build need not copy them; and the cache can read th
 
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 
 import numpy as np
 import numpy.typing as npt
@@ -15,7 +16,7 @@ import numpy.typing as npt
 from hidet_core.errors import HidetMemoryError, HidetValueError
 from hidet_core.tensor.tensor import Tensor
 
-_opened: ContextVar[dict[str, object] | None] = ContextVar("hidet_files_read", default=None)
+_tracked: ContextVar[dict[str, object]] = ContextVar("hidet_files_read")
 
 
 class _Pages(mmap.mmap):
@@ -27,9 +28,7 @@ class _Pages(mmap.mmap):
 
 def read_file_range(path: str | os.PathLike[str], offset: int, nbytes: int) -> npt.NDArray[np.uint8]:
     """A read-only copy of part of a file, which a later write to the file does not change."""
-    path = os.path.abspath(path)
-    if (opened := _opened.get()) is not None and path not in opened:
-        opened[path] = file_version(path)
+    _tracked.get({}).setdefault(path := str(Path(path).absolute()), _version(path))  # abspath would misread link/..
     try:
         pages = _Pages(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE)
     except OSError:
@@ -53,17 +52,19 @@ def file_range(tensor: Tensor) -> tuple[str, int] | None:
     return pages.path, pages.offset + tensor.storage.address - whole.ctypes.data
 
 
-def file_version(path: str) -> object:
-    """What changes when a file is written or replaced."""
-    status = os.stat(path)
-    return status.st_ino, status.st_size, status.st_ctime_ns
+def _version(path: str) -> object:
+    """What changes when a file is written or replaced. A pipe has none."""
+    return ((status := os.stat(path)).st_ino, status.st_size, status.st_ctime_ns) if os.path.isfile(path) else None
 
 
 @contextmanager
-def tracking_files(first: str) -> Iterator[dict[str, object]]:
-    """Gives the `file_version` of `first`, and of each file as `read_file_range` first opened it inside the block."""
-    token = _opened.set(opened := {first: file_version(first)})
+def tracking_files(*paths: str | os.PathLike[str]) -> Iterator[Collection[str]]:
+    """Gives `paths` and the files that `read_file_range` reads in the block, and raises if one changes meanwhile."""
+    token = _tracked.set(versions := _tracked.get({}))  # a block inside another shares its files
     try:
-        yield opened
+        versions |= {name: _version(name) for path in paths if (name := str(Path(path).absolute())) not in versions}
+        yield versions
     finally:
-        _opened.reset(token)
+        _tracked.reset(token)
+        if changed := [path for path, version in versions.items() if _version(path) != version]:
+            raise HidetValueError(f"{changed[0]} changed while it was being read; try again")

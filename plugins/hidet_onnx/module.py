@@ -21,6 +21,7 @@ from hidet_core import (
     asarray,
     recording,
     symbol,
+    tracking_files,
 )
 from hidet_core.ir import Shape
 from hidet_onnx.graph import Graph
@@ -48,7 +49,10 @@ def parse_model(model: str | os.PathLike[str] | ModelProto | Graph) -> Graph:
         raise PluginError(
             f"reading an ONNX model needs the `onnx` extra: pip install 'hidet-core[onnx]' ({error})"
         ) from None
-    return parse(Path(os.fsdecode(model)) if isinstance(model, str | os.PathLike) else model)
+    if not isinstance(model, str | os.PathLike):
+        return parse(model)
+    with tracking_files(path := Path(os.fsdecode(model))):  # the weights are read after the nodes, by their offsets
+        return parse(path)
 
 
 def input_names(graph: Graph, overridden: Collection[str] = ()) -> list[str]:
