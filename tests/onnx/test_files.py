@@ -192,7 +192,7 @@ def test_unsupported_input_types(declaration, cause):
 def test_an_attribute_whose_name_is_not_text(tmp_path):
     content = make_model("", "y = Softmax<axis=0>(w)", w=randn(2)).SerializeToString()
     (tmp_path / "model.onnx").write_bytes(content.replace(b"axis", b"ax\xffs"))
-    with pytest.raises(UnsupportedError, match="does not support the attribute"):
+    with pytest.raises(HidetValueError, match="is not UTF-8"):
         from_onnx(tmp_path / "model.onnx")()
 
 
