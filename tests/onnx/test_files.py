@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import hidet_core
-from hidet_core import HidetError, UnsupportedError
+from hidet_core import HidetError, HidetValueError, UnsupportedError
 from hidet_onnx import from_onnx
 from tests.support.onnx_models import make_model, randn
 
