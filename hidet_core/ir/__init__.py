@@ -47,10 +47,10 @@ from hidet_core.ir.expr import (
     logical_not,
     logical_or,
     select,
+    show,
 )
 from hidet_core.ir.fusion import Epilogue, Fusion, structure
 from hidet_core.ir.placement import ScatterCompute, SortCompute
-from hidet_core.ir.printer import show
 from hidet_core.ir.shapes import (
     as_dim,
     as_shape,
