@@ -58,8 +58,9 @@ class Hook(Generic[T]):
             return found[0 if name is None else names.index(name)]
         if name is None:
             raise UnsupportedError("; ".join([f"no enabled plugin {purpose}", *registry().absences()]))
-        remedy = f"pip install its plugin (of the installed ones, {suggest(name, names)})"
-        raise UnsupportedError(f"no enabled plugin {purpose} {name!r}; {registry().explain_absence(name) or remedy}")
+        install = f"pip install its plugin (of the installed ones, {suggest(name, names)})"
+        remedy = registry().explain_absence(name) or "; ".join([*registry().absences(), install])
+        raise UnsupportedError(f"no enabled plugin {purpose} {name!r}; {remedy}")
 
 
 OPTIONS: Hook[Option[Any]] = Hook.of("register_option", Option)

@@ -55,6 +55,11 @@ def test_a_plugin_disabled_by_the_environment_is_named(sandbox, name):
     assert advice in error(sandbox, HIDET_DISABLE_PLUGINS=name)
 
 
+def test_a_method_whose_plugin_is_disabled_names_the_plugin(sandbox):
+    done = sandbox.script("import hidet; hidet.FlowGraph.load('graph')", status=1, HIDET_DISABLE_PLUGINS="graph_io")
+    assert "provides 'FlowGraph.load'; the plugin 'graph_io' is disabled" in done.stderr
+
+
 def test_a_back_end_disabled_by_a_file_names_the_file(sandbox):
     (sandbox.folder / "hidet.toml").write_text("[plugins]\ndisable = ['cpu']")
     assert f"'cpu' is disabled by {sandbox.folder / 'hidet.toml'}; remove 'cpu'" in error(sandbox)
