@@ -1,5 +1,6 @@
 """The manual as a whole: its length, its links and its site."""
 
+import pkgutil
 import re
 
 from hidet_core.plugin import settings
@@ -37,6 +38,13 @@ def test_the_configuration_page_has_every_option_with_its_variable():
     own = [option for option in vars(settings).values() if isinstance(option, settings.Option)]
     rows = re.findall(r"^\| `([\w.]+)` \| (?:`(\w+))?", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
     assert dict(rows) == {option.name: option.env or "" for option in [*own, *OPTIONS.records()]}
+
+
+def test_every_qualified_name_in_the_prose_exists():
+    for page in PAGES:
+        prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+        for name in set(re.findall(r"`(hidet\w*(?:\.\w+)+)[`(]", prose)) - {"hidet.toml"}:
+            pkgutil.resolve_name(name)
 
 
 def test_the_site_builds_with_its_generated_pages(tmp_path):
