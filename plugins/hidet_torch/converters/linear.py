@@ -14,12 +14,12 @@ from hidet_torch.converter import TorchNode
 from hidet_torch.converters.arguments import TRAINING, Table, stretched, typed
 
 
-def _plus_bias(product: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+def _plus_bias(matmul: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
     def convert(node: TorchNode, bias: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Tensor:
         def scaled(x: Tensor, factor: Any) -> Tensor:
             return x if factor == 1 else x * typed(node, factor, x.dtype)
 
-        y = scaled(widened(product(a, b)), alpha)
+        y = scaled(widened(matmul(a, b)), alpha)
         # At beta = 0 not even a NaN in the bias reaches the result.
         return y if beta == 0 else y + scaled(widened(bias), beta)
 
