@@ -116,16 +116,16 @@ def _plain(make: Callable[[], Any], inputs: Sequence[str], output: str) -> Any:
 
 
 def _written_once(name: str, write: Callable[[Path], None]) -> Path:
-    """The model and its side file appear together, by renaming their folder, so an interrupted export is redone."""
+    """The model and its external data appear together, by renaming their folder, so an interrupted export is redone."""
     path = platformdirs.user_cache_path("hidet-benchmarks") / name / "model.onnx"
     if not path.exists():
         path.parents[1].mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parents[1]) as scratch:
-            (draft := Path(scratch, name)).mkdir()
+            (temporary := Path(scratch, name)).mkdir()
             print(f"Exporting {name}, once", file=sys.stderr)
-            write(draft / path.name)
+            write(temporary / path.name)
             if not path.exists():  # another process may have finished first
-                draft.rename(path.parent)
+                temporary.rename(path.parent)
     return path
 
 

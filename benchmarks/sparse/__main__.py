@@ -50,7 +50,7 @@ def _entries(name: str, everything: bool) -> list[Entry]:
     return [*peers, Entry(MODULES), Entry(COMPILED), Entry(COMPILED, threads=2), *large]
 
 
-def _race(name: str, coordinates: Any, entries: Sequence[Entry], rounds: int) -> dict[Entry, list[float]]:
+def _benchmark(name: str, coordinates: Any, entries: Sequence[Entry], rounds: int) -> dict[Entry, list[float]]:
     features = np.random.default_rng(0).standard_normal((len(coordinates), NETWORKS[name][1]), np.float32)
     workers: dict[Worker, Arrays] = {}
     with ExitStack() as stack:
@@ -106,7 +106,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         print("spconv is not installed, so there is no peer: pip install spconv")
     for name in [options.only] if options.only else NETWORKS:
         print(f"\n{NETWORKS[name][0]}: medians of {options.rounds} interleaved rounds", flush=True)
-        _report(_race(name, coordinates, _entries(name, options.large_unet), options.rounds))
+        _report(_benchmark(name, coordinates, _entries(name, options.large_unet), options.rounds))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""How weights are narrowed. These are operators, so the work is compiled, and waits for late parameters."""
+"""How weights are narrowed. These are operators, so the work is compiled, and waits for unbound parameters."""
 
 from typing import Any
 

@@ -32,8 +32,8 @@ def _build(name: str, sources: list[Path], flags: list[str]) -> Path:
         with (folder / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not (folder / name).exists():
-                subprocess.run([*command, *flags, "-o", folder / "draft"], check=True)
-                os.replace(folder / "draft", folder / name)
+                subprocess.run([*command, *flags, "-o", folder / "temporary"], check=True)
+                os.replace(folder / "temporary", folder / name)
     return folder / name
 
 

@@ -97,11 +97,11 @@ def test_batches_broadcast_and_take_a_prologue_and_an_epilogue(check):
 
 
 def test_a_prologue_is_taken_only_where_it_is_free(check):
-    def widened(a, levels):
-        return a @ levels.astype(a.dtype)
+    def widened(a, q):
+        return a @ q.astype(a.dtype)
 
-    def fill(a, levels):
-        levels[...] = np.random.randint(-9, 9, levels.shape)
+    def fill(a, q):
+        q[...] = np.random.randint(-9, 9, q.shape)
 
     assert len(check(widened, [[9, 32], [32, 16]], dtype=["float16", "int8"], edit=fill).kernels) == 1
     assert len(check(lambda a, b: ops.exp(a) @ b, [[9, 32], [32, 16]]).kernels) == 2

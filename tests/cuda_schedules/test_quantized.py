@@ -1,4 +1,4 @@
-"""Narrow weights: the product on int8 levels, and a whole model at each precision."""
+"""Narrow weights: the GEMM on int8 values, and a whole model at each precision."""
 
 import numpy as np
 import pytest
@@ -14,19 +14,19 @@ from tests.support.operators import TOLERANCES, randn
 long = pytest.mark.long
 
 
-def product(levels, scales):
+def gemm(q, scales):
     def fn(a):
-        return QuantizedMatmulOp(a, *(hidet.asarray(x, device="vcuda") for x in (levels, scales))).outputs[0]
+        return QuantizedMatmulOp(a, *(hidet.asarray(x, device="vcuda") for x in (q, scales))).outputs[0]
 
     return fn
 
 
-def weights(depth, width, groups=1):
-    return np.random.randint(-128, 128, (depth, width), np.int8), abs(randn(groups, width)) / 128
+def weights(k, width, groups=1):
+    return np.random.randint(-128, 128, (k, width), np.int8), abs(randn(groups, width)) / 128
 
 
-def check(compiled, a, levels, scales):
-    expected = a.astype(float) @ (levels * np.repeat(scales.astype(float), len(levels) // len(scales), 0))
+def check(compiled, a, q, scales):
+    expected = a.astype(float) @ (q * np.repeat(scales.astype(float), len(q) // len(scales), 0))
     found = compiled.run({"input_0": a})["output_0"]
     assert found.dtype == a.dtype
     slack = TOLERANCES[a.dtype.name] * abs(expected).max(initial=0)
@@ -34,7 +34,7 @@ def check(compiled, a, levels, scales):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "depth", "width", "groups"),
+    ("dtype", "k", "width", "groups"),
     [
         ("float16", 80, 72, 1),
         ("float32", 96, 19, 3),
@@ -42,26 +42,26 @@ def check(compiled, a, levels, scales):
         pytest.param("float16", 66, 24, 11, marks=long),
     ],
 )
-def test_the_levels_stay_narrow_for_any_number_of_rows(dtype, depth, width, groups):
-    levels, scales = weights(depth, width, groups)
-    compiled = compile_for_gpu(product(levels, scales), [["m", depth]], dtype)
+def test_the_weights_stay_narrow_for_any_number_of_rows(dtype, k, width, groups):
+    q, scales = weights(k, width, groups)
+    compiled = compile_for_gpu(gemm(q, scales), [["m", k]], dtype)
     assert [kernel.provider for kernel in compiled.kernels] == ["cuda_schedules"]
-    assert sum(x.nbytes for x in compiled.weights) == levels.nbytes + scales.nbytes
+    assert sum(x.nbytes for x in compiled.weights) == q.nbytes + scales.nbytes
     assert ("hidet_mma" in source(compiled)) == (dtype != "float32")
     for rows in 1, 0, 37:
-        check(compiled, randn(rows, depth, dtype=dtype), levels, scales)
+        check(compiled, randn(rows, k, dtype=dtype), q, scales)
 
 
 @pytest.mark.parametrize(("rows", "parts"), [((), None), ((2, 9), 1), ((2, 9), 2)], ids=str)
 def test_a_sum_of_levels_beyond_float16_is_scaled_first(rows, parts):
-    levels, scales = np.full((64, 16), 127, np.int8), np.full((1, 16), 1e-3, np.float32)
+    q, scales = np.full((64, 16), 127, np.int8), np.full((1, 16), 1e-3, np.float32)
     with settings(parts=parts):
-        compiled = compile_for_gpu(product(levels, scales), [[*rows, 64]], "float16")
-    check(compiled, np.full((*rows, 64), 100, np.float16), levels, scales)
+        compiled = compile_for_gpu(gemm(q, scales), [[*rows, 64]], "float16")
+    check(compiled, np.full((*rows, 64), 100, np.float16), q, scales)
 
 
 def test_the_machine_code_of_a_large_product():
-    compiled = compile_for_gpu(product(*weights(1024, 1024)), [["m", 1024]], "float16", arch="sm_80")
+    compiled = compile_for_gpu(gemm(*weights(1024, 1024)), [["m", 1024]], "float16", arch="sm_80")
     kernel, *_ = launches = machine_code(compiled, "matmul")
     assert "LDG.E.128.CONSTANT" in kernel
     assert any("HMMA.16816.F32" in opcodes for opcodes in launches)

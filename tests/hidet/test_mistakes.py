@@ -100,11 +100,11 @@ def test_a_plugin_that_exits_is_left_out(tmp_path):
 def test_a_deep_copy_has_its_own_memory():
     x = hidet.symbol([2000])
     original = hidet.trace_from(ops.sum(x * hidet.ones([2000]), [0])), hidet.ones([2000])
-    twin, tensor = copy.deepcopy(original)
+    clone, tensor = copy.deepcopy(original)
     original[1].numpy()[:] = 0
     del original
     gc.collect()
-    assert twin.build()(tensor).item() == 2000
+    assert clone.build()(tensor).item() == 2000
 
 
 def test_a_built_graph_does_not_see_later_writes_to_its_weights():

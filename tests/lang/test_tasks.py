@@ -206,12 +206,14 @@ def test_a_graphs_tasks_add_up_to_the_graph(layers, tmp_path, monkeypatch):
         assert run_step_by_step(graph, tasks, x).tolist() == graph(x).tolist()
 
 
-def test_a_graphs_task_keeps_its_rivals_and_its_table():
+def test_a_graphs_task_keeps_its_alternatives_and_its_table():
     x = hidet.symbol(["unused"]), hidet.symbol(["n", 3])
     graph = hidet.trace_from([SumOp(x[1], (mark,)).outputs[0] for mark in (100, 200)], list(x)).build()
     first, second = graph.kernels
-    rival = Alternative("lang", "handwritten", {}, second.kernel, first.buffers, second.sizes, exact=False)
-    plan = evolve(graph.graph_execution, steps=(evolve(first, alternatives=(rival,)), second), table={(8, 2): (1, 0)})
+    alternative = Alternative("lang", "handwritten", {}, second.kernel, first.buffers, second.sizes, exact=False)
+    plan = evolve(
+        graph.graph_execution, steps=(evolve(first, alternatives=(alternative,)), second), table={(8, 2): (1, 0)}
+    )
     task = CompiledGraph([evolve(graph._variant, plan=plan)], graph.device, 1, "").compiled_tasks[0]
     assert (task(X).tolist(), task(hidet.zeros([1, 3])).tolist()) == ([203, 212], [100])
     task["launch_0"](X, y := hidet.zeros([2]))

@@ -40,7 +40,7 @@ def test_minilm_refuses_more_tokens_than_it_has_positions(minilm):
     assert relative_error(compiled.run(tokens([512])), reference.run(tokens([512]))) <= 1e-4
 
 
-def test_resnet50_with_its_weights_in_a_side_file(tmp_path):
+def test_resnet50_with_its_weights_in_external_data(tmp_path):
     path = RESNET50.locate()
     weights = onnx.load(path, load_external_data=False).graph.initializer
     assert any(weight.data_location == onnx.TensorProto.EXTERNAL for weight in weights)
@@ -48,6 +48,6 @@ def test_resnet50_with_its_weights_in_a_side_file(tmp_path):
     assert relative_error(hidet.compile(path).run(feeds), ONNXRUNTIME.load(path, 1, tmp_path).run(feeds)) <= 1e-4
 
 
-def test_resnet50_without_its_side_file(tmp_path):
+def test_resnet50_without_its_external_data(tmp_path):
     with pytest.raises(hidet.HidetError, match=r"model\.onnx\.data"):
         hidet.compile(shutil.copy(RESNET50.locate(), tmp_path))

@@ -117,7 +117,7 @@ def test_a_zipped_checkpoint_is_named(tmp_path):
     assert "a torch checkpoint" in refusal(tmp_path / "model.pt")
 
 
-def test_damaged_side_files(split_model):
+def test_damaged_external_data(split_model):
     side = split_model.with_name("weights.bin")
     side.write_bytes(side.read_bytes()[:-1])
     assert f"'b': its external data file {str(side)!r} is truncated: it has 59 bytes, and needs 60" in refusal(
@@ -130,12 +130,12 @@ def test_damaged_side_files(split_model):
 
 
 @pytest.mark.parametrize(("key", "value"), [("offset", "-4"), ("offset", "x"), ("length", "44")])
-def test_a_wrong_place_in_the_side_file(split_model, key, value):
+def test_a_wrong_place_in_the_external_data(split_model, key, value):
     set_external(split_model, key, value)
     assert "'w': it is corrupt" in refusal(split_model)
 
 
-def test_a_side_file_must_stay_in_the_folder(split_model, tmp_path):
+def test_external_data_must_stay_in_the_folder(split_model, tmp_path):
     outside = tmp_path / "outside.bin"
     outside.write_bytes(bytes(64))
     split_model.with_name("link.bin").symlink_to(outside)

@@ -43,7 +43,7 @@ def test_rounding_to_a_power_of_two(settings, expected):
     np.testing.assert_array_equal(from_onnx(model)(floats(0, 1, 1.0000001, 1.5, 3.9999998, np.inf)).numpy(), expected)
 
 
-def test_four_bit_weights_in_a_side_file_and_eight_bit_activations(tmp_path):
+def test_four_bit_weights_in_external_data_and_eight_bit_activations(tmp_path):
     body = """
         _rows = Transpose(w)
         _w = DequantizeLinear<axis=0, block_size=2>(_rows, scales)

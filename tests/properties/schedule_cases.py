@@ -38,16 +38,16 @@ class Draw:
         """A number; or now and then a size, which an input is there to give."""
         return self.input([self.size(low, high)]).shape[0] if self.chance(0.2) else self.number(low, high)
 
-    def twin(self, size):
+    def equal_to(self, size):
         """`size`; or now and then a symbol that only a guard makes equal to it."""
         if size == 1 or self.chance(0.85):
             return size
-        self._equals[twin := Symbol(f"same{len(self._equals)}")] = size
-        return twin
+        self._equals[symbol := Symbol(f"same{len(self._equals)}")] = size
+        return symbol
 
     def stretched(self, shape):
         """A shape that broadcasts to `shape`."""
-        return [1 if self.chance(0.3) else self.twin(size) for size in shape][self.pick([0, 0, 0, 1]) :]
+        return [1 if self.chance(0.3) else self.equal_to(size) for size in shape][self.pick([0, 0, 0, 1]) :]
 
     def values(self, shape, dtype, scale=1.0, bounds=None):
         kind = data_type(dtype)
@@ -73,7 +73,7 @@ class Draw:
 
     def arrays(self):
         sizes = {size: self.number(*bounds) for size, bounds in self._ranges.items()}
-        sizes |= {twin: sizes.get(size, size) for twin, size in self._equals.items()}
+        sizes |= {symbol: sizes.get(size, size) for symbol, size in self._equals.items()}
         shapes = [[sizes.get(size, size) for size in x.shape] for x in self.inputs]
         return [self.values(s, x.dtype, **fill) for s, x, fill in zip(shapes, self.inputs, self._fills, strict=True)]
 
@@ -85,7 +85,7 @@ def _epilogue(draw, y):
 def _float_matmul(draw):
     batch, dtype = [draw.size(0, 3) for _ in range(draw.number(0, 2))], draw.pick(FLOATS)
     rows, depth, columns = draw.size(0, 60), draw.size(0, 200), draw.size(2, 140)
-    a = draw.input([*draw.stretched(batch), rows, draw.twin(depth)] if draw.chance(0.9) else [depth], dtype)
+    a = draw.input([*draw.stretched(batch), rows, draw.equal_to(depth)] if draw.chance(0.9) else [depth], dtype)
     outer, stored = draw.stretched(batch) if draw.chance(0.5) else [], draw.pick([dtype, dtype, "float16", "int8"])
     if draw.chance(0.3):
         return a @ draw.operand([*outer, columns, depth], stored).transpose(-1, -2)
@@ -94,7 +94,7 @@ def _float_matmul(draw):
 
 def _integer_matmul(draw):
     batch, depth = [draw.size(0, 3) for _ in range(draw.number(0, 1))], draw.size(0, 300)
-    a = draw.input([*batch, draw.size(0, 40), draw.twin(depth)], draw.pick(["int8", "uint8"]))
+    a = draw.input([*batch, draw.size(0, 40), draw.equal_to(depth)], draw.pick(["int8", "uint8"]))
     b = draw.operand([*draw.stretched(batch), depth, draw.size(2, 100)], "int8")
     return a.astype("int32") @ b.astype("int32")
 
@@ -102,12 +102,15 @@ def _integer_matmul(draw):
 def _quantized_matmul(draw):
     groups, group, columns = draw.number(1, 5), draw.pick([1, 3, 4, 32, 100]), draw.size(1, 100)
     rows, depth, bits = [draw.size(0, 9) for _ in range(draw.number(0, 2))], groups * group, draw.pick([4, 8])
-    levels = draw.operand([depth, columns], "int8", bounds=(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1))
+    q = draw.operand([depth, columns], "int8", bounds=(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1))
     if draw.chance(0.4):
-        a, scales = draw.input([*rows, draw.twin(depth)], "int8"), draw.input([*map(draw.twin, rows), groups])
-        return GroupedIntegerMatmulOp(a, scales, levels).outputs[0]
-    a, scales = draw.input([*rows, draw.twin(depth)], draw.pick(FLOATS)), draw.operand([groups, draw.twin(columns)])
-    return QuantizedMatmulOp(a, levels, scales, bits).outputs[0]
+        a, scales = draw.input([*rows, draw.equal_to(depth)], "int8"), draw.input([*map(draw.equal_to, rows), groups])
+        return GroupedIntegerMatmulOp(a, scales, q).outputs[0]
+    a, scales = (
+        draw.input([*rows, draw.equal_to(depth)], draw.pick(FLOATS)),
+        draw.operand([groups, draw.equal_to(columns)]),
+    )
+    return QuantizedMatmulOp(a, q, scales, bits).outputs[0]
 
 
 def _tied_table(draw):
@@ -178,8 +181,8 @@ def _attention(draw):
     batch, dtype = [draw.size(0, 3) for _ in range(draw.number(0, 2))], draw.pick(FLOATS)
     queries, keys, depth, columns = draw.size(0, 50), draw.size(0, 170), draw.number(1, 40), draw.number(1, 80)
     q = draw.input([*draw.stretched(batch), queries, depth], dtype, scale=1 / math.sqrt(depth))
-    k = draw.operand([*draw.stretched(batch), draw.twin(depth), keys], dtype)
-    v = draw.operand([*draw.stretched(batch), draw.twin(keys), columns], dtype)
+    k = draw.operand([*draw.stretched(batch), draw.equal_to(depth), keys], dtype)
+    v = draw.operand([*draw.stretched(batch), draw.equal_to(keys), columns], dtype)
     kind = draw.pick([None, "bool", "bool", dtype])
     mask = kind and draw.operand(draw.stretched([*batch, queries, keys]), kind)
     return ops.attention(q, k, v, mask, draw.chance(0.4), zero_rows=draw.pick([None, "masked", "nan"]))

@@ -87,10 +87,10 @@ class Instance:
         """An operand as a quantised model has it. Some rules look for that behind their pattern."""
         shape = self.choose([(3, 3) if reader.__name__ == "MatmulOp" else FULL, FULL])
         kind, spreads = self.choose(["int8", "uint8", "int32"]), [(), (3,), (3, 1), (3, 1, 1)]
-        levels = asarray(cast(self._numbers.uniform(-128, 128, shape), kind))
+        q = asarray(cast(self._numbers.uniform(-128, 128, shape), kind))
         scale = asarray(cast(self._numbers.uniform(0.01, 0.02, self.choose(spreads)), self.dtype))
         zero = asarray(cast(self._numbers.uniform(1, 9, self.choose(spreads)) * self.choose([0, 1]), kind))
-        return DequantizeOp(levels if pattern.is_const else self._input(shape, kind), scale, zero).outputs[0]
+        return DequantizeOp(q if pattern.is_const else self._input(shape, kind), scale, zero).outputs[0]
 
     def _leaf(self, pattern, reader, position):
         if self.is_quantized and reader.__name__ in PRODUCTS:

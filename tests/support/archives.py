@@ -11,11 +11,11 @@ def members(path):
 
 
 def repack(path, contents, compression=zipfile.ZIP_STORED):
-    draft = path.with_suffix(".draft")  # a graph that was loaded from the old file still maps it
-    with zipfile.ZipFile(draft, "w", compression) as archive:
+    temporary = path.with_suffix(".temporary")  # a graph that was loaded from the old file still maps it
+    with zipfile.ZipFile(temporary, "w", compression) as archive:
         for name, data in contents.items():
             archive.writestr(name, data)
-    draft.replace(path)
+    temporary.replace(path)
 
 
 def edit_manifest(path, change, extra={}):  # noqa: B006 - never changed

@@ -67,13 +67,13 @@ def _sampling(x, whole, image):
 
 
 def _narrowing(x, weight):
-    """Those that quantise, and that compute on levels."""
+    """Those that quantise, and that compute on quantised values."""
     matrix, step, zero = weight.reshape([4, 9]), asarray(np.float32(0.01)), asarray(np.int8(-3))
-    (levels, scales), (rounded,) = QuantizeGroupsOp(matrix, 2).outputs, QuantizeOp(x, step, zero).outputs
+    (q, scales), (rounded,) = QuantizeGroupsOp(matrix, 2).outputs, QuantizeOp(x, step, zero).outputs
     yield from (*QuantizeTableOp(matrix).outputs, *RangeOp(x).outputs, *PrecisionCastOp(x, "bfloat16").outputs)
     yield from DequantizeOp(rounded, step, zero).outputs
-    yield from QuantizedMatmulOp(x, levels, scales, bits=4).outputs
-    yield from GroupedIntegerMatmulOp(rounded, x[:, :2], levels).outputs
+    yield from QuantizedMatmulOp(x, q, scales, bits=4).outputs
+    yield from GroupedIntegerMatmulOp(rounded, x[:, :2], q).outputs
 
 
 def every_operator():

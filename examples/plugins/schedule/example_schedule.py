@@ -45,7 +45,7 @@ def candidates(task: Task, target: Target, space: int) -> list[dict[str, Any]]:
     return [{"block": block} for block in ((32, 2048) if space == 1 else (16, 64, 1024))]
 
 
-# Below the bundled schedule's priority of 0, it is not the default, and has to beat that in a race.
+# Below the bundled schedule's priority of 0, it is not the default, and has to beat that in tuning.
 SHORT_ROWS = Schedule(
     "short_rows", "cpu", implement, task=SoftmaxTask, applies=applies, candidates=candidates, priority=-1
 )

@@ -118,7 +118,7 @@ def test_only_what_the_cache_wrote_is_removed(root, tmp_path_factory):
 
 
 @pytest.mark.parametrize("killed", [False, True])
-def test_a_living_builder_keeps_what_it_uses_and_a_dead_ones_draft_is_swept(root, killed):
+def test_a_living_builder_keeps_what_it_uses_and_a_dead_ones_temporary_entry_is_swept(root, killed):
     env = os.environ | {"HIDET_CACHE_DIR": str(root)}
     with subprocess.Popen(
         [sys.executable, "-c", BUILDER], env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE

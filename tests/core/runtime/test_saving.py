@@ -256,7 +256,7 @@ def test_pickling_is_refused_in_favour_of_saving(original):
 def test_copying_needs_no_pickling():
     check(compiled := build())
     check(copy.copy(compiled))
-    twin = copy.deepcopy(compiled)
-    assert not {w.storage.address for w in twin.weights} & {w.storage.address for w in compiled.weights}
+    clone = copy.deepcopy(compiled)
+    assert not {w.storage.address for w in clone.weights} & {w.storage.address for w in compiled.weights}
     compiled.set_weights(build(W * 0).weights)
-    check(twin)
+    check(clone)

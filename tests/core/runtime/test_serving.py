@@ -163,7 +163,7 @@ def test_a_process_killed_in_mid_save_leaves_the_old_file_whole(script, saved, t
     try:
         os.close(os.open(tmp_path, os.O_TMPFILE | os.O_WRONLY))
     except OSError:
-        return  # this file system has no nameless files, so a draft is left
+        return  # this file system has no nameless files, so a temporary one is left
     assert os.listdir(tmp_path) == ["model.hidet"]
 
 
