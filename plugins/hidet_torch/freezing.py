@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch.fx import Node
 
-from hidet_core import CompiledGraph, Tensor, TensorSpec, asarray
+from hidet_core import CompiledGraph, HidetValueError, Tensor, TensorSpec, asarray
 
 # `CompiledGraph.run_into`, or its replay as a CUDA graph.
 Run: TypeAlias = Callable[..., None]
@@ -39,6 +39,13 @@ def serving_as_weights(nodes: Sequence[Node], parameters: Collection[Node], buff
         if node in constant and all(takes_as_weight(user, node) for user in node.users):
             weights.add(node)
     return weights.intersection(buffers)
+
+
+def require_data(tensors: Sequence[Any]) -> None:
+    """Offloading libraries free a weight by resizing its storage. It keeps its shape, so Dynamo's guards still pass."""
+    for tensor in tensors:
+        if tensor.numel() and not tensor.untyped_storage().data_ptr():
+            raise HidetValueError(f"a tensor of shape {list(tensor.shape)} has no data; its storage has been freed")
 
 
 def _places(tensors: Sequence[Any]) -> tuple[int, ...]:
@@ -76,6 +83,7 @@ class FrozenWeights:
         """What runs the build with the values that `tensors` had when they were first packed."""
         if binding := self._bindings.get(_places(tensors)):
             return binding[0]
+        require_data(tensors)
         values = dict(zip(self._names, tensors, strict=True))
         keys = [
             origin and (origin.work, *(_identity(values[name]) for name in origin.parameters))

@@ -9,7 +9,7 @@ import torch
 
 from hidet_core import HOST, CompiledGraph, HidetValueError, find_backend
 from hidet_core.ir import is_static
-from hidet_torch.freezing import FrozenWeights, Run
+from hidet_torch.freezing import FrozenWeights, Run, require_data
 
 # Its symbols include those of the OpenMP runtime that torch is linked with.
 _TORCH = ctypes.CDLL(torch._C.__file__)
@@ -74,6 +74,8 @@ class Region:
             if dense is not x and position in record["donated"]:
                 copied.append((x, dense))
         addresses = list(map(torch.Tensor.data_ptr, inputs))
+        if not all(addresses):
+            require_data(inputs)
         if record["sizes"]:  # they cross as the shape of an empty input
             sources = zip(arguments[len(inputs) :], record["sizes"], strict=False)
             shapes.append((0, *(abs(x) if axis is None else x.shape[axis] for x, (_, axis) in sources)))

@@ -10,7 +10,8 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune, vector_to_parameters
 from torch.optim import swa_utils
 
-from hidet.torch import from_torch
+from hidet.torch import from_torch, refresh
+from hidet_core import HidetValueError
 from tests.torch.compiling import compiled, same
 
 randn = torch.randn
@@ -193,3 +194,17 @@ def test_weights_at_odd_addresses(freezing):
         weight.data = moved.view(weight.shape).copy_(weight)
     assert model.head.weight.data_ptr() % 4
     same(compiled(model, freezing=freezing)(X), expected, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("freezing", [False, True])
+def test_a_weight_whose_storage_was_freed_is_refused_until_it_is_filled_again(freezing):
+    model = Network()
+    run, weight = compiled(model, freezing=freezing), model.head.weight
+    run(X)
+    weight.untyped_storage().resize_(0)
+    refresh()
+    with pytest.raises(HidetValueError, match="its storage has been freed"):
+        run(X)
+    weight.untyped_storage().resize_(weight.nbytes)
+    weight.data.normal_()
+    same(run(X), model(X), atol=1e-5, rtol=1e-4)
