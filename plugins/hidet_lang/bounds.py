@@ -6,7 +6,7 @@
 
 The function is interpreted on a few hundred iterations at once, with an array of sample values for each loop index. A
 sample that passes every enclosing test and is out of bounds is a proof of the fault. What depends on data or on a
-run-time size has no samples, and the code under such a test is not examined.
+run-time size has no samples, and the code under a test that compares it with an index is not examined.
 """
 
 from collections.abc import Iterator
@@ -120,6 +120,9 @@ class _Interpreter:
                 case If(condition, body, otherwise) if (taken := self._value(condition)) is not None:
                     yield from self.block(body, live & taken)
                     yield from self.block(otherwise, live & ~taken)
+                case If(condition, body, otherwise) if loads(condition) and not variables(condition):
+                    yield from self.block(body, live)  # a flag in memory says nothing of any index
+                    yield from self.block(otherwise, live)
                 case While(Const(True), body):
                     yield from self.block(body, live)
             if _may_break((statement,)):

@@ -71,6 +71,20 @@ def test_a_large_pixel_stays_in_its_window(size, background):
         np.testing.assert_allclose(found[0, :, row, column], w.numpy()[:, 5, 1, 1] * value, atol=1e-4 * abs(value) + 5)
 
 
+def test_a_large_pixel_does_not_hide_behind_a_channel_of_another_scale(size):
+    x, taps = symbol([1, 32, 9, 10]), np.random.randn(20, 32, 3, 3).astype(np.float32)
+    taps[:, 1] *= 1e-4
+    compiled = trace_from(ops.conv(x, asarray(taps), padding=1), x).build()
+    image = np.random.randn(*x.shape).astype(np.float32)
+    image[0, 1] += 1e4
+    wanted = ops.conv(asarray(image), asarray(taps), padding=1).numpy()
+    for row, column in np.ndindex(9, 10):
+        marked, outside = image.copy(), np.ones((9, 10), bool)
+        marked[0, 5, row, column] = 65535
+        outside[max(row - 1, 0) : row + 2, max(column - 1, 0) : column + 2] = False
+        np.testing.assert_allclose(compiled(marked).numpy()[..., outside], wanted[..., outside], atol=5e-4)
+
+
 @pytest.mark.parametrize("constant", [True, False])
 def test_the_operators_own_definition(size, constant):
     x, given, w = symbol([1, 16, 5, 6]), symbol([3, 16, 3, 3]), weight(3, 16)

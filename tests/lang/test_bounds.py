@@ -23,6 +23,12 @@ def loop_bound(y: f32[10]):
         y[i] = 0  # here
 
 
+def under_a_flag(flag: f32[1], y: f32[10]):
+    for i in range(11):
+        if flag[0] > 0:
+            y[i] = 0  # here
+
+
 def inner_axis(y: f32[4, 4]):
     for i, j in grid(3, 5, attrs="pp"):
         y[i, j] = 0  # here
@@ -75,7 +81,7 @@ def too_many_threads(y: f32[100]):
     "kernel",
     [
         *(constant, negative, loop_bound, inner_axis, guard_off_by_one, else_branch, triangle),
-        *(inside_a_run_time_loop, vector_tail, wider_view, too_many_threads),
+        *(inside_a_run_time_loop, vector_tail, wider_view, too_many_threads, under_a_flag),
     ],
 )
 def test_an_access_that_is_certain_to_be_out_of_bounds_is_refused_at_its_line(kernel):

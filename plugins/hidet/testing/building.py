@@ -12,6 +12,7 @@ from hidet_core.passes.graph_pass import PASSES
 from hidet_core.passes.resolve import RESOLVE_RULES
 from hidet_core.passes.rewrite import REWRITE_RULES
 from hidet_core.plugin import registry as plugins
+from hidet_core.plugin.methods import METHODS
 from hidet_core.tensor.storage import BACKENDS
 
 Shapes: TypeAlias = Sequence[Sequence[int | str]]
@@ -62,7 +63,8 @@ def generic_only() -> Iterator[None]:
     """Build without the plugins that bring schedules for particular tasks, and so without their rules."""
     with _scratch_registry() as registry:
         specialists = {found.plugin for found in SCHEDULES.contributions() if found.record.task is not Task}
-        for name in specialists - {found.plugin for found in BACKENDS.contributions()} & registry.plugins.keys():
+        essential = {found.plugin for hook in (BACKENDS, METHODS) for found in hook.contributions()}
+        for name in specialists - essential & registry.plugins.keys():
             registry.plugins[name] = copy.copy(registry.plugins[name])
             registry.plugins[name].state = "disabled"
         yield

@@ -15,15 +15,21 @@ the second by the thread that multiplies them, a slice of the channels at a time
 from typing import Any
 
 from hidet_core import Schedule, Target, TensorNode
-from hidet_core.ir import Dim, Expr, ceil_div, primitives, provable, unravel, volume
+from hidet_core.ir import Dim, Expr, ceil_div, provable, unravel, volume
 from hidet_cpu_schedules.gemm import LINE, BLayout, flat_view
 from hidet_cpu_schedules.microkernel import microkernel, multiply_tile, tile_heights
 from hidet_cpu_schedules.panels import pack_columns
 from hidet_cpu_schedules.sharing import balanced_blocks, minimum, share
 from hidet_cpu_schedules.winograd.matrices import TAPS
 from hidet_cpu_schedules.winograd.operator import WinogradTask
-from hidet_cpu_schedules.winograd.steps import direct_tile, input_transform, output_transform, weight_transform
-from hidet_lang import Script, cast, grid, inline, register_tensor, script, workspace
+from hidet_cpu_schedules.winograd.steps import (
+    direct_tile,
+    in_range,
+    input_transform,
+    output_transform,
+    weight_transform,
+)
+from hidet_lang import Script, grid, inline, register_tensor, script, workspace
 from hidet_lang.types import f32, i64
 from hidet_ops.geometry import Geometry, fixed
 
@@ -117,16 +123,15 @@ def _implement(task: WinogradTask, target: Target, fused: bool | None = None, bl
     def finish(image: TensorNode, products: Expr, panel: Expr, row: Expr) -> None:
         outputs = register_tensor(f32, [size * size + 1, width])
         output_transform(size, lanes, width)(products, product_pitch, outputs)
-        total = cast(0, f32)
-        for j in grid(lanes, attrs="v"):
-            total += outputs[size * size, j]
-        if not primitives.isfinite(total):
-            recompute(image, panel, row, outputs)
         n, down, across = unravel(row, places)
         extents = [
             step if provable(whole % step == 0) else minimum(step, whole - index * step)
             for index, step, whole in ((down, size, height), (across, size, breadth), (panel, width, filters))
         ]
+        verdict = register_tensor(f32, [1])
+        in_range(size, lanes, width)(outputs, extents[0], extents[1], verdict)
+        if verdict[0] == 0:
+            recompute(image, panel, row, outputs)
         for i, j, f in grid(extents, attrs="..v"):
             y[n, down * size + i, across * size + j, panel * width + f] = outputs[i * size + j, f]
 

@@ -14,7 +14,8 @@ from hidet_lang.types import f32, i64
 
 # The transforms leave in each output a rounding error in proportion to the tile's largest input, even one that lies
 # outside that output's window. A tile is computed directly if its sum of squares is this many times that of a window's
-# central pixel. The ratio is about 36 on smooth data, and under 200 in a trained ResNet-50.
+# central pixel, and likewise for its outputs. The ratio is about 36 on smooth data, and under 200 in a trained
+# ResNet-50.
 _MAX_ENERGY_RATIO = 2.0**14
 
 
@@ -107,7 +108,7 @@ def weight_transform(size: int, lanes: int, width: int) -> Script:
 def output_transform(size: int, lanes: int, width: int) -> Script:
     """Gathers a tile's `width` filters from the positions, `pitch` apart, into `out[size, size, width]`.
 
-    After those it stores a vector of their sums, which is finite if they all are.
+    After those it stores a vector of their sums of squares, for `in_range`.
     """
     span = size + 2
 
@@ -126,10 +127,35 @@ def output_transform(size: int, lanes: int, width: int) -> Script:
                 results = times(transforms(size).outputs, row)
                 for j, value in enumerate(results):
                     vstore(~out[(i * size + j) * width + f], value)
-                total += sum(results[1:], results[0])
+                total += sum([value * value for value in results[1:]], results[0] * results[0])
         vstore(~out[size * size * width], total)
 
     return gather
+
+
+@cache
+def in_range(size: int, lanes: int, width: int) -> Script:
+    """Sets `verdict` to 0 if the outputs of a tile of so many `rows` and `columns` are not to be trusted.
+
+    A pixel may be large for the weights that it meets, and yet hide among the other channels of the inputs. Then the
+    outputs in its window dwarf the rest; and a window that leaves out any output leaves out a corner.
+    """
+
+    @script
+    def check(out: ~f32, rows: i64, columns: i64, verdict: ~f32) -> None:
+        attrs.func_kind = "cpu_internal"
+        least = _lane_sum(vload(~out[size * size * width], lanes)) / _MAX_ENERGY_RATIO
+        verdict[0] = 1.0
+        for i, j in grid(2, 2, attrs="uu"):
+            own = cast(0, f32.vector(lanes))
+            for f in grid(width // lanes, attrs="u"):
+                pixel = vload(~out[(i * (rows - 1) * size + j * (columns - 1)) * width + f * lanes], lanes)
+                own = fma(pixel, pixel, own)
+            found = _lane_sum(own)
+            if not least <= found < math.inf:
+                verdict[0] = 0.0
+
+    return check
 
 
 @cache
