@@ -121,6 +121,16 @@ class Exported:
             TensorSpec(node.name, dtype_of(example(node).dtype), sizes.shape(example(node))) for node in self.inputs
         ]
 
+    def constants_among(self, tensors: Mapping[str, Any]) -> dict[str, str]:
+        """For each of the program's constants that is one of `tensors`, that one's name there."""
+
+        def place(x: Any) -> object:
+            return x.data_ptr(), x.shape, x.stride(), x.dtype, x.device
+
+        names = {place(x): name for name, x in tensors.items()}
+        constants = {name: place(x) for name, x in self._program.constants.items() if isinstance(x, torch.Tensor)}
+        return {name: names[found] for name, found in constants.items() if found in names}
+
     def convert(self, symbols: Sequence[Tensor], device: Device, weights: Mapping[str, int]) -> Conversion:
         """Trace on the caller's inputs. Any further `symbols` stand for the weights that `weights` places by name."""
         inputs, state = symbols[: len(self.inputs)], self._program.state_dict | self._program.constants

@@ -117,20 +117,28 @@ class Interpreter(Module):
         self._views: dict[str, Tensor] = {}
         self._traces: dict[tuple[Any, ...], Conversion] = {}
 
+    def _attributes(self) -> dict[str, Any]:
+        """The module's tensors that are neither parameters nor buffers, including those in its lists and dicts."""
+        import torch  # noqa: PLC0415
+
+        builtin = vars(torch.nn.Module())
+        return {
+            f"{path}.{name}[{position}]": x
+            for path, part in self._module.named_modules(remove_duplicate=False)
+            for name, value in vars(part).items()
+            if name not in builtin
+            for position, x in enumerate(torch.utils._pytree.tree_leaves(value))
+            if isinstance(x, torch.Tensor) and not (x.is_complex() or x.is_sparse or x.is_meta)
+        }
+
     def _present_weights(self) -> dict[str, Tensor]:
         """The torch module's tensors as they are now, by name, but for those that have been replaced here."""
         module = self._module
         named = dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])
-        attributes = {
-            f"{path}.{name}".lstrip("."): value
-            for path, part in module.named_modules(remove_duplicate=False)
-            for name, value in vars(part).items()
-            if _is(value, "torch", "Tensor") and not (value.is_complex() or value.is_sparse or value.is_meta)
-        }
         replaced = {name: x for name, x in self._weights.items() if x is not self._views[name]}
         # A view keeps its identity while it can, so that tied weights, and two calls in one trace, share a constant.
         known, views = {_place(view): view for view in self._views.values()}, {}
-        for name, tensor in (attributes | named).items():
+        for name, tensor in (self._attributes() | named).items():
             view = asarray(tensor.detach().contiguous())
             views[name] = known.setdefault(_place(view), view)
         self._views, self._weights = views, {name: replaced.get(name, views[name]) for name in named}
@@ -195,7 +203,8 @@ class Interpreter(Module):
                 if not symbols or trial == _TRIAL_SIZES[-1]:
                     raise
         inputs = [symbol(x.shape, x.dtype, x.device) for x in tensors]
-        conversion = program.convert(inputs, tensors[0].device, weights)
+        constants = {theirs: weights[ours] for theirs, ours in program.constants_among(self._attributes()).items()}
+        conversion = program.convert(inputs, tensors[0].device, {**constants, **weights})
         if conversion.written:
             raise UnsupportedError(f"the module writes to its input {conversion.written[0]!r}, and ours are immutable")
         return conversion

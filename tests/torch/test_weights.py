@@ -129,6 +129,28 @@ def test_an_interpreter_follows_them_too():
     same(interpreter.state_dict()["gain"].torch(), model.gain)
 
 
+def test_an_interpreter_follows_tensors_in_lists_and_dicts():
+    class Loose(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.factors, self.named, self.offset = [randn(3, 3)] * 2, {"last": (randn(3, 3).t(),)}, randn(3)
+
+        def forward(self, x):
+            return x @ self.factors[0] @ self.factors[1] @ self.named["last"][0] + self.offset * torch.tensor([2.0])
+
+    model, x = Loose(), randn(2, 3)
+    run = from_torch(model)
+    for change in (
+        lambda: None,
+        lambda: model.named["last"][0].neg_(),
+        lambda: model.factors.__setitem__(1, randn(3, 3)),
+        lambda: model.factors.reverse(),
+        lambda: setattr(model, "offset", randn(3)),
+    ):
+        change()
+        same(run(x).torch(), model(x), atol=1e-5, rtol=1e-4)
+
+
 def test_a_model_made_in_inference_mode():
     with torch.inference_mode():
         model = Network()
