@@ -50,6 +50,8 @@ def _from_torch(tensor: Any, *, may_copy: bool) -> Tensor:
     if tensor.is_neg() and not may_copy:
         raise NeedsCopy("this one is a negated view")
     plain = tensor.detach().resolve_neg()
+    if plain.numel() and not plain.untyped_storage().nbytes():
+        raise HidetValueError(f"a tensor of shape {list(plain.shape)} has no data; its storage has been freed")
     if plain.is_cpu or plain.is_meta:
         return _from_producer(plain, may_copy=may_copy)
     # torch exports only from its current device.

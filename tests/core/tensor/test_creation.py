@@ -194,3 +194,10 @@ def test_an_export_says_whether_it_is_read_only_and_whether_it_is_a_copy(dtype):
     frozen = from_numpy(np.frombuffer(bytes(8), dtype.numpy))
     assert (flags(frozen), flags(frozen.copy()), flags(frozen, copy=True)) == (1, 0, 2)
     assert not from_dlpack(Producer(frozen)).numpy().flags.writeable
+
+
+def test_a_torch_tensor_whose_storage_was_freed_is_refused():
+    freed = torch.ones(4, 4)
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(HidetValueError, match="its storage has been freed"):
+        asarray(freed)
