@@ -169,6 +169,8 @@ class RandomModel(Builder):
         if rank > 1:
             dims[1 if rank > 2 and self.chance(0.7) else -1] = self.pick(CHANNELS)
         dtype = self.pick(FLOATS * 3 + INTEGERS)
+        if any(math.prod(n if fixed(n) else n[run] for n in dims) > _MOST_ELEMENTS for run in range(RUNS)):
+            dims = dims[1:]
         self._pool = [self.input(dims, dtype)]
         kinds = [getattr(self, name) for name in dir(self) if name.startswith("add_")]
         while len(self._pool) <= steps:
