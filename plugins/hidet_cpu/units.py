@@ -32,10 +32,8 @@ def _unit_text(sources: Sequence[Source], target: Target) -> str:
     shared = dict.fromkeys(definition for source in sources for definition in source.shared)
     head = f'#define HIDET_LANES {target.lanes(float32)}\n#include "vector_math.h"'
     assert isinstance(target, CpuTarget)
-    return (
-        "\n\n".join([head, *map(c_definition, target.dot_instructions), *shared, *(source.text for source in sources)])
-        + "\n"
-    )
+    dot_products = map(c_definition, target.dot_instructions)
+    return "\n\n".join([head, *dot_products, *shared, *(source.text for source in sources)]) + "\n"
 
 
 def compile_kernels(sources: Sequence[Source], target: Target, advance: Callable[[int], object]) -> CpuLibrary:

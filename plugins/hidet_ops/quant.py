@@ -40,6 +40,11 @@ class PrecisionCastOp(CastOp):
     bits to the same type has a meaning too.
     """
 
+    def __init__(self, x: Tensor, dtype: DTypeLike) -> None:
+        if not (x.dtype.is_float() and data_type(dtype).is_float()):
+            raise HidetTypeError(f"a precision cast is from one float type to another, not from {x.dtype} to {dtype}")
+        super().__init__(x, dtype)
+
 
 class SymmetricQuantizeOp(Operator):
     def __init__(self, w: Tensor, quant_type: DTypeLike = int8, dims: Axes = -1) -> None:

@@ -15,11 +15,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
 
+from attrs import evolve
+
 from hidet_core.ir import as_expr, uint8, volume
 from hidet_core.ir.evaluate import size_evaluator
 from hidet_cpu import toolchain, units
 from hidet_cpu.backend import CpuBackend
 from hidet_cpu.codegen.kernel import _Writer
+from hidet_cpu.instructions import dot_instructions
 from hidet_lang import lowering
 from hidet_lang.statements import Allocate, Buffer
 
@@ -40,7 +43,8 @@ class _Library:
         distinct = list({source.name: source for source in sources}.values())
         table = f"const hidet_kernel kernels[] = {{{''.join(f'{source.name}, ' for source in sources)}0}};"
         driver = Path(__file__).with_suffix(".c").read_text()
-        text = "\n".join([_RELEASE, units._unit_text(distinct, target), table, driver])
+        plain = evolve(target, dot_instructions=dot_instructions(()))
+        text = "\n".join([_RELEASE, units._unit_text(distinct, plain), table, driver])
         for name, content in (toolchain.support_files(*units._HEADERS) | {"main.c": text}).items():
             (self.folder / name).write_text(content)
         flags = [*toolchain._FLAGS, *toolchain._QUIET, *_CHECKS, *_PLAIN_C]

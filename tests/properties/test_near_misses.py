@@ -13,7 +13,7 @@ import pytest
 from hidet_core import HidetError, asarray, recording, symbol, trace_from
 from hidet_core.passes.rewrite import registered_rewrite_rules, subgraph_rewrite_pass
 from hidet_ops.affine import DequantizeOp
-from hidet_ops.arithmetic import AddOp, DivideOp, MultiplyOp, SubtractOp, WhereOp
+from hidet_ops.arithmetic import AddOp, DivideOp, MultiplyOp, RsqrtOp, SubtractOp, WhereOp
 from hidet_rewrite.rule import Number, Rule
 from tests.support.operators import TOLERANCES
 
@@ -50,6 +50,7 @@ class Instance:
         self.changes, self.options, self.inputs, self.shown = changes, [], [], []
         self._tensors, self._numbers = {}, np.random.default_rng(0)
         self.dtype, self.is_quantized = self.choose(DTYPES), self.choose([False, True])
+        self.is_normalizing = self.choose([False, True])
         with recording():
             outputs = [self._tensor(pattern) for pattern in rule.source()]
         self.graph = trace_from(outputs + self.shown, self.inputs)
@@ -95,10 +96,12 @@ class Instance:
     def _leaf(self, pattern, reader, position):
         if self.is_quantized and reader.__name__ in PRODUCTS:
             return self._dequantized(pattern, reader)
+        if self.is_normalizing and reader is MultiplyOp and position == 1:  # a factor as a batch norm has it
+            return RsqrtOp(self._input(self.choose([(3,), *SHAPES]), "float32") * 0.25 + 1.0).outputs[0]
         is_number, is_test = isinstance(pattern, Number), reader is WhereOp and position == 0
         is_small = is_number or (pattern.is_const and reader.__name__ not in PRODUCTS)
         fills = [pattern._value] if is_number else [2.0] if is_small else ["weight"] if pattern.is_const else ["input"]
-        fills += [0.25, "input", "weight", "mixed", 0.0, 1.0, -2.0, 3.0]
+        fills += [0.25, "input", "weight", "mixed", 0.0, -0.0, 1.0, -2.0, 3.0]
         fills += [pattern._value * 1.01, -pattern._value] if is_number else []
         fill, dtype = self.choose(fills), self.choose(["bool" if is_test else self.dtype, *DTYPES])
         shape = self.choose([FULL if isinstance(fill, str) else (), *SHAPES])
