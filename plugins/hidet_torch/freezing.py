@@ -51,7 +51,7 @@ def require_data(tensors: Sequence[Any]) -> None:
 def _places(tensors: Sequence[Any]) -> tuple[int, ...]:
     """Their storage objects and offsets. Not their data's addresses, which `share_memory` frees for others."""
     with torch._C.DisableTorchFunctionSubclass():  # a stolen weight would refuse
-        return *map(torch._C._storage_address, tensors), *map(torch.Tensor.storage_offset, tensors)
+        return *map(id, map(torch.Tensor.untyped_storage, tensors)), *map(torch.Tensor.storage_offset, tensors)
 
 
 def _identity(tensor: Any) -> Hashable:
