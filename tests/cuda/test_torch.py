@@ -37,6 +37,9 @@ class OnGpu(Foreign):
     def __array__(self, *_, **__):
         return self.tensor.cpu().numpy()
 
+    def numel(self):
+        return self.tensor.size
+
     def data_ptr(self):
         return self.tensor.storage.address
 

@@ -83,7 +83,8 @@ def test_installing_from_git_runs_a_model(tmp_path):
     for arguments in ["init"], ["add", "."], ["commit", "-m", "Snapshot"]:
         subprocess.run([*git, *arguments], cwd=repository, check=True)
     (tmp_path / "user").mkdir()
-    install_and_run_a_model(f"hidet-core[onnx] @ git+{repository.as_uri()}", tmp_path / "user")
+    # The pip that Python 3.11 ships refuses a file URL with no host.
+    install_and_run_a_model(f"hidet-core[onnx] @ git+file://localhost{repository}", tmp_path / "user")
 
 
 @pytest.mark.long
